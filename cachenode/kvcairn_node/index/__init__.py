@@ -1,0 +1,1 @@
+"""The index decides what is where. It does no I/O, takes no lock and reads no clock."""

@@ -1,0 +1,329 @@
+"""Which tier holds each entry, and what leaves to make room.
+
+Two rules keep everything that can be found resumable: an entry exists only while its parent does, and it is on
+disk only while its parent is. So a lease need hold only its last entry.
+"""
+
+import heapq
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+
+from kvcairn_node.index.extents import Extents, Runs, extents_for
+from kvcairn_node.index.policy import Policy, Victims
+from kvcairn_node.index.states import (
+    BOTH,
+    BOUND_FOR_DISK,
+    DELETING,
+    DISK,
+    FREE,
+    HOST,
+    LOADING,
+    NEXT,
+    ON_DISK,
+    QUEUED,
+    ROOT,
+    SAVING,
+    State,
+)
+from kvcairn_node.index.tree import CHECKPOINT, NONE, Tree
+
+# A header on disk has room for this many.
+MAX_DISK_RUNS = 8
+
+
+class DiskSpace:
+    """The disk's extents, and the slots of its table of headers."""
+
+    def __init__(self, extents: Extents, slots: int, used_slots: set[int]) -> None:
+        self.extents = extents
+        self.slots = slots
+        self.stale_slots: list[int] = []  # To be erased before anything more is written.
+        self._next_slot = max(used_slots, default=-1) + 1
+        self._free_slots = [slot for slot in range(self._next_slot) if slot not in used_slots]
+
+    def take(self, size: int) -> tuple[int, Runs] | None:
+        if not self._free_slots and self._next_slot >= self.slots:
+            return None
+        runs = self.extents.take(extents_for(size), MAX_DISK_RUNS)
+        if runs is None:
+            return None
+        if self._free_slots:
+            return heapq.heappop(self._free_slots), runs
+        self._next_slot += 1
+        return self._next_slot - 1, runs
+
+    def give_back(self, slot: int, runs: Runs) -> None:
+        self.extents.give_back(runs)
+        self.stale_slots.append(slot)
+        heapq.heappush(self._free_slots, slot)
+
+
+class Residency:
+    def __init__(
+        self,
+        tree: Tree,
+        policy: Policy,
+        host: Extents,
+        disk: DiskSpace | None,
+        write_back: bool,
+        on_remove: Callable[[int], None],
+    ) -> None:
+        self.host = host
+        self.disk = disk
+        self.disk_works = disk is not None  # While it does not, nothing waits for it.
+        self.evictions: Counter[str] = Counter()
+        self.state = tree.numbers("b")
+        self.host_runs = tree.blobs()
+        self.disk_runs = tree.blobs()
+        self.slot = tree.numbers("i")
+        self.held: Counter[int] = Counter()  # Entries that must stay findable, in some tier.
+        self.pinned: Counter[int] = Counter()  # Entries whose host bytes are in use.
+        self.incoming = 0  # Host extents that are reserved, and not yet an entry's.
+        self.save_queue: OrderedDict[int, None] = OrderedDict()
+        self._tree = tree
+        self._write_back = write_back
+        self._on_remove = on_remove
+        self._disk_children = tree.numbers("i")
+        self._save_failed = tree.numbers("b")
+        self._host_victims = Victims(tree, policy, self._may_leave_host)
+        self._disk_victims = Victims(tree, policy, self._may_leave_disk)
+        self._checkpoint_victims = Victims(tree, policy, self._is_spare_checkpoint)
+
+    # Arriving and leaving
+
+    def add_root(self, entry: int) -> None:
+        self._move(entry, ROOT)
+
+    def add_to_host(self, entry: int, reserved: Runs) -> None:
+        self.incoming -= extents_for(self._tree.size[entry])
+        self.host_runs[entry] = reserved
+        self._save_failed[entry] = False
+        self._move(entry, HOST)
+
+    def add_to_disk(self, entry: int, slot: int, runs: Runs) -> None:
+        self.slot[entry], self.disk_runs[entry] = slot, runs
+        self._save_failed[entry] = False
+        self._move(entry, DISK)
+
+    def remove(self, entry: int) -> None:
+        """Drop `entry` and all that follows it, from every tier."""
+        parent = self._tree.parent[entry]
+        for member in reversed(self._tree.subtree(entry)):
+            self._on_remove(member)
+            self._tree.unlink(member)
+            self.save_queue.pop(member, None)
+            self.held.pop(member, None)
+            self._move(member, DELETING)
+            if member not in self.pinned:
+                self._free(member)
+        if parent != NONE:
+            self.reconsider(parent)
+
+    def _free(self, entry: int) -> None:
+        self._free_host(entry)
+        self._free_disk(entry)
+        self._move(entry, FREE)
+        self._tree.recycle(entry)
+
+    def _free_host(self, entry: int) -> None:
+        self.host.give_back(self.host_runs[entry])
+        self.host_runs[entry] = b""
+
+    def _free_disk(self, entry: int) -> None:
+        if self.disk and self.disk_runs[entry]:
+            self.disk.give_back(self.slot[entry], self.disk_runs[entry])
+            self.disk_runs[entry] = b""
+
+    def _move(self, entry: int, state: State) -> None:
+        previous = self.state[entry]
+        assert state in NEXT[previous], f"{State(previous).name} cannot become {state.name}"
+        self.state[entry] = state
+        if change := (state in BOUND_FOR_DISK) - (previous in BOUND_FOR_DISK):
+            parent = self._tree.parent[entry]
+            self._disk_children[parent] += change
+            self._disk_victims.offer(parent)
+        if state not in (FREE, ROOT, DELETING):
+            self.reconsider(entry)
+
+    def reconsider(self, entry: int) -> None:
+        """Something that kept `entry` in place has changed."""
+        if self.state[entry] == ROOT:
+            if self._is_loose_end(entry):
+                self.remove(entry)
+            return
+        self._host_victims.offer(entry)
+        self._disk_victims.offer(entry)
+        self._checkpoint_victims.offer(entry)
+
+    # Holds and pins
+
+    def hold(self, entry: int) -> None:
+        self.held[entry] += 1
+
+    def unhold(self, entry: int) -> None:
+        if _count_down(self.held, entry):
+            self.reconsider(entry)
+
+    def pin(self, entry: int) -> None:
+        self.pinned[entry] += 1
+
+    def unpin(self, entry: int) -> None:
+        if not _count_down(self.pinned, entry):
+            return
+        if self.state[entry] == DELETING:
+            self._free(entry)
+        else:
+            self._host_victims.offer(entry)
+
+    # Room in the host tier
+
+    def reserve(self, size: int) -> Runs | None:
+        """Host extents for `add_to_host` or `unreserve`. On None, waiting helps if `in_motion`."""
+        count = extents_for(size)
+        if count > self.host.capacity:
+            return None
+        while self.host.free < count:
+            if not self._evict_from_host():
+                return None
+        self.incoming += count
+        return self.host.take(count)
+
+    def unreserve(self, reserved: Runs, size: int) -> None:
+        self.incoming -= extents_for(size)
+        self.host.give_back(reserved)
+
+    def in_motion(self) -> bool:
+        return bool(self.incoming or self.pinned or (self.disk_works and self.save_queue))
+
+    def _evict_from_host(self) -> bool:
+        victim = self._host_victims.first()
+        if victim == NONE:
+            # All that is left is in use, and can stay findable only by going down a tier.
+            for entry in self.held:
+                if self.disk_works and not self._save_failed[entry]:
+                    self.save(entry)
+            return False
+        state = self.state[victim]
+        if state == BOTH:
+            self._free_host(victim)
+            self._move(victim, DISK)
+        elif self.disk_works and (state != HOST or (self._write_back and not self._save_failed[victim])):
+            self.save(victim)
+            return False
+        else:
+            self.remove(victim)
+        self.evictions["host"] += 1
+        return True
+
+    def _is_loose_end(self, entry: int) -> bool:
+        return self._tree.first_child[entry] == NONE and entry not in self.held
+
+    def _may_leave_host(self, entry: int) -> bool:
+        state = self.state[entry]
+        if state == SAVING:  # Worth a wait: the next in line is more valuable.
+            return self.disk_works and self._is_loose_end(entry)
+        if entry in self.pinned:
+            return False
+        return state == BOTH or (state in (HOST, QUEUED) and self._is_loose_end(entry))
+
+    # Between host and disk
+
+    def save(self, entry: int) -> None:
+        """Queue `entry` for the disk, after those of its ancestors that are not there."""
+        missing = []
+        while self.disk and self.state[entry] == HOST:
+            missing.append(entry)
+            entry = self._tree.parent[entry]
+        for entry in reversed(missing):
+            self.save_queue[entry] = None
+            self._save_failed[entry] = False
+            self._move(entry, QUEUED)
+
+    def begin_save(self) -> int:
+        """The next entry to write, given its place on disk, or NONE. Saves go one at a time."""
+        while self.save_queue:
+            entry, _ = self.save_queue.popitem(last=False)
+            parent_state = self.state[self._tree.parent[entry]]
+            if (parent_state == ROOT or parent_state in ON_DISK) and self._place_on_disk(entry):
+                self.pin(entry)
+                self._move(entry, SAVING)
+                return entry
+            self._save_failed[entry] = True
+            self._move(entry, HOST)
+        return NONE
+
+    def end_save(self, entry: int, saved: bool) -> None:
+        if self.state[entry] == SAVING:
+            if not saved:
+                self._free_disk(entry)
+            self._save_failed[entry] = not saved
+            self._move(entry, BOTH if saved else HOST)
+        self.unpin(entry)
+
+    def _place_on_disk(self, entry: int) -> bool:
+        assert self.disk
+        size = self._tree.size[entry]
+        if extents_for(size) > self.disk.extents.capacity:
+            return False
+        while (place := self.disk.take(size)) is None:
+            victim = self._disk_victims.first()
+            if victim == NONE:
+                return False
+            if self.state[victim] == BOTH:
+                self._free_disk(victim)
+                self._move(victim, HOST)
+            else:
+                self.remove(victim)
+            self.evictions["disk"] += 1
+        self.slot[entry], self.disk_runs[entry] = place
+        return True
+
+    def _may_leave_disk(self, entry: int) -> bool:
+        state = self.state[entry]
+        if state == BOTH:
+            return not self._disk_children[entry] and entry not in self.held
+        return state == DISK and self._is_loose_end(entry)
+
+    def begin_load(self, entry: int) -> bool:
+        """Give an entry on disk, which a lease holds, room in the host tier."""
+        size = self._tree.size[entry]
+        runs = self.reserve(size)
+        if runs is None:
+            return False
+        self.incoming -= extents_for(size)
+        self.host_runs[entry] = runs
+        self.pin(entry)
+        self._move(entry, LOADING)
+        return True
+
+    def end_load(self, entry: int, loaded: bool) -> None:
+        if self.state[entry] == LOADING:
+            if loaded:
+                self._move(entry, BOTH)
+            else:
+                self.remove(entry)
+        self.unpin(entry)
+
+    # The budget for checkpoints
+
+    def trim_checkpoints(self, most: int) -> bool:
+        while self._tree.count[CHECKPOINT] > most:
+            victim = self._checkpoint_victims.first()
+            if victim == NONE:
+                return False
+            self.remove(victim)
+            self.evictions["checkpoints"] += 1
+        return True
+
+    def _is_spare_checkpoint(self, entry: int) -> bool:
+        live = self.state[entry] not in (FREE, DELETING)
+        return live and self._tree.kind[entry] == CHECKPOINT and entry not in self.held
+
+
+def _count_down(counts: Counter[int], entry: int) -> bool:
+    """Returns whether the count has reached zero."""
+    counts[entry] -= 1
+    if counts[entry]:
+        return False
+    counts.pop(entry)
+    return True

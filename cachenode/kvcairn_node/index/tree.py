@@ -1,0 +1,161 @@
+"""The prefix tree: a root for each space, pages below it, and checkpoints as leaves.
+
+An entry is one version of a page or checkpoint. It is an integer id into flat columns, since a million Python
+objects would make every garbage collection slow. Ids are reused; a generation tells their lives apart.
+"""
+
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+from kvcairn._protocol import Origin
+
+NONE = -1
+ROOT, PAGE, CHECKPOINT = range(3)
+
+_NO_ORIGIN = Origin("", "", "", 0.0)
+_GROWTH = 1024
+
+
+class Tree:
+    def __init__(self) -> None:
+        self._columns: list[tuple[Any, Any]] = []
+        self._capacity = 0
+        self._unused: list[int] = []
+        self._newest: dict[bytes, int] = {}  # By key.
+        # How many checkpoints of each length hang on the versions of a page, by that page's key.
+        self._checkpoint_lengths: dict[bytes, dict[int, int]] = {}
+        self.count = {ROOT: 0, PAGE: 0, CHECKPOINT: 0}
+
+        self.kind = self.numbers("b")
+        self.generation = self.numbers("q")
+        self.length = self.numbers("I")  # Tokens up to the entry's end.
+        self.size = self.numbers("q")
+        self.key = self.blobs()
+        self.version = self.blobs()
+        self.origin: list[Origin] = self._column([], [_NO_ORIGIN])
+        self.parent = self.numbers("i")
+        self.first_child = self.numbers("i")
+        self._next_sibling = self.numbers("i")
+        self._previous_sibling = self.numbers("i")
+        self._older = self.numbers("i")  # The next version with the same key.
+
+    def numbers(self, typecode: str) -> "array[int]":
+        """A new column that grows with the tree. Its owner resets a cell when an id is reused."""
+        column: array[int] = self._column(array(typecode), array(typecode, [0]))
+        return column
+
+    def blobs(self) -> list[bytes]:
+        column: list[bytes] = self._column([], [b""])
+        return column
+
+    def _column(self, column: Any, blank: Any) -> Any:
+        column.extend(blank * self._capacity)
+        self._columns.append((column, blank))
+        return column
+
+    def newest(self, key: bytes) -> int:
+        return self._newest.get(key, NONE)
+
+    def find(self, key: bytes, version: bytes) -> int:
+        entry = self._newest.get(key, NONE)
+        while entry != NONE and self.version[entry] != version:
+            entry = self._older[entry]
+        return entry
+
+    def checkpoint_lengths(self, page_key: bytes) -> list[int]:
+        lengths = self._checkpoint_lengths.get(page_key)
+        return sorted(lengths, reverse=True) if lengths else []
+
+    def chain(self, entry: int) -> list[int]:
+        """From the first page down to `entry`."""
+        chain, parent = [], self.parent
+        while parent[entry] != NONE:
+            chain.append(entry)
+            entry = parent[entry]
+        chain.reverse()
+        return chain
+
+    def children(self, entry: int) -> Iterator[int]:
+        child = self.first_child[entry]
+        while child != NONE:
+            yield child
+            child = self._next_sibling[child]
+
+    def subtree(self, entry: int) -> list[int]:
+        """`entry` and all below it, each before its children."""
+        entries = [entry]
+        for member in entries:
+            entries.extend(self.children(member))
+        return entries
+
+    def roots(self) -> list[int]:
+        return [entry for entry in self._newest.values() if self.kind[entry] == ROOT]
+
+    def add_root(self, space: bytes) -> int:
+        return self.add(ROOT, NONE, space, space, 0, 0, _NO_ORIGIN)
+
+    def add(
+        self, kind: int, parent: int, key: bytes, version: bytes, length: int, size: int, origin: Origin
+    ) -> int:
+        if not self._unused:
+            for column, blank in self._columns:
+                column.extend(blank * _GROWTH)
+            self._capacity += _GROWTH
+            self._unused = list(range(self._capacity - 1, self._capacity - _GROWTH - 1, -1))
+        entry = self._unused.pop()
+        self.kind[entry], self.length[entry], self.size[entry] = kind, length, size
+        self.key[entry], self.version[entry], self.origin[entry] = key, version, origin
+        self.parent[entry] = parent
+        self.first_child[entry] = self._previous_sibling[entry] = NONE
+        self._older[entry] = self._newest.get(key, NONE)
+        self._newest[key] = entry
+        self.count[kind] += 1
+        if parent != NONE:
+            sibling = self._next_sibling[entry] = self.first_child[parent]
+            self.first_child[parent] = entry
+            if sibling != NONE:
+                self._previous_sibling[sibling] = entry
+        if kind == CHECKPOINT:
+            lengths = self._checkpoint_lengths.setdefault(self.key[parent], {})
+            lengths[length] = lengths.get(length, 0) + 1
+        return entry
+
+    def unlink(self, entry: int) -> None:
+        """Make a childless entry unfindable. Its id stays taken until `recycle`."""
+        assert self.first_child[entry] == NONE, "a page outlives its descendants"
+        self.generation[entry] += 1
+        self.count[self.kind[entry]] -= 1
+        self._unlink_key(entry)
+        parent = self.parent[entry]
+        if parent == NONE:
+            return
+        before, after = self._previous_sibling[entry], self._next_sibling[entry]
+        if before == NONE:
+            self.first_child[parent] = after
+        else:
+            self._next_sibling[before] = after
+        if after != NONE:
+            self._previous_sibling[after] = before
+        if self.kind[entry] == CHECKPOINT:
+            lengths, length = self._checkpoint_lengths[self.key[parent]], self.length[entry]
+            lengths[length] -= 1
+            if not lengths[length]:
+                del lengths[length]
+            if not lengths:
+                del self._checkpoint_lengths[self.key[parent]]
+
+    def _unlink_key(self, entry: int) -> None:
+        key, older = self.key[entry], self._older[entry]
+        newer = self._newest[key]
+        if newer != entry:
+            while self._older[newer] != entry:
+                newer = self._older[newer]
+            self._older[newer] = older
+        elif older != NONE:
+            self._newest[key] = older
+        else:
+            del self._newest[key]
+
+    def recycle(self, entry: int) -> None:
+        self._unused.append(entry)

@@ -1,0 +1,1 @@
+"""Tiers move bytes. They never see what a key means."""

@@ -1,0 +1,97 @@
+"""The host tier: one block of memory, reserved at start, that clients on this host may map read-only."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import select
+import socket
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from kvcairn_kernels import Slices
+from kvcairn_node.config import StartError, format_size
+
+_SEAL_FUTURE_WRITE = 0x10  # Linux 5.1; Python has no name for it before 3.12.
+MAX_SHARERS = 256
+
+
+def _available_memory() -> int:
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    available = int(fields["MemAvailable"].split()[0]) << 10
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            available = min(available, int(Path(limit).read_text()))
+    return available
+
+
+class Arena:
+    def __init__(self, size: int) -> None:
+        # Past this the kernel would not refuse the memory; it would kill something.
+        if size > (available := _available_memory()):
+            raise StartError(
+                f"--host-memory {format_size(size)} is more than the {format_size(available)} available here"
+            )
+        try:
+            self._fd = os.memfd_create("kvcairn-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            os.posix_fallocate(self._fd, 0, size)
+            self._memory = mmap.mmap(self._fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        except OSError as error:
+            raise StartError(
+                f"cannot reserve {format_size(size)} of host memory: {error.strerror}"
+            ) from error
+        self._view = memoryview(self._memory)
+        self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
+        self._listener: socket.socket | None = None
+
+    def views(self, spans: Iterable[tuple[int, int]]) -> list[memoryview]:
+        return [self._view[offset : offset + length] for offset, length in spans]
+
+    def slices(self, spans: list[tuple[int, int]]) -> Slices:
+        return np.array([(self._address + offset, 1, size, size) for offset, size in spans], np.int64)
+
+    def share(self, socket_name: str) -> bool:
+        """Hand the arena to whoever connects to this abstract socket, if it can be made read-only for them."""
+        try:
+            seals = _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+            fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, seals)
+        except OSError:
+            return False
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        self._listener.bind("\0" + socket_name)
+        self._listener.listen()
+        self._sharing = threading.Thread(target=self._serve, args=[self._listener], name="arena", daemon=True)
+        self._sharing.start()
+        return True
+
+    def _serve(self, listener: socket.socket) -> None:
+        """Each connection stays open, so that its end tells the client to unmap."""
+        clients: dict[int, socket.socket] = {}
+        poller = select.poll()
+        poller.register(listener, select.POLLIN)
+        while self._listener:
+            for fd, _ in poller.poll():
+                if fd in clients:
+                    poller.unregister(fd)
+                    clients.pop(fd).close()
+                    continue
+                with contextlib.suppress(OSError), listener.accept()[0] as client:
+                    if len(clients) < MAX_SHARERS:
+                        socket.send_fds(client, [b"A"], [self._fd], socket.MSG_NOSIGNAL)
+                        kept = client.dup()
+                        clients[kept.fileno()] = kept
+                        poller.register(kept, select.POLLIN)
+        for open_socket in (listener, *clients.values()):
+            open_socket.close()
+
+    def close(self) -> None:
+        """The memory itself goes with the last thread that uses it."""
+        listener, self._listener = self._listener, None
+        if listener:
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+            self._sharing.join()
+        os.close(self._fd)

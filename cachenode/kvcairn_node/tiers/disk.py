@@ -1,0 +1,185 @@
+"""The disk tier: one file of extents, and one of headers from which a restart rebuilds the index.
+
+Data is written before its header, and a header is erased before its extents are reused, so killing the node
+loses only the entry in hand. Nothing is synced: what a power cut tears fails its checksum and is a miss.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from kvcairn_node.config import StartError, format_size
+from kvcairn_node.index.extents import EXTENT_BYTES, RUN, extents_for, spans
+from kvcairn_node.index.records import Record, resumable
+from kvcairn_node.tiers import headers
+from kvcairn_node.tiers.headers import HEADER_BYTES
+
+FORMAT = 1
+# The part of the budget that is kept for headers: one for each 12 KiB.
+_TABLE_SHARE = 32
+_MAX_BUFFERS = 1024  # IOV_MAX
+
+
+class Disk:
+    def __init__(self, directory: Path, size: int) -> None:
+        self.directory = directory
+        self.slots = size // _TABLE_SHARE // HEADER_BYTES
+        self.extents = (size - size // _TABLE_SHARE) // EXTENT_BYTES
+        self.damaged_headers = 0
+        self._size = size
+        self._files = contextlib.ExitStack()
+        try:
+            self._open()
+            self.recovered = self._recover()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise StartError(
+                    f"cannot use the disk directory {directory}: {self._explain(error)}"
+                ) from error
+            raise
+        self._sequence = max((record.sequence for record in self.recovered), default=0)
+
+    def _explain(self, error: OSError) -> str:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            free = format_size(shutil.disk_usage(self.directory if self.directory.exists() else "/").free)
+            return f"no space for --disk-size {format_size(self._size)} ({error.strerror}; {free} free)"
+        if isinstance(error, FileExistsError):
+            return "it is a file, not a directory"
+        if isinstance(error, BlockingIOError):
+            return "another node is using it"
+        return str(error.strerror or error)
+
+    def _open(self) -> None:
+        self.directory.mkdir(parents=True, exist_ok=True)
+        for name in os.listdir(self.directory):
+            if (newer := re.fullmatch(r"kvcairn-v(\d+)\.headers", name)) and int(newer[1]) > FORMAT:
+                raise StartError(
+                    f"{self.directory} holds format {newer[1]} and this release reads up to {FORMAT}: "
+                    "upgrade kvcairn or choose another directory. Nothing was changed"
+                )
+        self._table = self._open_file("headers")
+        fcntl.flock(self._table, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._data = self._open_file("data")
+
+    def _open_file(self, suffix: str) -> int:
+        fd = os.open(self.directory / f"kvcairn-v{FORMAT}.{suffix}", os.O_RDWR | os.O_CREAT, 0o600)
+        self._files.callback(os.close, fd)
+        return fd
+
+    def _recover(self) -> list[Record]:
+        found = self._read_table()
+        data_bytes = os.fstat(self._data).st_size
+        records = resumable(_intact(found, data_bytes // EXTENT_BYTES))
+        self._refuse_to_lose(records)
+        self._resize(data_bytes)
+        self.erase({record.slot for record in found} - {record.slot for record in records})
+        if os.fstat(self._table).st_size > self.slots * HEADER_BYTES:
+            os.ftruncate(self._table, self.slots * HEADER_BYTES)
+        return records
+
+    def _read_table(self) -> list[Record]:
+        records, blank = [], bytes(HEADER_BYTES)
+        with open(self._table, "rb", buffering=1 << 20, closefd=False) as table:
+            for slot, header in enumerate(iter(lambda: table.read(HEADER_BYTES), b"")):
+                if record := headers.unpack(slot, header):
+                    records.append(record)
+                elif header != blank:
+                    self.damaged_headers += 1
+        return records
+
+    def _refuse_to_lose(self, records: list[Record]) -> None:
+        """A mistyped size must not cost a warm cache."""
+        extents = max((first + count for r in records for first, count in RUN.iter_unpack(r.runs)), default=0)
+        slots = max((record.slot + 1 for record in records), default=0)
+        if extents > self.extents or slots > self.slots:
+            least = max(
+                extents * EXTENT_BYTES * _TABLE_SHARE // (_TABLE_SHARE - 1),
+                slots * HEADER_BYTES * _TABLE_SHARE,
+            )
+            raise StartError(
+                f"--disk-size {format_size(self._size)} would cut off pages stored in {self.directory}: "
+                f"give at least {(least >> 20) + 1}Mi, or empty the directory"
+            )
+
+    def _resize(self, old_bytes: int) -> None:
+        size = self.extents * EXTENT_BYTES
+        if size <= old_bytes:
+            os.ftruncate(self._data, size)
+            return
+        # Checked first, since a failing reservation would fill the file system for a moment.
+        if size - old_bytes > shutil.disk_usage(self.directory).free:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        try:
+            os.posix_fallocate(self._data, old_bytes, size - old_bytes)
+        except OSError:
+            os.ftruncate(self._data, old_bytes)
+            raise
+
+    def write(self, record: Record, source: list[memoryview]) -> None:
+        """One thread at a time may write and erase."""
+        _transfer(os.pwritev, self._data, spans(record.runs, record.size), source)
+        self._sequence += 1
+        record.sequence = self._sequence
+        self._put_header(record.slot, headers.pack(record))
+
+    def erase(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self._put_header(slot, bytes(HEADER_BYTES))
+
+    def _put_header(self, slot: int, header: bytes) -> None:
+        _transfer(os.pwritev, self._table, [(slot * HEADER_BYTES, HEADER_BYTES)], [memoryview(header)])
+
+    def read(self, pieces: Iterable[tuple[int, int]], target: list[memoryview]) -> None:
+        _transfer(os.preadv, self._data, pieces, target)
+
+    def close(self) -> None:
+        self._files.close()
+
+
+def _intact(records: list[Record], extents: int) -> list[Record]:
+    """Those that lie inside the data file, and whose extents no later write has taken."""
+    taken = bytearray(extents)
+    kept = []
+    for record in sorted(records, key=lambda r: r.sequence, reverse=True):
+        runs = [(first, first + count) for first, count in RUN.iter_unpack(record.runs)]
+        whole = sum(end - first for first, end in runs) == extents_for(record.size)
+        if whole and all(end <= extents and taken.find(1, first, end) < 0 for first, end in runs):
+            for first, end in runs:
+                taken[first:end] = b"\1" * (end - first)
+            kept.append(record)
+    return kept
+
+
+def _transfer(
+    call: Callable[[int, list[memoryview], int], int],
+    fd: int,
+    pieces: Iterable[tuple[int, int]],
+    memory: list[memoryview],
+) -> None:
+    """Vectored I/O between pieces of a file and pieces of memory that are cut differently."""
+    views = deque(memory)
+    for offset, length in pieces:
+        end = offset + length
+        while offset < end:
+            batch: list[memoryview] = []
+            wanted = end - offset
+            for view in views:
+                if not wanted or len(batch) == _MAX_BUFFERS:
+                    break
+                batch.append(view[:wanted])
+                wanted -= len(batch[-1])
+            moved = call(fd, batch, offset)
+            if not moved:
+                raise OSError(errno.EIO, "the file is shorter than its headers say")
+            offset += moved
+            while views and moved >= len(views[0]):
+                moved -= len(views.popleft())
+            if moved:
+                views[0] = views[0][moved:]

@@ -1,0 +1,67 @@
+"""A record as one slot of the disk's table; docs/formats.md gives the layout."""
+
+import struct
+from functools import lru_cache
+
+from kvcairn._protocol import Origin, label
+from kvcairn_kernels import crc32c
+from kvcairn_node.index.extents import RUN
+from kvcairn_node.index.records import Record
+
+_MAGIC = b"KVH1"
+_BODY = struct.Struct("<4s??BxIIQQ16s16s16s64s200s36x")
+_ORIGIN = struct.Struct("<d64s64s64s")
+HEADER_BYTES = _BODY.size + 4
+
+
+def pack(record: Record) -> bytes:
+    origin = record.origin
+    body = _BODY.pack(
+        _MAGIC,
+        record.is_checkpoint,
+        record.is_first,
+        len(record.runs) // RUN.size,
+        record.length,
+        min(record.hits, 0xFFFFFFFF),
+        record.size,
+        record.sequence,
+        record.key,
+        record.version,
+        record.parent_version,
+        record.runs,
+        _ORIGIN.pack(
+            origin.time, *(label(text).encode() for text in (origin.run, origin.engine, origin.pod))
+        ),
+    )
+    return body + crc32c(body).to_bytes(4, "little")
+
+
+@lru_cache(maxsize=256)  # The pages of one store share one object.
+def _origin(packed: bytes) -> Origin:
+    time, *texts = _ORIGIN.unpack(packed)
+    run, engine, pod = (text.rstrip(b"\0").decode(errors="ignore") for text in texts)
+    return Origin(run, engine, pod, time)
+
+
+def unpack(slot: int, header: bytes) -> Record | None:
+    """None if the slot is empty or damaged."""
+    body = header[: _BODY.size]
+    if not header.startswith(_MAGIC) or header[_BODY.size :] != crc32c(body).to_bytes(4, "little"):
+        return None
+    _, is_checkpoint, is_first, run_count, length, hits, size, sequence, *rest = _BODY.unpack(body)
+    key, version, parent, runs, origin = rest
+    runs = runs[: run_count * RUN.size]
+    return Record(
+        slot,
+        runs,
+        is_checkpoint,
+        is_first,
+        key,
+        version,
+        parent,
+        length,
+        size,
+        hits,
+        _origin(origin),
+        sequence,
+    )

@@ -1,0 +1,12 @@
+"""Store an engine's KV pages and checkpoints in cache nodes, and resume from them at the exact token.
+
+The names below are the whole public API; see docs/python.md.
+"""
+
+from kvcairn._client import Cache, connect
+from kvcairn._hit import Hit
+from kvcairn._load import LoadFailed, Ticket
+from kvcairn._protocol import Origin
+from kvcairn._space import Group, Layout, Space
+
+__all__ = ["Cache", "Group", "Hit", "Layout", "LoadFailed", "Origin", "Space", "Ticket", "connect"]

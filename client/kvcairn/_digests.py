@@ -1,0 +1,59 @@
+"""Every digest that names something in the cache. They are part of the stored format (docs/formats.md)."""
+
+import struct
+
+from blake3 import blake3
+
+DIGEST_BYTES = 16
+
+
+def digest(data: bytes) -> bytes:
+    return blake3(data).digest(DIGEST_BYTES)
+
+
+def split(digests: bytes) -> list[bytes]:
+    return [digests[at : at + DIGEST_BYTES] for at in range(0, len(digests), DIGEST_BYTES)]
+
+
+def encode(value: object) -> bytes:
+    """A tagged, length-prefixed encoding: no two values share one, and no process differs."""
+    match value:
+        case None:
+            tag, body = b"n", b""
+        case bool():
+            tag, body = b"t", bytes([value])
+        case int():
+            tag, body = b"i", b"%d" % value
+        case float():
+            tag, body = b"f", struct.pack("<d", value)
+        case str():
+            tag, body = b"s", value.encode(errors="surrogatepass")
+        case bytes():
+            tag, body = b"b", value
+        case list() | tuple():
+            tag, body = b"l", b"".join(map(encode, value))
+        case dict():
+            tag, body = b"d", b"".join(sorted(encode(name) + encode(item) for name, item in value.items()))
+        case _:
+            raise TypeError(
+                f"a space holds None, numbers, text, bytes, lists and dicts, not {type(value).__name__}"
+            )
+    return tag + struct.pack("<Q", len(body)) + body
+
+
+def page_key(previous_key: bytes, tokens: bytes) -> bytes:
+    return digest(b"P" + previous_key + tokens)
+
+
+def checkpoint_key(last_page_key: bytes, tail_tokens: bytes) -> bytes:
+    return digest(b"C" + last_page_key + struct.pack("<I", len(tail_tokens)) + tail_tokens)
+
+
+def seal(checksums: bytes) -> bytes:
+    """Stands for the bytes of one page or checkpoint."""
+    return digest(b"S" + checksums)
+
+
+def version(parent_version: bytes, key: bytes, content_seal: bytes) -> bytes:
+    """Stands for those bytes and for all that came before them."""
+    return digest(b"V" + parent_version + key + content_seal)

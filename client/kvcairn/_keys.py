@@ -1,0 +1,58 @@
+"""From tokens to keys. Nodes see only the keys."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kvcairn import _digests
+from kvcairn._arrays import is_torch
+from kvcairn._protocol import MAX_PAGES
+from kvcairn._space import Space
+
+TOKEN_BYTES = 4
+
+
+class Keys:
+    """One token sequence in one space."""
+
+    def __init__(self, space: Space, tokens: Any) -> None:
+        if not isinstance(space, Space):
+            raise TypeError(f"space must be a kvcairn.Space, not {type(space).__name__}")
+        ids = np.asarray(tokens.cpu() if is_torch(tokens) else tokens)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise ValueError(f"tokens must be a flat list of integers, not {ids.dtype} of shape {ids.shape}")
+        if ids.size and (ids.min() < 0 or ids.max() >= 1 << 32):
+            raise ValueError(f"token ids must be from 0 to 2**32 - 1; these span {ids.min()} to {ids.max()}")
+        self.space = space
+        self.length = len(ids)
+        self.pages = self.length // space.page_tokens
+        if self.pages > MAX_PAGES:
+            raise ValueError(f"a sequence can have {MAX_PAGES} pages, not {self.pages}: raise page_tokens")
+        self._tokens = ids.astype("<u4", copy=False).tobytes()
+
+    @cached_property
+    def chain(self) -> list[bytes]:
+        """The space's digest, then each whole page's key: `chain[n]` names the first n pages."""
+        step = self.space.page_tokens * TOKEN_BYTES
+        key = self.space.digest
+        chain = [key]
+        for start in range(0, self.pages * step, step):
+            key = _digests.page_key(key, self._tokens[start : start + step])
+            chain.append(key)
+        return chain
+
+    def checkpoint(self, length: int) -> bytes:
+        pages, tail = divmod(length, self.space.page_tokens)
+        tokens = self._tokens[(length - tail) * TOKEN_BYTES : length * TOKEN_BYTES]
+        return _digests.checkpoint_key(self.chain[pages], tokens)
+
+    def checkpoints(self, lengths: Iterable[int]) -> bytes:
+        return b"".join(self.checkpoint(length) for length in lengths if 0 < length <= self.length)
+
+    def extends(self, other: "Keys", length: int) -> bool:
+        """Whether both begin with the same `length` tokens, in the same space."""
+        return self.space.digest == other.space.digest and self._tokens.startswith(
+            other._tokens[: length * TOKEN_BYTES]
+        )

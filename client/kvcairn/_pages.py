@@ -1,0 +1,127 @@
+"""Where the slices of each stored page lie in a caller's KV arrays.
+
+A stored page is its slices, by layer, then K or V, then head, followed by one checksum for each. A stored
+checkpoint is the same for its tail tokens, with the state as one more slice.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcairn import _arrays, _digests
+from kvcairn._space import Layout, Space
+from kvcairn_kernels import Slices, Sums
+
+SUM_BYTES = 4
+
+
+def page_bytes(space: Space) -> int:
+    return space.page_tokens * space.layout._token_bytes + space.layout._slices * SUM_BYTES
+
+
+def checkpoint_bytes(space: Space, length: int, state_bytes: int) -> int:
+    tail = length % space.page_tokens
+    return tail * space.layout._token_bytes + state_bytes + (space.layout._slices + 1) * SUM_BYTES
+
+
+def _stacked_shape(layout: Layout, length: int) -> tuple[int, ...] | None:
+    """The shape of the one array that holds all of this layout's KV, if one can."""
+    if len(layout.groups) != 1 or layout.groups[0].value_size != layout.groups[0].head_size:
+        return None
+    group = layout.groups[0]
+    return (group.layers, 2, group.kv_heads, length, group.head_size)
+
+
+def allocate(layout: Layout, length: int, as_torch: bool) -> Any:
+    if shape := _stacked_shape(layout, length):
+        return _arrays.empty(layout.groups[0].dtype, shape, as_torch)
+    return [
+        tuple(_arrays.empty(group.dtype, (group.kv_heads, length, size), as_torch) for size in group._sizes)
+        for group in layout.groups
+        for _ in range(group.layers)
+    ]
+
+
+def _declared(layout: Layout, kv: Any, length: int) -> Iterator[tuple[str, Any, str, tuple[int, ...]]]:
+    """Each array of `kv` with its name, and the dtype and shape that the layout declares for it."""
+    if _arrays.is_array(kv) and (shape := _stacked_shape(layout, length)):
+        yield "kv", kv, layout.groups[0].dtype, shape
+        return
+    groups = [group for group in layout.groups for _ in range(group.layers)]
+    if not isinstance(kv, Sequence) or len(kv) != len(groups):
+        given = f"a list of {len(kv)}" if isinstance(kv, Sequence) else type(kv).__name__
+        stacked = "one array, or " if _stacked_shape(layout, length) else ""
+        raise ValueError(f"kv must be {stacked}a list of {len(groups)} layers for this layout, not {given}")
+    for layer, (group, parts) in enumerate(zip(groups, kv, strict=True)):
+        if not hasattr(parts, "__len__") or len(parts) != len(group._sizes):
+            raise ValueError(f"kv[{layer}] must hold {len(group._sizes)} arrays for this layout")
+        for part, size in enumerate(group._sizes):
+            yield f"kv[{layer}][{part}]", parts[part], group.dtype, (group.kv_heads, length, size)
+
+
+def _checked(name: str, array: Any, dtype: str, shape: tuple[int, ...], writable: bool) -> NDArray[Any]:
+    if not _arrays.is_array(array):
+        raise TypeError(f"{name} must be a numpy array or a torch tensor, not {type(array).__name__}")
+    if tuple(array.shape) != shape:
+        axes = ", ".join(["layers", "2", "kv_heads", "tokens", "head_size"][-len(shape) :])
+        raise ValueError(f"{name} has shape {tuple(array.shape)}, but [{axes}] is {shape} here")
+    if not _arrays.can_hold(array, dtype):
+        raise ValueError(f"{name} has dtype {array.dtype}, but the layout says {dtype}")
+    view = _arrays.as_numpy(array)
+    whole_rows = view.strides[-1] == view.itemsize or view.shape[-1] == 1 or not view.size
+    if not writable:
+        return view if whole_rows else np.ascontiguousarray(view)
+    if not (whole_rows and view.flags.writeable and (not _arrays.is_torch(array) or array.is_cpu)):
+        raise ValueError(f"to load into {name}, it must be writable host memory with a contiguous last axis")
+    return view
+
+
+class PagedArrays:
+    """A caller's KV for `length` tokens, checked against its layout and addressed in place."""
+
+    def __init__(self, space: Space, kv: Any, length: int, writable: bool = False) -> None:
+        self._page_tokens = space.page_tokens
+        self._length = length
+        self._arrays = [_checked(*declared, writable) for declared in _declared(space.layout, kv, length)]
+        rows = []
+        for array in self._arrays:
+            starts = [array.ctypes.data]
+            for count, stride in zip(array.shape[:-2], array.strides, strict=False):
+                starts = [start + index * stride for start in starts for index in range(count)]
+            row_bytes = array.shape[-1] * array.itemsize
+            rows += [(start, space.page_tokens, row_bytes, array.strides[-2]) for start in starts]
+        self._first_page = np.array(rows, np.int64).reshape(-1, 4)
+
+    def pages(self, first: int, count: int) -> Slices:
+        """[count, slices, 4]"""
+        table = np.repeat(self._first_page[None], count, axis=0)
+        tokens_before = np.arange(first, first + count)[:, None] * self._page_tokens
+        table[..., 0] += tokens_before * table[..., 3]
+        return table
+
+    def tail(self) -> Slices:
+        """[1, slices, 4], for the tokens after the last whole page."""
+        pages, tokens = divmod(self._length, self._page_tokens)
+        table = self.pages(pages, 1)
+        table[..., 1] = tokens
+        return table
+
+
+def new_sums(table: Slices) -> Sums:
+    """Room for the checksums of `with_sums(table, ...)`. The last column is that of the others, unused."""
+    return np.zeros((table.shape[0], table.shape[1] + 1), np.uint32)
+
+
+def with_sums(table: Slices, sums: Sums) -> Slices:
+    """The slices of whole stored entries: after each entry's data comes its row of `sums`."""
+    count, slices, _ = table.shape
+    trailers = np.empty((count, 1, 4), np.int64)
+    trailers[:] = (sums.ctypes.data, 1, slices * SUM_BYTES, slices * SUM_BYTES)
+    trailers[:, 0, 0] += np.arange(count) * sums.strides[0]
+    return np.concatenate([table, trailers], axis=1)
+
+
+def seals(sums: Sums) -> list[bytes]:
+    return [_digests.seal(row.tobytes()) for row in sums[:, :-1]]

@@ -1,0 +1,38 @@
+"""A read-only mapping of the arena of a node on this host."""
+
+import contextlib
+import mmap
+import os
+import socket
+import threading
+
+
+class SharedArena:
+    """`memory` is None if the node is elsewhere, and from the moment that it exits."""
+
+    def __init__(self, socket_name: str, seconds: float) -> None:
+        self.memory: mmap.mmap | None = None
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        try:
+            self._socket.settimeout(seconds)
+            self._socket.connect("\0" + socket_name)
+            _, (fd,), _, _ = socket.recv_fds(self._socket, 1, 1)
+            try:
+                self.memory = mmap.mmap(fd, 0, prot=mmap.PROT_READ)
+            finally:
+                os.close(fd)
+        except (OSError, ValueError):
+            self._socket.close()
+            return
+        self._socket.settimeout(None)
+        threading.Thread(target=self._unmap_at_exit, name="kvcairn-arena", daemon=True).start()
+
+    def _unmap_at_exit(self) -> None:
+        # A mapping would keep a dead node's memory from its successor.
+        with self._socket, contextlib.suppress(OSError):
+            self._socket.recv(1)
+        self.memory = None
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,157 @@
+"""One sequence on its way to a node."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvcairn_kernels as kernels
+from kvcairn import _arrays, _digests, _pages
+from kvcairn import _protocol as wire
+from kvcairn._channel import ProtocolError
+from kvcairn._counters import Counters
+from kvcairn._hit import Hit
+from kvcairn._keys import Keys
+from kvcairn._peer import Connection, Peer
+from kvcairn._state import State
+
+# A node may wait for room, and then for its disk.
+_REPLY_SECONDS = 2 * wire.NODE_WAIT_SECONDS
+
+
+def _gather(table: kernels.Slices, sums: kernels.Sums, memory: NDArray[np.uint8]) -> None:
+    kernels.gather(table, sums, memory, np.array([0, memory.size], np.int64))
+
+
+class Store:
+    """Created and copied on the caller's thread, then sent from the background."""
+
+    def __init__(
+        self,
+        keys: Keys,
+        kv: Any,
+        state: Mapping[str, Any] | None,
+        after: Hit | None,
+        origin: wire.Origin,
+        copy: bool,
+    ) -> None:
+        self.keys = keys
+        space = keys.space
+        self._arrays = _pages.PagedArrays(space, kv, keys.length)
+        self._state: State | None = State(state)
+        self._page_bytes = _pages.page_bytes(space)
+        self._origins = [(keys.length, origin)]
+        # Only a hit that was loaded vouches for the caller's pages; otherwise their checksums decide.
+        self._known_seals: list[bytes] = []
+        if after is not None:
+            if not isinstance(after, Hit):
+                raise TypeError(f"after must be the hit that is continued, not {type(after).__name__}")
+            if not keys.extends(after._keys, after.length):
+                raise ValueError(f"these tokens do not continue the hit's {after.length} tokens in its space")
+            if after._loaded_seals:
+                self._known_seals = after._loaded_seals
+                self._origins = [*after.origins, *self._origins]
+        self._first_copied = len(self._known_seals) if copy else keys.pages
+        tail = keys.length % space.page_tokens
+        needed = keys.length and (self._state.size or (tail and not space.layout.recurrent))
+        self._checkpoint_bytes = (
+            _pages.checkpoint_bytes(space, keys.length, self._state.size) if needed else 0
+        )
+        self.copied_bytes = (keys.pages - self._first_copied) * self._page_bytes + self._checkpoint_bytes
+
+    def copy(self) -> None:
+        """Take the new pages, unless they are borrowed, and the checkpoint, in their stored form."""
+        table = self._arrays.pages(self._first_copied, self.keys.pages - self._first_copied)
+        self._copied_sums = _pages.new_sums(table)
+        self._copied_pages = _arrays.empty_bytes(len(table) * self._page_bytes)
+        _gather(_pages.with_sums(table, self._copied_sums), self._copied_sums, self._copied_pages)
+        state, self._state = self._state, None
+        if not (state and self._checkpoint_bytes):
+            return
+        tail = self._arrays.tail()
+        self._checkpoint = _arrays.empty_bytes(self._checkpoint_bytes)
+        sums = np.zeros(tail.shape[1] + 1, np.uint32)
+        state_end = self._checkpoint_bytes - sums.nbytes
+        state_memory = self._checkpoint[state_end - state.size : state_end]
+        _gather(tail, sums[:-1], self._checkpoint[: state_end - state.size])
+        state.copy_to(state_memory)
+        kernels.checksum(kernels.slice_of(state_memory), sums[-1:])
+        self._checkpoint[state_end:] = sums.view(np.uint8)
+        self._checkpoint_seal = _digests.seal(sums.tobytes())
+
+    def send(self, peer: Peer, found: wire.Found, counters: Counters) -> wire.Stored:
+        prepare = self._prepare(found)
+        with peer.connection(_REPLY_SECONDS) as connection:
+            connection.send(prepare)
+            while isinstance(reply := connection.receive(wire.Send, wire.Stored), wire.Send):
+                seals = self._send_entries(connection, reply.first, reply.count, counters)
+                connection.allow(_REPLY_SECONDS)
+                connection.send(wire.Publish(b"".join(seals)))
+        assert isinstance(reply, wire.Stored)
+        return reply
+
+    def _prepare(self, found: wire.Found) -> wire.Prepare:
+        keys, space = self.keys, self.keys.space
+        checkpoint = None
+        if self._checkpoint_bytes:
+            key = keys.checkpoint(keys.length)
+            checkpoint = wire.Checkpoint(key, keys.length, self._checkpoint_bytes, self._checkpoint_seal)
+        return wire.Prepare(
+            chain=b"".join(keys.chain),
+            page_tokens=space.page_tokens,
+            page_bytes=self._page_bytes,
+            strict=bool(space.strict),
+            recurrent=space.layout.recurrent,
+            seals=b"".join(self._leading_seals(found.pages)) if space.strict else b"",
+            checkpoint=checkpoint,
+            earlier=keys.checkpoints(found.lengths),
+            origins=self._origins,
+        )
+
+    def _leading_seals(self, pages: int) -> list[bytes]:
+        seals = self._known_seals[:pages]
+        if borrowed := min(pages, self._first_copied) - len(seals):
+            table = self._arrays.pages(len(seals), borrowed)
+            sums = _pages.new_sums(table)
+            kernels.checksum(_pages.with_sums(table, sums), sums)
+            seals += _pages.seals(sums)
+        return seals + _pages.seals(self._copied_sums[: pages - len(seals)])
+
+    def _send_entries(
+        self, connection: Connection, first: int, count: int, counters: Counters
+    ) -> list[bytes]:
+        """Send either the checkpoint or a run of pages, and return their seals."""
+        is_checkpoint = bool(self._checkpoint_bytes) and (first, count) == (self.keys.pages, 1)
+        if not is_checkpoint and not first < first + count <= self.keys.pages:
+            raise ProtocolError("the node asked for pages that were not offered")
+        size = self._checkpoint_bytes if is_checkpoint else count * self._page_bytes
+        connection.allow(_REPLY_SECONDS, size)
+        if is_checkpoint:
+            connection.send_bulk(kernels.slice_of(self._checkpoint))
+            seals = [self._checkpoint_seal]
+        else:
+            split = min(max(first, self._first_copied), first + count)
+            seals = self._send_borrowed(connection, first, split)
+            seals += self._send_copied(connection, split, first + count)
+        counters.add("bytes_sent", size)
+        return seals
+
+    def _send_borrowed(self, connection: Connection, first: int, end: int) -> list[bytes]:
+        table = self._arrays.pages(first, end - first)
+        sums = _pages.new_sums(table)
+        connection.send_bulk(_pages.with_sums(table, sums), sums)
+        seals = _pages.seals(sums)
+        # The node has lost the hit's pages, which were not copied; the caller may have reused them since.
+        known = self._known_seals[first:end]
+        if seals[: len(known)] != known:
+            raise ProtocolError("the pages of the continued hit have changed in the caller's arrays")
+        return seals
+
+    def _send_copied(self, connection: Connection, first: int, end: int) -> list[bytes]:
+        if first == end:
+            return []
+        first, end = first - self._first_copied, end - self._first_copied
+        pages = self._copied_pages[first * self._page_bytes : end * self._page_bytes]
+        connection.send_bulk(kernels.slice_of(pages))
+        return _pages.seals(self._copied_sums[first:end])

@@ -1,0 +1,39 @@
+"""Move and checksum bytes. Private to kvcairn.
+
+A table of slices is an int64 array with one (address, rows, row bytes, stride) for each slice. The addresses
+are raw: whoever builds a table keeps its memory alive. Slices are handled in order, and each one's CRC-32C
+goes to its place in `sums`, so a slice may point at the sums of those before it. Spans are int64 pairs of
+(offset, length) in a packed buffer.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcairn_kernels._cpu import checksum, crc32c, gather, instruction_sets, receive, scatter, send, use
+
+__all__ = [
+    "NO_SUMS",
+    "Slices",
+    "Sums",
+    "checksum",
+    "crc32c",
+    "gather",
+    "instruction_sets",
+    "receive",
+    "scatter",
+    "send",
+    "slice_of",
+    "use",
+]
+
+Slices: TypeAlias = NDArray[np.int64]
+Sums: TypeAlias = NDArray[np.uint32]
+
+NO_SUMS: Sums = np.empty(0, np.uint32)
+
+
+def slice_of(array: NDArray[Any]) -> Slices:
+    """A table whose one slice is this contiguous array."""
+    return np.array([[array.ctypes.data, 1, array.nbytes, array.nbytes]], np.int64)

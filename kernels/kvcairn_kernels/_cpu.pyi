@@ -1,0 +1,25 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def gather(slices: NDArray[np.int64], sums: NDArray[np.uint32], packed: Any, spans: Any, /) -> None:
+    """Copy the slices into the spans of `packed`."""
+
+def scatter(slices: NDArray[np.int64], sums: NDArray[np.uint32], packed: Any, spans: Any, /) -> None:
+    """Fill the slices from the spans of `packed`."""
+
+def send(slices: NDArray[np.int64], sums: NDArray[np.uint32], fd: int, seconds: float, /) -> None:
+    """Send the slices from where they lie. An empty `sums` skips the checksums."""
+
+def receive(slices: NDArray[np.int64], sums: NDArray[np.uint32], fd: int, seconds: float, /) -> None:
+    """Receive straight into the slices. An empty `sums` skips the checksums."""
+
+def checksum(slices: NDArray[np.int64], sums: NDArray[np.uint32], /) -> None: ...
+def crc32c(data: Any, /) -> int:
+    """The checksum of a small buffer. This call alone keeps the GIL."""
+
+def instruction_sets() -> list[str]:
+    """The kernels that this CPU can run. The last is the fastest, and is chosen at import."""
+
+def use(instruction_set: str, /) -> None: ...

@@ -1,0 +1,134 @@
+/* Python's view of move.h. Every call releases the GIL while it moves bytes. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+#include <string.h>
+
+#include "move.h"
+
+static crc_kernel kernels[CRC_MAX_KERNELS];
+static int kernel_count, chosen;
+
+/* An empty `sums` means no checksums, where that is `optional`. */
+static bool open_job(job *work, const Py_buffer *slices, const Py_buffer *sums, bool optional) {
+    size_t count = (size_t)slices->len / sizeof(slice);
+    bool skip = optional && !sums->len;
+    if (slices->len % sizeof(slice) || (!skip && (size_t)sums->len != count * sizeof(uint32_t))) {
+        PyErr_SetString(PyExc_ValueError, "expected four int64 and one uint32 for each slice");
+        return false;
+    }
+    if (sums->len) memset(sums->buf, 0, (size_t)sums->len);
+    *work = (job){slices->buf, count, skip ? NULL : sums->buf, kernels[chosen].run};
+    return true;
+}
+
+static PyObject *finish(Py_buffer *buffers, int count) {
+    while (count--) PyBuffer_Release(&buffers[count]);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* Spans may come from another process, so they are checked here. */
+static bool spans_fit(const job *work, const Py_buffer *packed, const Py_buffer *spans) {
+    const span *list = spans->buf;
+    int64_t left = job_bytes(work);
+    bool fit = spans->len % sizeof(span) == 0;
+    for (size_t i = 0; fit && i < (size_t)spans->len / sizeof(span); i++) {
+        span s = list[i];
+        fit = s.offset >= 0 && s.length >= 0 && s.length <= left && s.length <= packed->len - s.offset;
+        if (fit) left -= s.length;
+    }
+    if (!fit || left) PyErr_SetString(PyExc_ValueError, "the spans do not fit the buffer and the slices");
+    return fit && !left;
+}
+
+static PyObject *packed_call(PyObject *args, bool gather) {
+    Py_buffer b[4]; /* slices, sums, packed, spans */
+    job work;
+    if (!PyArg_ParseTuple(args, gather ? "y*w*w*y*" : "y*w*y*y*", &b[0], &b[1], &b[2], &b[3])) return NULL;
+    if (open_job(&work, &b[0], &b[1], false) && spans_fit(&work, &b[2], &b[3])) {
+        Py_BEGIN_ALLOW_THREADS
+        move_packed(&work, b[2].buf, b[3].buf, (size_t)b[3].len / sizeof(span), gather);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(b, 4);
+}
+
+static PyObject *socket_call(PyObject *args, bool sending) {
+    Py_buffer b[2]; /* slices, sums */
+    job work;
+    int fd, error;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "y*w*id", &b[0], &b[1], &fd, &seconds)) return NULL;
+    if (open_job(&work, &b[0], &b[1], true)) {
+        Py_BEGIN_ALLOW_THREADS
+        error = move_socket(&work, fd, sending, seconds);
+        Py_END_ALLOW_THREADS
+        if ((errno = error)) PyErr_SetFromErrno(PyExc_OSError);
+    }
+    return finish(b, 2);
+}
+
+static PyObject *py_gather(PyObject *self, PyObject *args) { return packed_call(args, true); }
+static PyObject *py_scatter(PyObject *self, PyObject *args) { return packed_call(args, false); }
+static PyObject *py_send(PyObject *self, PyObject *args) { return socket_call(args, true); }
+static PyObject *py_receive(PyObject *self, PyObject *args) { return socket_call(args, false); }
+
+static PyObject *py_checksum(PyObject *self, PyObject *args) {
+    Py_buffer b[2]; /* slices, sums */
+    job work;
+    if (!PyArg_ParseTuple(args, "y*w*", &b[0], &b[1])) return NULL;
+    if (open_job(&work, &b[0], &b[1], false)) {
+        Py_BEGIN_ALLOW_THREADS
+        move_checksum(&work);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(b, 2);
+}
+
+static PyObject *py_crc32c(PyObject *self, PyObject *args) {
+    Py_buffer data;
+    if (!PyArg_ParseTuple(args, "y*", &data)) return NULL;
+    uint32_t crc = kernels[chosen].run(0, NULL, data.buf, (size_t)data.len, false);
+    PyBuffer_Release(&data);
+    return PyLong_FromUnsignedLong(crc);
+}
+
+static PyObject *py_instruction_sets(PyObject *self, PyObject *unused) {
+    PyObject *names = PyList_New(kernel_count);
+    for (int i = 0; names && i < kernel_count; i++) {
+        PyObject *name = PyUnicode_FromString(kernels[i].name);
+        if (!name || PyList_SetItem(names, i, name)) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static PyObject *py_use(PyObject *self, PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
+    for (int i = 0; i < kernel_count; i++) {
+        if (strcmp(name, kernels[i].name)) continue;
+        chosen = i;
+        return Py_NewRef(Py_None);
+    }
+    return PyErr_Format(PyExc_ValueError, "this CPU cannot run the %s kernel", name);
+}
+
+static PyMethodDef methods[] = {
+    {"gather", py_gather, METH_VARARGS, NULL},
+    {"scatter", py_scatter, METH_VARARGS, NULL},
+    {"send", py_send, METH_VARARGS, NULL},
+    {"receive", py_receive, METH_VARARGS, NULL},
+    {"checksum", py_checksum, METH_VARARGS, NULL},
+    {"crc32c", py_crc32c, METH_VARARGS, NULL},
+    {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
+    {"use", py_use, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cpu", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__cpu(void) {
+    kernel_count = crc_init(kernels);
+    chosen = kernel_count - 1;
+    return PyModule_Create(&module);
+}

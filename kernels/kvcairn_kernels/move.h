@@ -1,0 +1,25 @@
+/* Moves strided slices to and from packed memory or a socket, with one checksum for each slice. */
+#pragma once
+#include "crc32c.h"
+
+typedef struct {
+    int64_t address, rows, row_bytes, stride;
+} slice;
+
+typedef struct {
+    int64_t offset, length;
+} span;
+
+typedef struct {
+    const slice *slices;
+    size_t count;
+    uint32_t *sums; /* one for each slice, zeroed; NULL skips the checksums of a socket transfer */
+    crc_copy_fn crc_copy;
+} job;
+
+int64_t job_bytes(const job *work);
+void move_checksum(const job *work);
+/* The spans of `packed` must add up to job_bytes(). */
+void move_packed(const job *work, uint8_t *packed, const span *spans, size_t span_count, bool gather);
+/* Returns 0 or an errno: ETIMEDOUT after `seconds`, ECONNRESET if the peer has closed. */
+int move_socket(const job *work, int fd, bool sending, double seconds);

@@ -1,0 +1,19 @@
+"""The C extension. It uses the stable ABI, so one wheel serves every Python from 3.11."""
+
+from setuptools import Extension, setup
+
+KERNELS = "kernels/kvcairn_kernels"
+
+setup(
+    ext_modules=[
+        Extension(
+            "kvcairn_kernels._cpu",
+            sources=[f"{KERNELS}/{name}.c" for name in ("module", "move", "crc32c")],
+            depends=[f"{KERNELS}/{name}.h" for name in ("move", "crc32c")],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            extra_compile_args=["-O3", "-Wall", "-fvisibility=hidden"],
+            py_limited_api=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
