@@ -80,7 +80,9 @@ class StorageCollector(Collector):
                 ("disk_queue_entries", "Entries on their way to the disk", self._storage.unsaved()),
             ]
             if residency.disk:
-                gauges.append(("disk_healthy", "0 while disk writes fail or hang", residency.disk_works))
+                gauges.append(
+                    ("disk_healthy", "0 while disk writes fail or hang", self._storage.disk_healthy())
+                )
         yield from (capacity, used, evictions)
         for name, text, value in gauges:
             yield GaugeMetricFamily(f"kvcairn_{name}", text, value)

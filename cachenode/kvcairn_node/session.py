@@ -71,7 +71,7 @@ class Session:
         hello = self._channel.receive(wire.Hello)
         if self._welcome.version not in hello.versions:
             raise ProtocolError(
-                f"the client speaks protocol versions {hello.versions[:8]}, and this node {list(wire.VERSIONS)}"
+                f"the client speaks protocol {hello.versions[:8]}, and this node {list(wire.VERSIONS)}"
             )
         if hello.engine == PROBE_ENGINE:
             self._metrics = _UNCOUNTED

@@ -55,6 +55,7 @@ class Storage:
         self._loading: dict[int, threading.Event] = {}
         self._loads: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._write_due: float | None = None  # When the write in hand should be over.
+        self._failing = False  # The last write failed.
         self._closed = threading.Event()
         jobs = [self._keep_time] + ([self._write_disk] + [self._read_disk] * DISK_READERS if disk else [])
         self._threads = [threading.Thread(target=job, name=job.__name__, daemon=True) for job in jobs]
@@ -72,6 +73,9 @@ class Storage:
 
     def unsaved(self) -> int:
         return len(self._residency.save_queue) + (self._write_due is not None)
+
+    def disk_healthy(self) -> bool:
+        return self._residency.disk_works and not self._failing
 
     def _has_disk_work(self) -> bool:
         disk = self._residency.disk
@@ -150,7 +154,7 @@ class Storage:
 
     @contextlib.contextmanager
     def reserved(self, write: Write) -> Iterator[list[Runs]]:
-        """Room for the write's next pages, or for its checkpoint. What the block leaves in the list is freed."""
+        """Room for the write's next pages, or its checkpoint. What the block leaves unused is freed."""
         size = write.size(write.next)
         count = max(1, min(self._batch_bytes // max(1, size), min(write.end, write.pages) - write.next))
 
@@ -223,27 +227,28 @@ class Storage:
 
     def _write_disk(self) -> None:
         assert self._disk
-        failing = False
         while True:
             with self._lock:
                 self._disk_work.wait_for(lambda: self._has_disk_work() or self._closed.is_set())
             if self._closed.is_set():
                 return
             try:
-                if self._write_next(self._disk) and failing:
+                if self._write_next(self._disk) and self._failing:
                     log.info("the disk tier in %s takes writes again", self._disk.directory)
-                    failing = False
+                    self._failing = False
             except OSError as error:
                 self._metrics.errors.labels("disk_write").inc()
-                if not failing:
+                if not self._failing:
                     log.error(
                         "cannot write to the disk tier in %s: %s. What it holds is still served, "
                         "and new entries stay in host memory",
                         self._disk.directory,
                         error.strerror,
                     )
-                failing = True
+                self._failing = True
                 self._closed.wait(DISK_RETRY_SECONDS)
+                with self._lock:
+                    self._residency.disk_works = True  # Or write-back would never try it again.
 
     def _write_next(self, disk: Disk) -> bool:
         """Erase the stale headers, then save one entry. Returns whether there was one."""
@@ -273,7 +278,7 @@ class Storage:
     def close(self, seconds: float) -> None:
         """Give the disk `seconds` to take what is queued for it."""
         with self._lock:
-            self._progress.wait_for(lambda: not (self.unsaved() and self._residency.disk_works), seconds)
+            self._progress.wait_for(lambda: not (self.unsaved() and self.disk_healthy()), seconds)
             self._closed.set()
             self._disk_work.notify()
         for _ in range(DISK_READERS):

@@ -49,7 +49,13 @@ class Cache:
 
     def match_async(self, space: Space, tokens: Any) -> Future[Hit]:
         """`match`, for a scheduler that must not wait."""
-        return self._matchers.submit(self._match, Keys(space, tokens), time.monotonic() + self._timeout)
+        keys, deadline = Keys(space, tokens), time.monotonic() + self._timeout
+        try:
+            return self._matchers.submit(self._match, keys, deadline)
+        except RuntimeError:  # This client is closed.
+            miss: Future[Hit] = Future()
+            miss.set_result(self._match(keys, deadline))
+            return miss
 
     def load(
         self, space: Space, ticket: Ticket, out: Any = None, *, as_torch: bool = False
@@ -72,9 +78,9 @@ class Cache:
     ) -> Future[int]:
         """Store the KV of all `tokens`, and the state after them, in the background.
 
-        The future gives the tokens now stored, 0 if the store was dropped; it never raises. `after` is the hit
-        that this sequence was computed on. `run` goes into the origin. With `copy=False`, `kv` is sent from
-        where it lies and must not change until the future is done; `state` is always copied.
+        The future gives the tokens now stored, 0 if the store was dropped; it never raises. `after` is the
+        hit that this sequence was computed on. `run` goes into the origin. With `copy=False`, `kv` is sent
+        from where it lies and must not change until the future is done; `state` is always copied.
         """
         origin = wire.Origin(wire.label(run or self._run), self._engine, self._pod, time.time())
         return self._queue.submit(Store(Keys(space, tokens), kv, state, after, origin, copy))

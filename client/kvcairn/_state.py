@@ -29,7 +29,7 @@ class State:
         for name, array in arrays.items():
             if not isinstance(name, str) or not _arrays.is_array(array):
                 raise TypeError(
-                    f"state must map names to numpy arrays or torch tensors; {name!r} is {type(array).__name__}"
+                    f"state must map names to arrays or tensors, and {name!r} is a {type(array).__name__}"
                 )
         self._arrays = sorted(arrays.items())
         manifest = msgspec.msgpack.encode(

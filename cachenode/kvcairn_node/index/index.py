@@ -4,6 +4,7 @@ import secrets
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from kvcairn import _digests
 from kvcairn import _protocol as wire
@@ -143,9 +144,7 @@ class Index:
 
     def _origins(self, chain: list[int]) -> wire.Origins:
         origin, length = self.tree.origin, self.tree.length
-        ends = [
-            entry for entry, after in zip(chain, chain[1:], strict=False) if origin[entry] != origin[after]
-        ]
+        ends = [entry for entry, after in pairwise(chain) if origin[entry] != origin[after]]
         return [(length[entry], origin[entry]) for entry in [*ends, chain[-1]]]
 
     def _unhold(self, entry: int, generation: int) -> None:

@@ -1,7 +1,7 @@
 """Which tier holds each entry, and what leaves to make room.
 
-Two rules keep everything that can be found resumable: an entry exists only while its parent does, and it is on
-disk only while its parent is. So a lease need hold only its last entry.
+Two rules keep everything that can be found resumable: an entry exists only while its parent does, and it is
+on disk only while its parent is. So a lease need hold only its last entry.
 """
 
 import heapq

@@ -54,7 +54,7 @@ class Arena:
         return np.array([(self._address + offset, 1, size, size) for offset, size in spans], np.int64)
 
     def share(self, socket_name: str) -> bool:
-        """Hand the arena to whoever connects to this abstract socket, if it can be made read-only for them."""
+        """Hand the arena to whoever connects to this abstract socket, if it can be made read-only."""
         try:
             seals = _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, seals)

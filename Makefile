@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+KERNELS := kernels/kvcairn_kernels
+EXTENSION := $(KERNELS)/_cpu.abi3.so
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+export DO_NOT_TRACK := 1
+
+.PHONY: demo setup lint test test-install bench clean
+
+demo: setup
+	$(BIN)/kvcairn demo $(ARGS)
+
+setup: $(VENV)/.installed $(EXTENSION)
+
+$(BIN)/pip:
+	@$(PYTHON) scripts/check_machine.py
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml setup.py requirements-dev.txt | $(BIN)/pip
+	@echo "Installing into $(VENV); torch makes this take a few minutes the first time."
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable '.[engine]'
+	@touch $@ $(EXTENSION)
+
+$(EXTENSION): $(wildcard $(KERNELS)/*.[ch]) | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --editable .
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest --ignore tests/install $(ARGS)
+
+# Installs the committed tree into new environments, from a wheel and from a git URL, and runs the demo there.
+test-install: setup
+	$(BIN)/pytest tests/install
+
+bench: setup
+	$(BIN)/python -m benchmarks.restore
+	$(BIN)/python -m benchmarks.engine
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info */*.egg-info $(EXTENSION)

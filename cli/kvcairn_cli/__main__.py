@@ -1,0 +1,3 @@
+from kvcairn_cli.main import main
+
+main()

@@ -1,0 +1,102 @@
+"""`kvcairn serve`"""
+
+import contextlib
+import enum
+import logging
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import kvcairn
+from kvcairn._address import Address, parse_address
+from kvcairn._space import MAX_PAGE_TOKENS
+from kvcairn_cli.common import DiskDirectory, DiskSize, Failure, disk_bytes, parsed, require_engine
+from kvcairn_node.config import Config, parse_size
+from kvcairn_node.listener import bind
+from kvcairn_node.node import Node
+
+log = logging.getLogger("kvcairn.engine")
+
+SHUTDOWN_SECONDS = 10
+
+
+class Dtype(enum.StrEnum):
+    AUTO = "auto"
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+def serve(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model's name, or a folder.")],
+    cache: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Cache nodes. Without this, one is embedded.")
+    ] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Compute every prompt whole.")] = False,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8000,
+    revision: Annotated[str | None, typer.Option(help="The model's branch, tag or commit.")] = None,
+    device: Annotated[str, typer.Option(help="The torch device.")] = "cpu",
+    dtype: Annotated[
+        Dtype, typer.Option(help="auto is float32 on a CPU, and else the model's own.")
+    ] = Dtype.AUTO,
+    page_tokens: Annotated[int, typer.Option(min=1, max=MAX_PAGE_TOKENS, help="Tokens in a page.")] = 64,
+    capture_slots: Annotated[
+        int, typer.Option(min=0, help="Checkpoints that may be on their way at once.")
+    ] = 16,
+    host_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The embedded node's host tier.  [default: 1Gi]")
+    ] = None,
+    disk: DiskDirectory = None,
+    disk_size: DiskSize = None,
+) -> None:
+    """Serve a transformers model through OpenAI's API, resuming from the cache."""
+    if cache is not None and no_cache:
+        raise Failure("give --cache or --no-cache, not both")
+    embed = cache is None and not no_cache
+    if not embed and (host_memory or disk or disk_size):
+        raise Failure(
+            "--host-memory, --disk and --disk-size are for the embedded node, and there is none here"
+        )
+    require_engine("kvcairn serve")
+    # uvicorn raises the signal again once it has stopped, and the captures in hand must still be sent.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with contextlib.ExitStack() as parts:
+        address = Address(parsed("--host", parse_address, host).host, port)
+        listener = parts.enter_context(bind(address, "--host or --port"))
+        address = address._replace(port=listener.getsockname()[1])
+        if embed:
+            host_bytes = parsed("--host-memory", parse_size, host_memory or "1Gi")
+            config = Config(Address("127.0.0.1", 0), None, host_bytes, disk, disk_bytes(disk, disk_size))
+            cache = str(parts.enter_context(Node(config)).address)
+        client = None
+        if cache is not None:
+            client = parts.enter_context(
+                parsed("--cache", lambda nodes: kvcairn.connect(nodes, engine=f"serve:{address.port}"), cache)
+            )
+
+        import transformers
+        import uvicorn
+
+        from kvcairn_engine.api import create_app
+        from kvcairn_engine.engine import Engine
+        from kvcairn_engine.errors import ModelError
+        from kvcairn_engine.model import Model
+
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
+        try:
+            loaded = Model.load(model, revision, dtype.value, device)
+        except ModelError as error:
+            raise Failure(str(error)) from error
+        engine = parts.enter_context(contextlib.closing(Engine(loaded, client, page_tokens, capture_slots)))
+        caching = (
+            f"{'an embedded node' if embed else 'the cache'} at {cache}" if engine.checkpoints else "no cache"
+        )
+        log.info("listening on http://%s, serving %s with %s", address, model, caching)
+        settings = uvicorn.Config(
+            create_app(engine, model), log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS
+        )
+        uvicorn.Server(settings).run([listener])

@@ -1,0 +1,163 @@
+"""OpenAI's request bodies, and the generations that each asks for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, StrictInt, model_validator
+
+from kvcairn_engine.chat import chat_prompt
+from kvcairn_engine.errors import BadRequest
+from kvcairn_engine.generation import Request
+from kvcairn_engine.model import Model
+from kvcairn_engine.sampling import Sampling
+
+MAX_CHOICES = 128
+# The reply's limit where neither the request nor the model sets one.
+_OPEN_ENDED_TOKENS = 4096
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+Positive = Annotated[int, Field(ge=1)]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored. Those of OpenAI's that would change the answer are served or refused."""
+
+    max_tokens: Positive | None = None
+    n: Positive = 1
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    seed: int | None = None
+    stop: str | list[str] = []
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    # These four are vLLM's.
+    top_k: int = 0
+    ignore_eos: bool = False
+    cache_salt: str | None = None
+    return_token_ids: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, body: Any) -> Any:
+        return (
+            {name: value for name, value in body.items() if value is not None}
+            if isinstance(body, dict)
+            else body
+        )
+
+    def prompts(self, model: Model) -> list[tuple[list[int], int]]:
+        """Each prompt's tokens, and where a chat's history ends in them."""
+        raise NotImplementedError
+
+    def alternatives(self) -> int | None:
+        raise NotImplementedError
+
+    def requests(self, model: Model, response_id: str) -> list[Request]:
+        """One for each choice, in order."""
+        prompts = self.prompts(model)
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise BadRequest(f"a request can have {MAX_CHOICES} choices, not {len(prompts) * self.n}")
+        _check_tokens("logit_bias", list(self.logit_bias), model)
+        stop = tuple(text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text)
+        return [
+            Request(
+                prompt,
+                self._limit(prompt, model),
+                self._sampling(choice),
+                stop,
+                self.ignore_eos,
+                history,
+                self.cache_salt,
+                response_id,
+            )
+            for prompt, history in prompts
+            for choice in range(self.n)
+        ]
+
+    def _sampling(self, choice: int) -> Sampling:
+        return Sampling(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            seed=None if self.seed is None else self.seed + choice,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            logprobs=self.alternatives(),
+        )
+
+    def _limit(self, prompt: list[int], model: Model) -> int:
+        if not prompt:
+            raise BadRequest("the prompt is empty")
+        _check_tokens("the prompt", prompt, model)
+        if model.context is None:
+            return self.max_tokens or _OPEN_ENDED_TOKENS
+        if len(prompt) + (self.max_tokens or 1) > model.context:
+            raise BadRequest(
+                f"the model's maximum context length is {model.context} tokens, and this request needs "
+                f"{len(prompt)} for the prompt and {self.max_tokens or 1} for the reply"
+            )
+        return self.max_tokens or model.context - len(prompt)
+
+
+def _check_tokens(name: str, tokens: list[int], model: Model) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < model.vocabulary:
+            raise BadRequest(
+                f"{name} has the token {token}, and this model's are 0 to {model.vocabulary - 1}"
+            )
+
+
+class CompletionBody(Body):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    max_tokens: Positive | None = 16
+    logprobs: Alternatives | None = None
+    echo: Literal[False] = False
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+
+    def prompts(self, model: Model) -> list[tuple[list[int], int]]:
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        prompts: Any = [self.prompt] if single else self.prompt
+        try:
+            return [(model.tokenizer.encode(p) if isinstance(p, str) else p, 0) for p in prompts]
+        except (TypeError, ValueError) as error:
+            raise BadRequest(f"the prompt is not valid Unicode text: {error}") from error
+
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+
+class TextFormat(BaseModel):
+    type: Literal["text"]
+
+
+class ChatBody(Body):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none"] = "auto"
+    response_format: TextFormat | None = None
+    chat_template_kwargs: dict[str, bool | int | float | str] = {}
+
+    def model_post_init(self, _context: Any, /) -> None:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+
+    def prompts(self, model: Model) -> list[tuple[list[int], int]]:
+        if "chat_template" in self.chat_template_kwargs:
+            raise BadRequest("a request cannot replace the chat template")
+        return [
+            chat_prompt(model.tokenizer, self.messages, {**self.chat_template_kwargs, "tools": self.tools})
+        ]
+
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None

@@ -1,0 +1,68 @@
+"""From OpenAI-style messages to a prompt."""
+
+import contextlib
+import json
+from typing import Any
+
+from jinja2 import TemplateError
+
+from kvcairn_engine.errors import BadRequest
+
+Message = dict[str, Any]
+
+
+def chat_prompt(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> tuple[list[int], int]:
+    """The prompt's tokens, and how many of them come before the template's generation prompt."""
+    if not tokenizer.chat_template:
+        raise BadRequest("this model has no chat template: use /v1/completions")
+    knows_tools = "tool_calls" in str(tokenizer.chat_template)
+    messages = [_normalised(number, message, knows_tools) for number, message in enumerate(messages)]
+
+    def render(add_generation_prompt: bool) -> list[int]:
+        text = tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
+        )
+        tokens: list[int] = tokenizer.encode(text, add_special_tokens=False)
+        return tokens
+
+    try:
+        prompt, history = render(True), render(False)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise BadRequest(f"the model's chat template refused these messages: {error}") from error
+    differences = (
+        at for at, (ours, theirs) in enumerate(zip(prompt, history, strict=False)) if ours != theirs
+    )
+    return prompt, next(differences, min(len(prompt), len(history)))
+
+
+def _normalised(number: int, message: Message, knows_tools: bool) -> Message:
+    """Templates want text as content, and a call's arguments as an object."""
+    if not isinstance(message.get("role"), str):
+        raise BadRequest(f"messages[{number}] has no role")
+    content = _text(number, message.get("content"))
+    calls = [_call(number, call) for call in message.get("tool_calls") or []]
+    plain = {name: value for name, value in message.items() if value is not None and name != "tool_calls"}
+    if calls and knows_tools:
+        return plain | {"content": content, "tool_calls": calls}
+    # This template would drop the calls, and the model would see results of nothing.
+    lines = [content, *(json.dumps(call["function"], ensure_ascii=False, sort_keys=True) for call in calls)]
+    return plain | {"content": "\n".join(line for line in lines if line)}
+
+
+def _text(number: int, content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list) and all(
+        isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise BadRequest(f"the content of messages[{number}] must be text, or a list of text parts")
+
+
+def _call(number: int, call: Any) -> Message:
+    if not isinstance(call, dict) or not isinstance(call.get("function"), dict):
+        raise BadRequest(f"a tool call in messages[{number}] has no function")
+    function = dict(call["function"])
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        function["arguments"] = json.loads(function["arguments"])
+    return call | {"function": function}

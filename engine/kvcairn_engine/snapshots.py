@@ -1,0 +1,151 @@
+"""Between a transformers cache and what kvcairn stores.
+
+Full attention, MLA included, is paged. Everything else is state: recurrences, convolutions, sliding
+windows, and the last hidden vector.
+"""
+
+import copy
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from transformers import cache_utils
+
+import kvcairn
+from kvcairn_engine.errors import Uncacheable
+from kvcairn_engine.model import Model
+
+HIDDEN = "hidden"
+
+
+class _Kind(NamedTuple):
+    paged: bool = False
+    window: bool = False
+    linear: bool = False
+
+
+# By exact type: a subclass may keep more than we would store.
+_KINDS: dict[type, _Kind] = {
+    cache_utils.DummyLayer: _Kind(),
+    cache_utils.DynamicLayer: _Kind(paged=True),
+    cache_utils.DynamicSlidingWindowLayer: _Kind(window=True),
+    cache_utils.LinearAttentionLayer: _Kind(linear=True),
+    cache_utils.LinearAttentionAndFullAttentionLayer: _Kind(paged=True, linear=True),
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer: _Kind(window=True, linear=True),
+}
+
+
+class Snapshot(NamedTuple):
+    """A sequence at `length`. Later steps do not change it."""
+
+    length: int
+    kv: list[tuple[torch.Tensor, torch.Tensor]]
+    state: dict[str, torch.Tensor]
+
+
+class Snapshots:
+    """Takes and restores one model's snapshots. Raises Uncacheable unless a trial restore is exact."""
+
+    def __init__(self, model: Model) -> None:
+        _check_rope(model.config)
+        self._device = model.module.device
+        trial = [token % model.vocabulary for token in range(3, 11)]
+        first = model.forward(trial, 0, None)
+        if type(first.cache) is not cache_utils.DynamicCache:
+            raise Uncacheable(
+                f"its cache is a {type(first.cache).__name__}, a kind that kvcairn does not know"
+            )
+        for number, layer in enumerate(first.cache.layers):
+            if type(layer) not in _KINDS:
+                raise Uncacheable(
+                    f"cache layer {number} is a {type(layer).__name__}, a kind that kvcairn does not know"
+                )
+        if not first.hidden.numel():
+            raise Uncacheable("its last hidden vector cannot be read")
+        # A restored cache starts as a copy of one that has run, so that its flags are the model's own.
+        self._template = copy.deepcopy(first.cache)
+        self._kinds = [_KINDS[type(layer)] if _is_used(layer) else _Kind() for layer in first.cache.layers]
+        self.layout = self._layout(hasattr(model.config, "kv_lora_rank"))
+
+        snapshot = self.take(first.cache, len(trial), first.hidden[-1])
+        restored = model.forward(trial, len(trial), self.restore(snapshot))
+        continued = model.forward(trial, len(trial), first.cache)
+        if not torch.equal(restored.logits, continued.logits):
+            raise Uncacheable("a trial restore did not continue bit for bit, so it keeps state elsewhere")
+        # Not bit for bit: a matrix product may round by where its input lies in memory.
+        if not torch.allclose(model.head(snapshot.state[HIDDEN]), first.logits, rtol=1e-2, atol=1e-3):
+            raise Uncacheable("its output head does not work from the last hidden vector alone")
+
+    def _layout(self, mla: bool) -> kvcairn.Layout:
+        paged = [layer for layer, kind in zip(self._template.layers, self._kinds, strict=True) if kind.paged]
+        if any(layer.keys.ndim != 4 or layer.keys.shape[:3] != layer.values.shape[:3] for layer in paged):
+            raise Uncacheable("its keys and values are not [batch, heads, tokens, size] alike")
+        shapes = [(p.keys.shape[1], p.keys.shape[3], p.values.shape[3], p.keys.dtype) for p in paged]
+        groups = [
+            kvcairn.Group(
+                len(list(same)), heads, size, dtype, value_size=value_size, kind="mla" if mla else "attention"
+            )
+            for (heads, size, value_size, dtype), same in groupby(shapes)
+        ]
+        return kvcairn.Layout(
+            groups=groups, recurrent=any(kind.window or kind.linear for kind in self._kinds)
+        )
+
+    def take(self, cache: Any, length: int, hidden: torch.Tensor) -> Snapshot:
+        """With a recurrent layout, `length` must be all that `cache` has seen."""
+        kv, state = [], {HIDDEN: hidden.clone()}
+        for number, (layer, kind) in enumerate(zip(cache.layers, self._kinds, strict=True)):
+            # Each step replaces the keys and values, but writes into the linear states.
+            if kind.paged:
+                kv.append((layer.keys[0, :, :length], layer.values[0, :, :length]))
+            if kind.window:
+                state[f"{number}.keys"], state[f"{number}.values"] = layer.keys, layer.values
+            if kind.linear:
+                state[f"{number}.count"] = layer.cumulative_length_linear.clone()
+                for name, tensors in _linear_states(layer):
+                    state |= {f"{number}.{name}.{i}": t.clone() for i, t in tensors.items() if t is not None}
+        return Snapshot(length, kv, state)
+
+    def restore(self, snapshot: Snapshot) -> Any:
+        """A cache that owns the snapshot's tensors."""
+        state = {name: tensor.to(self._device) for name, tensor in snapshot.state.items()}
+        pages = iter(snapshot.kv)
+        cache = copy.copy(self._template)
+        cache.layers = [_shallow_copy(layer) for layer in cache.layers]
+        for number, (layer, kind) in enumerate(zip(cache.layers, self._kinds, strict=True)):
+            if kind.paged:
+                layer.keys, layer.values = (
+                    part[None, :, : snapshot.length].to(self._device) for part in next(pages)
+                )
+            if kind.window:
+                layer.keys, layer.values = state[f"{number}.keys"], state[f"{number}.values"]
+                layer.cumulative_length = snapshot.length
+            if kind.linear:
+                layer.cumulative_length_linear = state[f"{number}.count"]
+                for name, tensors in _linear_states(layer):
+                    tensors |= {i: state[f"{number}.{name}.{i}"] for i, t in tensors.items() if t is not None}
+        return cache
+
+
+def _check_rope(config: Any) -> None:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            raise Uncacheable(
+                f"with {rope['rope_type']} rope, a token's KV depends on how many tokens follow it"
+            )
+
+
+def _is_used(layer: Any) -> bool:
+    """A layer that shares another's KV stays empty."""
+    return getattr(layer, "keys", None) is not None or hasattr(layer, "conv_states")
+
+
+def _linear_states(layer: Any) -> list[tuple[str, dict[int, Any]]]:
+    return [("conv", layer.conv_states), ("recurrent", layer.recurrent_states)]
+
+
+def _shallow_copy(layer: Any) -> Any:
+    twin = copy.copy(layer)
+    vars(twin).update({name: value.copy() for name, value in vars(layer).items() if isinstance(value, dict)})
+    return twin

@@ -1,0 +1,88 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+
+from kvcairn_cli.common import Failure
+from kvcairn_cli.demo.dialogues import BUILT_IN, read_dialogues
+
+CALL = {"id": "1", "type": "function", "function": {"name": "find_order", "arguments": '{"number": 7}'}}
+MESSAGES = [
+    {"role": "system", "content": "You help the customers of a bookshop."},
+    {"role": "user", "content": "Where is order 7, for Zoë?"},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "shipped"},
+    {"role": "assistant", "content": None},
+    {"role": "user", "content": "Thank you."},
+]
+LINE = json.dumps({"messages": MESSAGES}, ensure_ascii=False)
+
+
+def check_results(printed, models, turns):
+    results = json.loads(printed)["turns"]
+    assert [result["model"] for result in results] == [model for model in models for _ in range(turns)]
+    for number, result in enumerate(results):
+        assert list(result) == [
+            "model",
+            "prompt_tokens",
+            "cached_tokens",
+            "ttft_cached_s",
+            "ttft_cold_s",
+            "same_output",
+        ]
+        assert result["same_output"] is True
+        if number % turns:  # Also the turn after the restart.
+            assert results[number - 1]["prompt_tokens"] <= result["cached_tokens"] < result["prompt_tokens"]
+        else:
+            assert result["cached_tokens"] == 0
+
+
+def test_the_demo_plays_a_user_s_dialogue_across_a_restart(tmp_path):
+    (tmp_path / "mine.jsonl").write_text(json.dumps({"traj": MESSAGES}))
+    arguments = ["demo", "--model", "seeded-qwen3.5", "--dialogues", tmp_path / "mine.jsonl", "--json"]
+    result = subprocess.run([sys.executable, "-m", "kvcairn_cli", *arguments], capture_output=True, text=True)
+    assert "node killed" in result.stderr
+    check_results(result.stdout, ["seeded-qwen3.5"], 3)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        f"{LINE}\n{LINE}".encode(),
+        f"\ufeff{LINE}\r\n\r\n\ufeff{LINE}\r\n".encode(),
+        f"{LINE}\n{LINE}\n".encode("utf-16"),
+        gzip.compress(f"{LINE}\n{LINE}\n".encode()),
+        json.dumps([{"traj": MESSAGES}, {"messages": MESSAGES}], indent=2).encode(),
+    ],
+    ids=["plain", "windows", "utf-16", "gzip", "indented list"],
+)
+def test_a_file_is_read_however_it_was_saved(tmp_path, data):
+    (tmp_path / "file").write_bytes(data)
+    turns = [(MESSAGES[:2], MESSAGES[2]), (MESSAGES[3:4], None), (MESSAGES[5:], None)]
+    assert [dialogue.turns for dialogue in read_dialogues(tmp_path / "file")] == [turns, turns]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "holds no dialogue"),
+        (f"{LINE}\n\n{{oops".encode(), "line 3: not JSON"),
+        (f'{LINE}\n{{"text": "hi"}}'.encode(), 'line 2: expected .* "messages" or "traj"'),
+        (b'{"messages": [{"content": "hi"}]}', 'line 1: message 1 has no "role"'),
+        (b'{"messages": [{"role": "system", "content": "hi"}]}', "nothing to answer"),
+        (LINE.encode("cp1252"), "line 1: not UTF-8"),
+        (gzip.compress(LINE.encode())[:-9], "cannot read"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, data, message):
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(Failure, match=message):
+        read_dialogues(tmp_path / "file")
+
+
+def test_the_built_in_dialogue_has_tool_calls_and_replies_of_the_model_s_own():
+    (dialogue,) = read_dialogues(BUILT_IN)
+    assert [turn.reply is None for turn in dialogue.turns].count(True) == 5
+    assert len(dialogue.turns) == 8

@@ -1,0 +1,222 @@
+"""Whatever the cache does, the engine gets a miss, a 0 or LoadFailed."""
+
+import mmap
+import os
+import signal
+import socket
+
+import pytest
+
+import kvcairn
+import kvcairn_kernels as kernels
+from kvcairn import _protocol as wire
+from kvcairn import _queue
+from kvcairn._peer import Connection
+from kvcairn_node import session
+from kvcairn_node.index.extents import spans
+from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
+
+
+def freeze(node):
+    node.process.send_signal(signal.SIGSTOP)
+    os.waitpid(node.process.pid, os.WUNTRACED)
+
+
+def test_an_absent_node_is_a_miss_until_it_comes(node_process, connect):
+    node, run = node_process(), Run(40)
+    cache = connect(node)
+    run.store(cache, HYBRID)
+    with cache.match(HYBRID, run.tokens) as hit:
+        node.kill()
+        with pytest.raises(kvcairn.LoadFailed):
+            hit.load()
+    with cache.match(HYBRID, run.tokens) as miss:
+        assert (miss.length, miss.reason) == (0, "unreachable")
+    assert run.store(cache, HYBRID) == 0
+    assert cache.stats()["stores_dropped_unreachable"] == 1
+
+    node_process(listen=node.address)
+    with pytest.raises(kvcairn.LoadFailed, match="restarted"):
+        cache.load(HYBRID, hit.ticket)
+    assert run.store(cache, HYBRID) == 40
+    assert run.resumes_at(cache, HYBRID) == 40
+
+
+def test_a_frozen_node_is_a_miss_and_hits_return_by_themselves(node_process, connect):
+    node, run = node_process(), Run(40)
+    run.store(connect(node), HYBRID)
+    cache = connect(node, timeout=1)
+    with cache.match(HYBRID, run.tokens) as hit:
+        freeze(node)
+        with pytest.raises(kvcairn.LoadFailed, match="timed out"):
+            hit.load()
+    assert cache.match(HYBRID, run.tokens).reason == "unreachable"
+    assert run.store(cache, HYBRID) == 0
+    node.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: run.resumes_at(cache, HYBRID) == 40)
+
+
+@pytest.mark.parametrize("bound", ["bytes", "count"])
+def test_stores_wait_in_a_bounded_queue_and_own_their_bytes(node_process, connect, monkeypatch, bound):
+    node, runs = node_process(), [Run(32, seed) for seed in range(4)]
+    if bound == "count":
+        monkeypatch.setattr(_queue, "MAX_STORES", 2)
+    cache = connect(node, queue_bytes=5 * PAGE_BYTES if bound == "bytes" else 1 << 30)
+    freeze(node)
+    futures = []
+    for run in runs:
+        scratch, state = run.kv.copy(), run.state(32)
+        futures.append(cache.store(HYBRID, run.tokens, scratch, state))
+        scratch[:] = state["ssm.0"][:] = 0
+    assert [future.done() for future in futures] == [False, False, True, True]
+    node.process.send_signal(signal.SIGCONT)
+    assert [future.result() for future in futures] == [32, 32, 0, 0]
+    assert [run.resumes_at(cache, HYBRID) for run in runs] == [32, 32, 0, 0]
+    assert cache.stats()["stores_dropped_queue_full"] == 2
+
+
+def test_closing_finishes_the_queue_and_later_calls_miss(node, connect):
+    run = Run(400)
+    with kvcairn.connect(str(node.address), timeout=30) as cache:
+        future = cache.store(ATTENTION, run.tokens, run.kv)
+    assert future.result(0) == 400
+    assert run.store(cache, ATTENTION) == 0
+    assert (
+        cache.match(ATTENTION, run.tokens).length
+        == cache.match_async(ATTENTION, run.tokens).result().length
+        == 0
+    )
+
+
+def host_bytes(node, run, space, position):
+    with node.storage.locked() as index:
+        chain = index.tree.chain(index.tree.newest(kvcairn._keys.Keys(space, run.tokens).chain[-1]))
+        entry = chain[position]
+        (view,) = node.storage.arena.views(spans(index.residency.host_runs[entry], index.tree.size[entry]))
+    return view
+
+
+@pytest.mark.parametrize("offset", [0, 20_000, -1], ids=["first byte", "middle", "checksum"])
+def test_a_flipped_bit_fails_the_load_and_shortens_the_next_match(cache, node, offset):
+    run = Run(64)
+    run.store(cache, ATTENTION)
+    host_bytes(node, run, ATTENTION, 2)[offset] ^= 1
+    with cache.match(ATTENTION, run.tokens) as hit, cache.match(ATTENTION, run.tokens) as other:
+        with pytest.raises(kvcairn.LoadFailed, match="checksum") as failure:
+            hit.load()
+        with pytest.raises(kvcairn.LoadFailed, match="damaged"):
+            other.load()
+    assert failure.value.length == 32
+    assert run.resumes_at(cache, ATTENTION) == 32
+    assert metric(node, "errors_total", kind="checksum") == 1
+    assert run.store(cache, ATTENTION) == run.resumes_at(cache, ATTENTION) == 64
+
+
+def test_an_intact_page_in_the_wrong_place_is_caught(cache, node):
+    run = Run(64)
+    run.store(cache, ATTENTION)
+    host_bytes(node, run, ATTENTION, 1)[:] = host_bytes(node, run, ATTENTION, 2)
+    with cache.match(ATTENTION, run.tokens) as hit, pytest.raises(kvcairn.LoadFailed) as failure:
+        hit.load()
+    assert failure.value.length == 16
+
+
+def test_a_lease_keeps_its_pages_until_it_is_given_back(local_node, connect):
+    node = local_node(4 * PAGE_BYTES)
+    cache, held, other = connect(node), Run(64), Run(64, seed=1)
+    held.store(cache, ATTENTION)
+    first, second = cache.match(ATTENTION, held.tokens), cache.match(ATTENTION, held.tokens)
+    first.close()
+    first.close()
+    assert other.store(cache, ATTENTION) == 0
+    assert metric(node, "leases") == 1
+    held.check(second, ATTENTION)
+    second.close()
+    assert other.store(cache, ATTENTION) == 64
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_an_expired_lease_frees_its_pages_and_loads_nothing(local_node, connect, shared_memory):
+    node = local_node(4 * PAGE_BYTES, lease_seconds=0.2)
+    cache, old, new = connect(node, shared_memory=shared_memory), Run(64), Run(64, seed=1)
+    old.store(cache, ATTENTION)
+    with cache.match(ATTENTION, old.tokens) as hit:
+        wait_for(lambda: metric(node, "errors_total", kind="lease_expired"))
+        assert new.store(cache, ATTENTION) == 64
+        with pytest.raises(kvcairn.LoadFailed, match="expired"):
+            hit.load()
+
+
+def test_a_reader_that_pauses_until_its_memory_is_reused_gets_no_bytes(local_node, connect, monkeypatch):
+    node = local_node(PAGE_BYTES, lease_seconds=1)
+    cache, old, new = connect(node), Run(16), Run(16, seed=1)
+    old.store(cache, ATTENTION)
+    scatter = kernels.scatter
+
+    def late_scatter(*arguments):
+        monkeypatch.undo()
+        wait_for(lambda: metric(node, "leases") == 0 and new.store(cache, ATTENTION))
+        scatter(*arguments)
+
+    with cache.match(ATTENTION, old.tokens) as hit:
+        monkeypatch.setattr(session, "CLIENT_SECONDS", 0.1)
+        monkeypatch.setattr(kernels, "scatter", late_scatter)
+        with pytest.raises(kvcairn.LoadFailed):
+            hit.load()
+    assert new.resumes_at(cache, ATTENTION) == 16  # Its complaint did not cost the new page.
+
+
+def test_a_writer_that_goes_silent_leaves_nothing(node, connect, monkeypatch):
+    monkeypatch.setattr(session, "CLIENT_SECONDS", 0.5)
+    keys = kvcairn._keys.Keys(ATTENTION, range(32))
+    origins = [(32, kvcairn.Origin("", "", "", 0))]
+    writer = Connection(node.address, "", 30)
+    with writer.socket:
+        writer.send(wire.Prepare(b"".join(keys.chain), 16, 1000, False, False, b"", None, b"", origins))
+        assert writer.receive(wire.Send).count == 2
+        writer.socket.sendall(bytes(1500))
+        wait_for(lambda: metric(node, "stores_total", outcome="abandoned"))
+    assert metric(node, "tier_used_bytes") == metric(node, "pages") == 0
+
+
+def test_a_client_cannot_write_to_the_arena(node, stack):
+    connection = Connection(node.address, "", 30)
+    with connection.socket, socket.socket(socket.AF_UNIX) as local:
+        local.connect("\0" + connection.welcome.arena_socket)
+        _, (fd,), _, _ = socket.recv_fds(local, 1, 1)
+    stack.callback(os.close, fd)
+    for change in (lambda: mmap.mmap(fd, 4096), lambda: os.pwrite(fd, b"x", 0), lambda: os.ftruncate(fd, 0)):
+        with pytest.raises(PermissionError):
+            change()
+
+
+def test_a_dead_node_s_arena_is_unmapped(node_process, connect):
+    def mappings():
+        with open("/proc/self/maps") as maps:
+            return {line.split()[4] for line in maps if "kvcairn-arena" in line}
+
+    node, run, before = node_process(), Run(40), mappings()
+    cache = connect(node)
+    run.store(cache, HYBRID)
+    run.resumes_at(cache, HYBRID)
+    (arena,) = mappings() - before
+    node.kill()
+    wait_for(lambda: arena not in mappings())
+
+
+@pytest.mark.parametrize(("versions", "reason"), [((1, 2), "not_stored"), ((2,), "incompatible")])
+def test_protocol_versions_are_settled_at_the_handshake(
+    node_process, connect, monkeypatch, caplog, versions, reason
+):
+    cache = connect(node_process())
+    monkeypatch.setattr(wire, "VERSIONS", versions)
+    assert cache.match(HYBRID, [1, 2]).reason == reason
+    assert ("the client speaks protocol [2], and this node [1]" in caplog.text) == (reason == "incompatible")
+
+
+@pytest.mark.parametrize("junk", [b"GET ", b"KVCN\xff\xff\xff\xff", b"KVCN\x01\0\0\0\xc1"])
+def test_junk_on_the_port_is_refused_and_harms_nobody(node, connect, junk):
+    with socket.create_connection(node.address) as stranger:
+        stranger.sendall(junk)
+        assert b"Refused" in stranger.makefile("rb").read()
+    assert Run(40).store(connect(node), HYBRID) == 40

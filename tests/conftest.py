@@ -1,0 +1,77 @@
+import contextlib
+import os
+
+import pytest
+
+import kvcairn
+from kvcairn._address import Address
+from kvcairn_cli.processes import start_node
+from kvcairn_node.config import Config
+from kvcairn_node.node import Node
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "1"
+os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as parts:
+        yield parts
+
+
+@pytest.fixture
+def connect(stack):
+    """With a deadline that a busy test machine does not reach."""
+    return lambda node, **options: stack.enter_context(
+        kvcairn.connect(str(node.address), **{"timeout": 30} | options)
+    )
+
+
+@pytest.fixture
+def node_process(stack):
+    def start(*flags, **options):
+        node = stack.enter_context(start_node("--host-memory", "16Mi", *flags, **options))
+        node.wait_until_listening()
+        return node
+
+    return start
+
+
+@pytest.fixture
+def disk_flags(tmp_path):
+    return ("--disk", tmp_path / "disk", "--disk-size", "32Mi")
+
+
+@pytest.fixture
+def local_node(stack):
+    """A node in this process, for tests that reach inside it. It must end consistent, with nothing held."""
+    from tests.support import check_invariants, wait_for
+
+    def check_at_rest(node):
+        def at_rest():
+            with node.storage.locked() as index:
+                check_invariants(index)
+                residency = index.residency
+                return not (index.leases or residency.held or residency.pinned or residency.incoming)
+
+        wait_for(at_rest)
+
+    def start(host_bytes=16 << 20, **settings):
+        anywhere = Address("127.0.0.1", 0)
+        node = stack.enter_context(Node(Config(anywhere, anywhere, host_bytes, **settings)))
+        node.url = f"http://{node.http_address}"
+        stack.callback(check_at_rest, node)
+        return node
+
+    return start
+
+
+@pytest.fixture
+def node(local_node):
+    return local_node()
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def cache(request, node, connect):
+    return connect(node, shared_memory=request.param == "shm")

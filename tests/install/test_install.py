@@ -1,0 +1,51 @@
+"""The committed tree, installed into a new environment outside the checkout."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvcairn_cli.demo.command import SEEDED, SMOL
+from tests.cli.test_demo import check_results
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def wheel(scratch):
+    """Built from the source archive, which shows that one to be whole too."""
+    subprocess.run(["git", "clone", "--quiet", CHECKOUT, scratch / "clone"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--outdir", scratch / "dist", scratch / "clone"], check=True
+    )
+    (built,) = (scratch / "dist").glob("*-cp311-abi3-*.whl")
+    return built.as_uri()
+
+
+def git(_scratch):
+    return f"git+{CHECKOUT.as_uri()}"
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("source", [wheel, git])
+def test_an_install_runs_the_demo(tmp_path, source):
+    def run(program, *arguments):
+        return subprocess.run(
+            [tmp_path / "venv/bin" / program, *arguments], cwd=tmp_path, capture_output=True, text=True
+        )
+
+    def install(requirement):
+        result = run("pip", "install", "--constraint", CHECKOUT / "requirements-dev.txt", requirement)
+        assert result.returncode == 0, result.stderr
+
+    url = source(tmp_path)
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    install(f"kvcairn @ {url}")
+    assert "No module named 'torch'" in run("python", "-c", "import torch").stderr
+    assert "--host-memory" in run("kvcairn", "node", "--help").stdout
+    assert "engine extra" in run("kvcairn", "demo").stderr
+
+    install(f"kvcairn[engine] @ {url}")
+    result = run("kvcairn", "demo", "--turns", "2", "--json")
+    assert result.returncode == 0, result.stderr
+    check_results(result.stdout, [SMOL, SEEDED], 2)

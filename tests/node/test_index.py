@@ -1,0 +1,205 @@
+import random
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvcairn import _digests
+from kvcairn import _protocol as wire
+from kvcairn._address import Address
+from kvcairn_node.config import Config, WritePolicy
+from kvcairn_node.index import states
+from kvcairn_node.index.extents import RUN, Extents
+from kvcairn_node.index.index import Gone, Index
+from kvcairn_node.index.policy import LeastRecentlyUsed
+from kvcairn_node.index.records import resumable
+from kvcairn_node.index.tree import CHECKPOINT, NONE
+from tests.support import check_invariants
+
+SEAL = bytes(16)
+
+
+def config(extents, **settings):
+    return Config(Address("", 0), None, extents * 4096, **settings)
+
+
+def offer(name, checkpoint_bytes=0):
+    """A page of two tokens for each letter of `name`, and then a checkpoint one token on."""
+    chain = b"".join(_digests.digest(name[:end].encode()) for end in range(len(name) + 1))
+    checkpoint = (
+        wire.Checkpoint(end_key(name), 2 * len(name) + 1, checkpoint_bytes, SEAL)
+        if checkpoint_bytes
+        else None
+    )
+    earlier = b"".join(end_key(name[:end]) for end in reversed(range(len(name))))
+    origins = [(0, wire.Origin("", "", "", 0))]
+    return wire.Prepare(chain, 2, 4096, True, False, SEAL * len(name), checkpoint, earlier, origins)
+
+
+def end_key(name):
+    return _digests.digest(name.encode() + b".")
+
+
+def store(index, name, checkpoint_bytes=0):
+    write = index.prepare(offer(name, checkpoint_bytes))
+    while write.next < write.end:
+        index.publish(write, index.residency.reserve(write.size(write.next)), SEAL)
+    index.finish(write)
+
+
+def pages(index, name):
+    return index.match(_digests.split(offer(name).chain), False).pages
+
+
+def hit(index, name):
+    index.release(index.acquire([end_key(name), _digests.digest(name.encode())], 0).lease)
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 20)), max_size=60))
+def test_every_free_extent_can_be_used_and_all_join_again(steps):
+    extents, held = Extents(100), []
+    for count, victim in steps:
+        free, runs = extents.free, extents.take(count)
+        assert (runs is not None) == (count <= free)
+        held += [runs] if runs else []
+        taken = [at for first, n in RUN.iter_unpack(b"".join(held)) for at in range(first, first + n)]
+        assert len(taken) == len(set(taken)) == 100 - extents.free
+        if victim < len(held):
+            extents.give_back(held.pop(victim))
+    extents.give_back(b"".join(held))
+    assert extents.take(100) == struct.pack("<II", 0, 100)
+
+
+def test_the_least_recently_used_sequence_goes_first_and_from_its_end():
+    index = Index(config(9))
+    for name in ("aaa", "bbb", "ccc"):
+        store(index, name)
+    hit(index, "aaa")
+    store(index, "dd")
+    assert [pages(index, name) for name in ("aaa", "bbb", "ccc", "dd")] == [3, 1, 3, 2]
+
+
+def test_another_policy_changes_what_goes():
+    class MostRecentlyUsed(LeastRecentlyUsed):
+        def rank(self, entry):
+            return -super().rank(entry)
+
+    index = Index(config(3), policy=MostRecentlyUsed)
+    for name in "abcd":
+        store(index, name)
+    assert [pages(index, name) for name in "abcd"] == [1, 1, 0, 1]
+
+
+def test_checkpoints_before_a_branch_s_last_two_turns_go_first_except_forks():
+    index = Index(config(100, max_checkpoints=5))
+    for name in ("z", "s"):  # An idle conversation, and a system prompt that many start from.
+        store(index, name, 1)
+    hit(index, "s")
+    for turn in range(1, 6):
+        hit(index, "s" + "a" * (turn - 1))
+        store(index, "s" + "a" * turn, 1)
+    kept = [
+        name
+        for name in ("z", "s", "sa", "saa", "saaa", "saaaa", "saaaaa")
+        if index.tree.newest(end_key(name)) != NONE
+    ]
+    assert kept == ["z", "s", "saaa", "saaaa", "saaaaa"]
+
+
+def test_a_hot_system_prompt_does_not_make_every_conversation_hot():
+    index = Index(config(100, write_policy=WritePolicy.SELECTIVE), 100, 100)
+    store(index, "s", 1)
+    for name in ("sa", "sb", "sc", "sd"):
+        hit(index, "s")
+        store(index, name, 1)
+    assert len(index.residency.save_queue) == 2  # The prompt's page and its checkpoint.
+
+
+class Traffic:
+    """Writers, readers and a failing disk, interleaved a step at a time."""
+
+    def __init__(self, seed, policy):
+        self.random = random.Random(seed)
+        self.config = config(24, write_policy=policy, max_checkpoints=6, lease_seconds=30)
+        self.index = Index(self.config, 40, 30)
+        self.residency = self.index.residency
+        self.now = 0
+
+    def name(self):
+        return "".join(self.random.choices("ab", k=self.random.randint(0, 9)))
+
+    def writer(self):
+        write = self.index.prepare(offer(self.name(), self.random.choice([0, 100, 10_000])))
+        while write.next < write.end and self.random.random() > 0.03:
+            size = write.size(write.next)
+            runs = self.residency.reserve(size)
+            yield
+            try:
+                if runs:
+                    self.index.publish(write, runs, SEAL)
+            except Gone:
+                self.residency.unreserve(runs, size)
+                break
+        self.index.finish(write)
+
+    def reader(self):
+        name = self.name()
+        lease = self.index.acquire(
+            [end_key(name), _digests.digest(name[: pages(self.index, name)].encode())], self.now
+        ).lease
+        for position in range(10):
+            try:
+                entry = self.index.renew(lease, self.now)[position]
+            except (Gone, IndexError):
+                break
+            if self.residency.state[entry] == states.DISK and self.residency.begin_load(entry):
+                yield
+                self.residency.end_load(entry, self.random.random() > 0.02)
+            elif self.residency.state[entry] in states.READABLE:
+                self.residency.pin(entry)
+                runs = self.residency.host_runs[entry]
+                if self.random.random() < 0.01:
+                    self.residency.remove(entry)
+                yield
+                assert self.residency.host_runs[entry] == runs
+                self.residency.unpin(entry)
+        if self.random.random() > 0.1:
+            self.index.release(lease)
+
+    def disk(self):
+        while (entry := self.residency.begin_save()) != NONE:
+            yield
+            self.residency.end_save(entry, self.random.random() > 0.05)
+
+    def run(self, steps):
+        actors = {}
+        kinds = [self.writer, self.writer, self.reader, self.reader, self.disk]
+        for self.now in range(steps):
+            which = self.random.randrange(len(kinds))
+            if next(actors.setdefault(which, kinds[which]()), "done") == "done":
+                del actors[which]
+            self.index.expire(self.now)
+            check_invariants(self.index)
+            assert self.index.tree.count[CHECKPOINT] <= 6
+        for actor in [*actors.values(), self.disk()]:
+            list(actor)
+        self.index.expire(steps + 30)
+
+
+@pytest.mark.parametrize("policy", WritePolicy)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_traffic_keeps_the_books_and_leaks_nothing(seed, policy):
+    traffic = Traffic(seed, policy)
+    traffic.run(3000)
+    index, residency = traffic.index, traffic.residency
+    assert not (index.leases or residency.held or residency.pinned or residency.incoming)
+    assert residency.evictions["host"] and residency.evictions["disk"]
+
+    records = [index.record(entry) for entry, state in enumerate(residency.state) if state in states.ON_DISK]
+    assert len(resumable(records)) == len(records) > 0
+    check_invariants(Index(traffic.config, 40, 30, resumable(records)))
+
+    # Every entry can still be evicted: none has dropped out of the queue of victims.
+    residency.disk_works = False
+    assert residency.reserve(24 * 4096)

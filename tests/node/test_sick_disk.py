@@ -1,0 +1,99 @@
+"""A disk that fails or hangs under a running node."""
+
+import errno
+import itertools
+import os
+import threading
+
+import pytest
+
+import kvcairn
+from kvcairn_node import storage
+from kvcairn_node.config import WritePolicy
+from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
+
+
+@pytest.fixture
+def node(local_node, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "DISK_RETRY_SECONDS", 0.01)
+    return lambda **settings: local_node(10 * PAGE_BYTES, disk=tmp_path, disk_bytes=8 << 20, **settings)
+
+
+@pytest.fixture
+def hang(monkeypatch):
+    """Makes one system call hang until the returned event is set."""
+    over = threading.Event()
+
+    def start(name):
+        call = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *arguments: over.wait() and call(*arguments))
+        return over
+
+    yield start
+    over.set()
+
+
+def fail_with(number):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@pytest.mark.parametrize("policy", [WritePolicy.THROUGH, WritePolicy.BACK])
+def test_a_disk_that_fills_up_is_reported_once_and_loses_nothing(node, connect, monkeypatch, caplog, policy):
+    node = node(write_policy=policy)
+    cache, runs = connect(node), [Run(100, seed) for seed in range(8)]
+    for run in runs[:2]:
+        run.store(cache, HYBRID)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwritev", fail_with(errno.ENOSPC))
+        for run in runs[2:5]:
+            assert run.store(cache, HYBRID) == run.resumes_at(cache, HYBRID) == 100
+        assert runs[0].resumes_at(cache, HYBRID) == 100
+        assert metric(node, "disk_healthy") == 0
+    (message,) = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+    assert "No space left on device" in message
+
+    seeds = itertools.count(100)
+    wait_for(lambda: Run(100, next(seeds)).store(cache, HYBRID) and metric(node, "disk_healthy"))
+    for run in runs[5:]:
+        run.store(cache, HYBRID)
+    assert runs[5].resumes_at(cache, HYBRID) == 100
+
+
+def test_a_hanging_write_leaves_the_host_tier_working(node, connect, hang, monkeypatch):
+    monkeypatch.setattr(storage, "DISK_STALL_SECONDS", 0.1)
+    node, over = node(), hang("pwritev")
+    cache = connect(node)
+    for seed in range(5):
+        run = Run(100, seed)
+        assert run.store(cache, HYBRID) == run.resumes_at(cache, HYBRID) == 100
+    assert metric(node, "disk_healthy") == 0
+    over.set()
+    wait_for(lambda: metric(node, "disk_healthy") and metric(node, "disk_queue_entries") == 0)
+
+
+def test_a_hanging_read_fails_its_load_and_no_other(node, connect, hang):
+    node = node()
+    cache, cold, warm = connect(node), Run(16), Run(160, seed=1)
+    cold.store(cache, ATTENTION)
+    warm.store(cache, ATTENTION)
+    over = hang("preadv")
+    with connect(node, timeout=1).match(ATTENTION, cold.tokens) as hit, pytest.raises(kvcairn.LoadFailed):
+        hit.load()
+    assert warm.branch(64, 70, seed=2).resumes_at(cache, ATTENTION) == 64
+    over.set()
+    assert cold.resumes_at(cache, ATTENTION) == 16
+
+
+def test_a_page_that_cannot_be_read_is_not_offered_again(node, connect, monkeypatch):
+    node = node()
+    cache, run = connect(node), Run(16)
+    run.store(cache, ATTENTION)
+    Run(160, seed=1).store(cache, ATTENTION)
+    monkeypatch.setattr(os, "preadv", fail_with(errno.EIO))
+    with cache.match(ATTENTION, run.tokens) as hit, pytest.raises(kvcairn.LoadFailed, match="disk"):
+        hit.load()
+    assert run.resumes_at(cache, ATTENTION) == 0
+    assert metric(node, "errors_total", kind="disk_read") == 1

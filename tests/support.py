@@ -1,0 +1,119 @@
+import time
+import urllib.request
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+import kvcairn
+from kvcairn_node.index import states
+from kvcairn_node.index.extents import RUN, extents_for
+from kvcairn_node.index.tree import CHECKPOINT, PAGE, ROOT
+
+PAGE_TOKENS = 16
+# A page is 32 KiB and its checksums: nine extents.
+PAGE_BYTES = 9 * 4096
+ATTENTION = kvcairn.Space("test/attention@1", kvcairn.Layout(4, 2, 64, "float16"), PAGE_TOKENS)
+HYBRID = kvcairn.Space("test/hybrid@1", kvcairn.Layout(4, 2, 64, "float16", recurrent=True), PAGE_TOKENS)
+
+
+class Run:
+    """One computation: tokens, random bytes as their KV, and a state for each length."""
+
+    def __init__(self, length, seed=0, tokens=None):
+        random = np.random.default_rng(seed)
+        self.seed = seed
+        self.tokens = random.integers(0, 50_000, length).tolist() if tokens is None else list(tokens)
+        self.kv = random.integers(0, 1 << 16, (4, 2, 2, length, 64), np.uint16).view(np.float16)
+
+    def state(self, length):
+        return {"ssm.0": np.random.default_rng([self.seed, length]).random((8, 32), np.float32)}
+
+    def branch(self, at, length, seed):
+        other = Run(length, seed)
+        other.tokens[:at] = self.tokens[:at]
+        other.kv[..., :at, :] = self.kv[..., :at, :]
+        return other
+
+    def store(self, cache, space, length=None, **options):
+        length = len(self.tokens) if length is None else length
+        state = self.state(length) if space.layout.recurrent else None
+        return cache.store(space, self.tokens[:length], self.kv[..., :length, :], state, **options).result()
+
+    def check(self, hit, space):
+        kv, state = hit.load()
+        assert same(kv, self.kv[..., : hit.length, :])
+        if space.layout.recurrent and hit.length:
+            assert state.keys() == {"ssm.0"}
+            assert same(state["ssm.0"], self.state(hit.length)["ssm.0"])
+
+    def resumes_at(self, cache, space):
+        """How far this run can be resumed, with every byte checked."""
+        with cache.match(space, self.tokens) as hit:
+            self.check(hit, space)
+            return hit.length
+
+    def turn(self, cache, space, length, expect):
+        with cache.match(space, self.tokens[:length]) as hit:
+            assert hit.length == expect
+            self.check(hit, space)
+            assert self.store(cache, space, length, after=hit) == length
+
+
+def same(a, b):
+    return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def http_get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as response:
+        return response.read().decode()
+
+
+def metric(server, name, **labels):
+    """The sum of the matching series of a node or an engine."""
+    families = text_string_to_metric_families(http_get(f"{server.url}/metrics"))
+    samples = [sample for family in families for sample in family.samples if sample.name == f"kvcairn_{name}"]
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def check_invariants(index):
+    """Recount everything that the index keeps count of."""
+    tree, residency = index.tree, index.residency
+    live = [entry for root in tree.roots() for entry in tree.subtree(root)]
+    deleting = [entry for entry in residency.pinned if residency.state[entry] == states.DELETING]
+    assert sum(state != states.FREE for state in residency.state) == len(live) + len(deleting)
+    for kind in (ROOT, PAGE, CHECKPOINT):
+        assert tree.count[kind] == sum(tree.kind[entry] == kind for entry in live)
+
+    def extents(column):
+        taken = []
+        for entry in live + deleting:
+            own = [
+                at for first, count in RUN.iter_unpack(column[entry]) for at in range(first, first + count)
+            ]
+            assert len(own) in (0, extents_for(tree.size[entry]))
+            taken += own
+        assert len(taken) == len(set(taken)), "two entries share an extent"
+        return len(taken)
+
+    assert residency.host.free + extents(residency.host_runs) + residency.incoming == residency.host.capacity
+    if residency.disk:
+        assert residency.disk.extents.free + extents(residency.disk_runs) == residency.disk.extents.capacity
+    for entry in live:
+        state = residency.state[entry]
+        assert tree.find(tree.key[entry], tree.version[entry]) == entry
+        if state == states.ROOT:
+            assert list(tree.children(entry)) or entry in residency.held
+            continue
+        assert bool(residency.host_runs[entry]) == (state != states.DISK)
+        assert bool(residency.disk_runs[entry]) == (state in states.ON_DISK | {states.SAVING})
+        assert (entry in residency.save_queue) == (state == states.QUEUED)
+        if state in states.ON_DISK:
+            assert residency.state[tree.parent[entry]] in states.ON_DISK | {states.ROOT}
