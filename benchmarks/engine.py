@@ -2,8 +2,8 @@
 
 python -m benchmarks.engine [--model M] [--rounds N]
 
-Each round is a new conversation. Its first turn is a miss that leaves 2,000 tokens in the cache, and its second
-adds 50. Two engines with no cache show the noise. The three take turns in every order.
+Each round is a new conversation. Its first turn is a miss that leaves 2,000 tokens in the cache, and its
+second adds 50. Two engines with no cache show the noise. The three take turns in every order.
 """
 
 import argparse

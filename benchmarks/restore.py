@@ -51,39 +51,42 @@ def measure(name: str, rounds: int) -> None:
         with cache.match(space, tokens) as hit:
             return hit.load(target)
 
-    with start_node("--host-memory", "1200Mi") as node:
-        with kvcairn.connect(node.address) as shm, kvcairn.connect(node.address, shared_memory=False) as tcp:
+    with (
+        start_node("--host-memory", "1200Mi") as node,
+        kvcairn.connect(node.address) as shm,
+        kvcairn.connect(node.address, shared_memory=False) as tcp,
+    ):
 
-            def restore_as_new_client() -> Any:
-                return restore(newcomer, out)
+        def restore_as_new_client() -> Any:
+            newcomers.append(kvcairn.connect(node.address))
+            return restore(newcomers[-1], out)
 
-            paths: dict[str, Callable[[], Any]] = {
-                "memcpy": lambda: copy(out),
-                "restore, shared memory": lambda: restore(shm, out),
-                "  a client's first": restore_as_new_client,
-                "restore, TCP": lambda: restore(tcp, out),
-                "memcpy into new memory": lambda: copy(np.empty_like(kv)),
-                "restore into new memory, shared": lambda: restore(shm, None),
-            }
-            for _ in range(rounds):
-                tokens = random.integers(0, 100_000, length)
-                stored = timed("store, TCP", lambda: tcp.store(space, tokens, kv, state, copy=False).result())  # noqa: B023
-                if stored != length:
-                    raise SystemExit(f"only {stored} of {length} tokens were stored")
-                with kvcairn.connect(node.address) as newcomer:
-                    for path, action in paths.items():
-                        loaded, loaded_state = timed(path, action)
-                        same_state = all(np.array_equal(loaded_state[key], state[key]) for key in state)
-                        if not (same_state and np.array_equal(loaded.view(np.uint64), kv.view(np.uint64))):
-                            raise SystemExit(f"{path} gave other bytes")
+        def store() -> int:
+            return tcp.store(space, tokens, kv, state, copy=False).result()
+
+        paths: dict[str, Callable[[], Any]] = {
+            "memcpy": lambda: copy(out),
+            "restore, shared memory": lambda: restore(shm, out),
+            "  by a new client": restore_as_new_client,
+            "restore, TCP": lambda: restore(tcp, out),
+        }
+        newcomers: list[kvcairn.Cache] = []
+        for _ in range(rounds):
+            tokens = random.integers(0, 100_000, length)
+            if (stored := timed("store, TCP", store)) != length:
+                raise SystemExit(f"only {stored} of {length} tokens were stored")
+            for path, action in paths.items():
+                loaded, loaded_state = timed(path, action)
+                same_state = all(np.array_equal(loaded_state[key], state[key]) for key in state)
+                if not (same_state and np.array_equal(loaded.view(np.uint64), kv.view(np.uint64))):
+                    raise SystemExit(f"{path} gave other bytes")
+            newcomers.pop().close()
 
     print(f"\n{name}: {length} tokens, {size / 2**20:.0f} MiB")
     for path, values in speeds.items():
-        limit = "memcpy into new memory" if "new memory" in path else "memcpy"
-        median = statistics.median(values)
-        share = median / statistics.median(speeds[limit])
+        median, spread = statistics.median(values), f"({min(values):.1f} to {max(values):.1f})"
         print(
-            f"  {path:32} {median:5.1f} GB/s ({min(values):.1f} to {max(values):.1f})  {share:4.0%} of {limit}"
+            f"  {path:24} {median:5.1f} GB/s {spread:16} {median / statistics.median(speeds['memcpy']):4.0%}"
         )
 
 
@@ -95,6 +98,7 @@ def main() -> None:
         f"Medians of {rounds} interleaved rounds, with the {kvcairn_kernels.instruction_sets()[-1]} kernel."
     )
     print("A restore is match, load with checksums, and release. Bytes are compared outside the timed part.")
+    print("Restore and memcpy write the KV into the same buffer, and the state into new memory.")
     for name in SHAPES:
         measure(name, rounds)
 

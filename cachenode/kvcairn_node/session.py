@@ -3,6 +3,7 @@
 import logging
 import socket
 import time
+from collections import deque
 from itertools import chain
 from typing import Any
 
@@ -99,15 +100,45 @@ class Session:
             index.release(request.lease)
 
     def _read(self, request: wire.Read) -> None:
-        with self._storage.pinned(request.lease, request.first, request.count) as batch:
-            self._metrics.loaded_bytes.labels("shm" if request.shared else "tcp").inc(batch.size)
-            if request.shared:
-                packed_spans = np.fromiter(chain.from_iterable(batch.spans), np.int64).tobytes()
-                self._reply(wire.Batch(batch.keys, batch.versions, packed_spans), batch.size)
+        """Keep one batch ahead of the client, so that neither it nor the disk waits for a round trip."""
+        position, pinned = request.first, deque[list[int]]()
+        try:
+            with self._storage.locked() as index:
+                end = len(index.renew(request.lease, time.monotonic()))
+            while position < end or pinned:
+                ahead = position < end and len(pinned) < 2
+                if ahead and (entries := self._storage.pin(request.lease, position, wait=not pinned)):
+                    pinned.append(entries)
+                    position += len(entries)
+                    if request.shared:
+                        self._send_batch(entries, shared=True)
+                    continue
+                if request.shared:
+                    self._channel.receive(wire.Done)
+                else:
+                    self._send_batch(pinned[0], shared=False)
+                self._storage.unpin(pinned.popleft())
+        except Gone as gone:
+            # The client may still be reading what is pinned. It closes the connection once it hears of this.
+            self._reply(wire.Refused(str(gone)), wire.BATCH_BYTES)
+            while True:
                 self._channel.receive(wire.Done)
-            else:
-                self._reply(wire.Batch(batch.keys, batch.versions), batch.size)
+        finally:
+            for entries in pinned:
+                self._storage.unpin(entries)
+
+    def _send_batch(self, entries: list[int], shared: bool) -> None:
+        batch = self._storage.describe(entries)
+        if batch.entries:
+            self._metrics.loaded_bytes.labels("shm" if shared else "tcp").inc(batch.size)
+            packed_spans = (
+                np.fromiter(chain.from_iterable(batch.spans), np.int64).tobytes() if shared else b""
+            )
+            self._reply(wire.Batch(batch.keys, batch.versions, packed_spans), batch.size)
+            if not shared:
                 self._channel.send_bulk(self._storage.arena.slices(batch.spans))
+        if batch.entries < len(entries):
+            raise Gone("the disk could not deliver it")
 
     def _discard(self, request: wire.Discard) -> None:
         if self._storage.discard(request.lease, request.entry) and self._metrics is not _UNCOUNTED:

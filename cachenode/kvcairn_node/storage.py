@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
 from kvcairn import _protocol as wire
@@ -16,7 +17,7 @@ from kvcairn_node.config import Config
 from kvcairn_node.index import states
 from kvcairn_node.index.extents import Runs, spans
 from kvcairn_node.index.index import Gone, Index, Write
-from kvcairn_node.index.tree import NONE
+from kvcairn_node.index.tree import CHECKPOINT, NONE
 from kvcairn_node.metrics import Metrics
 from kvcairn_node.tiers.arena import Arena
 from kvcairn_node.tiers.disk import Disk
@@ -33,7 +34,8 @@ T = TypeVar("T")
 Spans = list[tuple[int, int]]
 
 
-class Pinned(NamedTuple):
+class Readable(NamedTuple):
+    entries: int
     keys: bytes
     versions: bytes
     spans: Spans
@@ -94,29 +96,23 @@ class Storage:
 
     # For readers
 
-    @contextlib.contextmanager
-    def pinned(self, lease: int, first: int, count: int) -> Iterator[Pinned]:
-        """Some leading entries of that range, at least one, readable in the arena for the block."""
-        deadline = time.monotonic() + wire.NODE_WAIT_SECONDS
-        with self.locked():
-            entries = self._with_room(lambda: self._pin(lease, first, count), deadline)
-            arrivals = [self._loading[entry] for entry in entries if entry in self._loading]
-        try:
-            for arrival in arrivals:
-                arrival.wait(deadline - time.monotonic())
-            with self._lock:
-                batch = self._describe(entries)
-            yield batch
-        finally:
-            with self.locked():
-                for entry in entries:
-                    self._residency.unpin(entry)
+    def pin(self, lease: int, first: int, wait: bool) -> list[int]:
+        """A batch of the lease's entries from `first` on, for `describe` and then `unpin`.
 
-    def _pin(self, lease: int, first: int, count: int) -> list[int]:
-        wanted = self._index.renew(lease, time.monotonic())[first : first + count]
-        if not wanted:
-            raise Gone("the lease has no such entries")
-        wanted = wanted[: max(1, self._batch_bytes // max(1, self._index.tree.size[wanted[0]]))]
+        Those on disk start to load. Without `wait`, the batch is empty if there is no room now.
+        """
+        with self.locked():
+            deadline = time.monotonic() + wire.NODE_WAIT_SECONDS * wait
+            entries = self._with_room(lambda: self._pin(lease, first), deadline)
+        if wait and not entries:
+            raise Gone("the host tier has no room to stage it")
+        return entries
+
+    def _pin(self, lease: int, first: int) -> list[int]:
+        tree, chain = self._index.tree, self._index.renew(lease, time.monotonic())
+        wanted = chain[first : first + max(1, self._batch_bytes // max(1, tree.size[chain[first]]))]
+        if len(wanted) > 1 and tree.kind[wanted[-1]] == CHECKPOINT:
+            wanted.pop()
         for position, entry in enumerate(wanted):
             if self._residency.state[entry] == states.DISK:
                 if not self._residency.begin_load(entry):
@@ -126,22 +122,27 @@ class Storage:
             self._residency.pin(entry)
         return wanted
 
-    def _describe(self, entries: list[int]) -> Pinned:
+    def describe(self, entries: list[int]) -> Readable:
+        """Where the leading entries lie in the arena: those that the disk delivers in time, if any."""
         tree, residency = self._index.tree, self._residency
-        ready = next(
-            (n for n, e in enumerate(entries) if residency.state[e] not in states.READABLE), len(entries)
-        )
-        if not ready:
-            raise Gone(
-                "the disk could not deliver it" if entries else "the host tier has no room to stage it"
+        deadline = time.monotonic() + wire.NODE_WAIT_SECONDS
+        for entry in entries:
+            if arrival := self._loading.get(entry):
+                arrival.wait(deadline - time.monotonic())
+        with self._lock:
+            entries = list(takewhile(lambda entry: residency.state[entry] in states.READABLE, entries))
+            return Readable(
+                len(entries),
+                b"".join([tree.key[entry] for entry in entries]),
+                b"".join([tree.version[entry] for entry in entries]),
+                [span for entry in entries for span in spans(residency.host_runs[entry], tree.size[entry])],
+                sum(tree.size[entry] for entry in entries),
             )
-        entries = entries[:ready]
-        return Pinned(
-            b"".join([tree.key[entry] for entry in entries]),
-            b"".join([tree.version[entry] for entry in entries]),
-            [span for entry in entries for span in spans(residency.host_runs[entry], tree.size[entry])],
-            sum(tree.size[entry] for entry in entries),
-        )
+
+    def unpin(self, entries: list[int]) -> None:
+        with self.locked():
+            for entry in entries:
+                self._residency.unpin(entry)
 
     def discard(self, lease: int, position: int) -> bool:
         """Drop a damaged entry. A late reader's word does not count: it may have read reused memory."""

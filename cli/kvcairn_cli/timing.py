@@ -29,7 +29,7 @@ def ask(url: str, route: str, body: dict[str, Any]) -> Answer:
         "stream_options": {"include_usage": True},
         "return_token_ids": True,
     }
-    text, tokens, seconds = "", [], []
+    text, tokens, seconds = "", list[int](), list[float]()
     try:
         with closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=3600)) as connection:
             started = time.perf_counter()

@@ -11,6 +11,10 @@ class Address(NamedTuple):
     host: str
     port: int
 
+    @property
+    def is_numeric(self) -> bool:
+        return ":" in self.host or self.host.replace(".", "").isdigit()
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

@@ -7,9 +7,9 @@ import secrets
 import socket
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from kvcairn import _protocol as wire
 from kvcairn._address import parse_addresses
@@ -27,6 +27,9 @@ log = logging.getLogger("kvcairn")
 
 CLOSE_SECONDS = 30.0
 _THREADS = 32
+_RANDOM = random.SystemRandom()  # Not the caller's seeded generator.
+
+T = TypeVar("T")
 
 
 class Cache:
@@ -38,6 +41,7 @@ class Cache:
         self._pod = wire.label(os.environ.get("POD_NAME") or socket.gethostname())
         self._run = secrets.token_hex(8)
         self._timeout = timeout
+        self._closed = False
         self._counters = Counters()
         self._askers = ThreadPoolExecutor(_THREADS, "kvcairn-ask")
         self._matchers = ThreadPoolExecutor(_THREADS, "kvcairn-match")
@@ -49,13 +53,7 @@ class Cache:
 
     def match_async(self, space: Space, tokens: Any) -> Future[Hit]:
         """`match`, for a scheduler that must not wait."""
-        keys, deadline = Keys(space, tokens), time.monotonic() + self._timeout
-        try:
-            return self._matchers.submit(self._match, keys, deadline)
-        except RuntimeError:  # This client is closed.
-            miss: Future[Hit] = Future()
-            miss.set_result(self._match(keys, deadline))
-            return miss
+        return _on(self._matchers, self._match, Keys(space, tokens), time.monotonic() + self._timeout)
 
     def load(
         self, space: Space, ticket: Ticket, out: Any = None, *, as_torch: bool = False
@@ -92,6 +90,7 @@ class Cache:
     def close(self) -> None:
         """Finish the queued stores, then disconnect."""
         self._queue.close(CLOSE_SECONDS)
+        self._closed = True
         self._matchers.shutdown(wait=False)
         self._askers.shutdown(wait=False)
         for peer in self._peers.values():
@@ -115,14 +114,16 @@ class Cache:
                     raise ProtocolError("the node found more pages than were asked for")
                 return found
 
-        # On other threads even for one node, since resolving a name has no timeout of its own.
-        try:
-            asked = {self._askers.submit(ask, peer): peer for peer in self._peers.values()}
-        except RuntimeError:  # This client is closed, or the interpreter is exiting.
+        peers = list(self._peers.values())
+        if self._closed:
             return [], "unreachable"
-        # A silent node must leave time to lease from the others.
-        share = 1.0 if len(asked) == 1 else 0.75
-        wait(asked, share * (deadline - time.monotonic()))
+        # Resolving a name has no timeout of its own, so only a lone IP address is asked on this thread.
+        if len(peers) == 1 and peers[0].address.is_numeric:
+            asked = {_at_once(ask, peers[0]): peers[0]}
+        else:
+            asked = {_on(self._askers, ask, peer): peer for peer in peers}
+            # A silent node must leave time to lease from the others.
+            wait(asked, (1.0 if len(asked) == 1 else 0.75) * (deadline - time.monotonic()))
         answers, reason = [], "unreachable"
         for future, peer in asked.items():
             try:
@@ -133,7 +134,7 @@ class Cache:
                 peer.note_failure(error if error.args else TimeoutError("no answer in time"))
                 if isinstance(error, Incompatible):
                     reason = "incompatible"
-        random.Random().shuffle(answers)  # New conversations spread over the nodes.
+        _RANDOM.shuffle(answers)  # New conversations spread over the nodes.
         return sorted(answers, key=lambda answer: _promise(keys, answer[1]), reverse=True), reason
 
     def _match(self, keys: Keys, deadline: float) -> Hit:
@@ -173,6 +174,22 @@ class Cache:
         ):
             log.warning("%d of %d tokens were stored: %s", stored.length, store.keys.length, stored.cut)
         return stored.length
+
+
+def _at_once(call: Callable[..., T], *arguments: Any) -> Future[T]:
+    future: Future[T] = Future()
+    try:
+        future.set_result(call(*arguments))
+    except OSError as error:
+        future.set_exception(error)
+    return future
+
+
+def _on(threads: ThreadPoolExecutor, call: Callable[..., T], *arguments: Any) -> Future[T]:
+    try:
+        return threads.submit(call, *arguments)
+    except RuntimeError:  # The client is closed, or the interpreter is exiting.
+        return _at_once(call, *arguments)
 
 
 def _promise(keys: Keys, found: wire.Found) -> int:

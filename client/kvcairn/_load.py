@@ -1,10 +1,12 @@
 """Load a leased sequence, and verify every byte of it on the way in."""
 
 import contextlib
+import mmap
 from typing import Any, Self
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 import kvcairn_kernels as kernels
 from kvcairn import _arrays, _digests, _pages, _state
@@ -69,10 +71,7 @@ class Load:
             with self._peer.connection() as connection:
                 if connection.welcome.incarnation != ticket.incarnation:
                     raise ProtocolError("the node has restarted since the match")
-                self._read_pages(connection, arrays)
-                if ticket._checkpoint_bytes:
-                    table = np.concatenate([arrays.tail(), kernels.slice_of(state)[None]], axis=1)
-                    self._read(connection, table, ticket._checkpoint_bytes)
+                self._read(connection, arrays, state)
                 if self._key != ticket._key:
                     self.seals.clear()
                     raise ProtocolError("the node sent another sequence")
@@ -85,24 +84,32 @@ class Load:
         self._counters.add("loads")
         return kv, _state.unpack(state, as_torch)
 
-    def _read_pages(self, connection: Connection, arrays: _pages.PagedArrays) -> None:
-        size = _pages.page_bytes(self._space)
-        batch = max(1, wire.BATCH_BYTES // max(size, 1))
-        while (first := len(self.seals)) < self._pages:
-            self._read(connection, arrays.pages(first, min(batch, self._pages - first)), size)
-
-    def _read(self, connection: Connection, table: kernels.Slices, entry_bytes: int) -> None:
-        """Read as many of the table's entries as the node gives at once."""
+    def _read(self, connection: Connection, arrays: _pages.PagedArrays, state: NDArray[np.uint8]) -> None:
         arena = self._peer.arena(connection)
-        connection.allow(self._peer.timeout, len(table) * entry_bytes)
-        connection.send(wire.Read(self._ticket.lease, len(self.seals), len(table), arena is not None))
+        checkpoint_bytes = self._ticket._checkpoint_bytes
+        connection.send(wire.Read(self._ticket.lease, 0, shared=arena is not None))
+        size = _pages.page_bytes(self._space)
+        while (first := len(self.seals)) < self._pages:
+            self._read_batch(connection, arena, arrays.page(first), self._pages - first, size)
+        if checkpoint_bytes:
+            table = np.vstack([arrays.tail(), kernels.slice_of(state)])
+            self._read_batch(connection, arena, table, 1, checkpoint_bytes)
+
+    def _read_batch(
+        self,
+        connection: Connection,
+        arena: mmap.mmap | None,
+        first: kernels.Slices,
+        most: int,
+        entry_bytes: int,
+    ) -> None:
+        connection.allow(self._peer.timeout, max(entry_bytes, min(most * entry_bytes, wire.BATCH_BYTES)))
         batch = connection.receive(wire.Batch)
         keys, versions = _digests.split(batch.keys), _digests.split(batch.versions)
-        if not 0 < len(keys) == len(versions) <= len(table):
-            raise ProtocolError(f"the node sent {len(keys)} entries for {len(table)}")
-        table = table[: len(keys)]
-        stored, computed = _pages.new_sums(table), _pages.new_sums(table)
-        slices = _pages.with_sums(table, stored)
+        if not 0 < len(keys) == len(versions) <= most:
+            raise ProtocolError(f"the node sent {len(keys)} entries where {most} were left")
+        slices, stored = _pages.entries(first, len(keys))
+        computed = np.empty_like(stored)
         if arena is None:
             connection.receive_bulk(slices, computed)
         else:
@@ -115,16 +122,15 @@ class Load:
         self._counters.add(
             "bytes_loaded_tcp" if arena is None else "bytes_loaded_shm", len(keys) * entry_bytes
         )
-        intact = (stored[:, :-1] == computed[:, :-1]).all(axis=1)
+        intact = (stored[:, :-1] == computed[:, :-1]).all(axis=1).tolist()
         for key, version, seal, same in zip(keys, versions, _pages.seals(computed), intact, strict=True):
             if not same or _digests.version(self._version, key, seal) != version:
-                self._discard(connection)
+                self._discard()
                 raise ProtocolError("the stored bytes do not match their checksum")
             self._key, self._version = key, version
             self.seals.append(seal)
 
-    def _discard(self, connection: Connection) -> None:
-        with contextlib.suppress(OSError):
-            connection.allow(self._peer.timeout)
+    def _discard(self) -> None:
+        with contextlib.suppress(OSError), self._peer.connection() as connection:
             connection.send(wire.Discard(self._ticket.lease, len(self.seals)))
             connection.receive(wire.Done)

@@ -94,34 +94,29 @@ class PagedArrays:
             rows += [(start, space.page_tokens, row_bytes, array.strides[-2]) for start in starts]
         self._first_page = np.array(rows, np.int64).reshape(-1, 4)
 
-    def pages(self, first: int, count: int) -> Slices:
-        """[count, slices, 4]"""
-        table = np.repeat(self._first_page[None], count, axis=0)
-        tokens_before = np.arange(first, first + count)[:, None] * self._page_tokens
-        table[..., 0] += tokens_before * table[..., 3]
+    def page(self, number: int) -> Slices:
+        table = self._first_page.copy()
+        table[:, 0] += number * self._page_tokens * table[:, 3]
         return table
 
     def tail(self) -> Slices:
-        """[1, slices, 4], for the tokens after the last whole page."""
+        """The tokens after the last whole page."""
         pages, tokens = divmod(self._length, self._page_tokens)
-        table = self.pages(pages, 1)
-        table[..., 1] = tokens
+        table = self.page(pages)
+        table[:, 1] = tokens
         return table
 
 
-def new_sums(table: Slices) -> Sums:
-    """Room for the checksums of `with_sums(table, ...)`. The last column is that of the others, unused."""
-    return np.zeros((table.shape[0], table.shape[1] + 1), np.uint32)
+def entries(first: Slices, count: int) -> tuple[Slices, Sums]:
+    """The slices of `count` whole stored entries, and the array that their checksums lie in.
 
-
-def with_sums(table: Slices, sums: Sums) -> Slices:
-    """The slices of whole stored entries: after each entry's data comes its row of `sums`."""
-    count, slices, _ = table.shape
-    trailers = np.empty((count, 1, 4), np.int64)
-    trailers[:] = (sums.ctypes.data, 1, slices * SUM_BYTES, slices * SUM_BYTES)
-    trailers[:, 0, 0] += np.arange(count) * sums.strides[0]
-    return np.concatenate([table, trailers], axis=1)
+    Its last column is room for the checksum of the others, which a kernel computes and nobody uses.
+    """
+    sums = np.zeros((count, len(first) + 1), np.uint32)
+    checksums = (sums.ctypes.data, 1, len(first) * SUM_BYTES, (len(first) + 1) * SUM_BYTES)
+    return np.vstack([first, checksums]), sums
 
 
 def seals(sums: Sums) -> list[bytes]:
-    return [_digests.seal(row.tobytes()) for row in sums[:, :-1]]
+    rows, step = sums.tobytes(), sums.shape[1] * SUM_BYTES
+    return [_digests.seal(rows[at : at + step - SUM_BYTES]) for at in range(0, len(rows), step)]

@@ -102,16 +102,15 @@ class Leased(Message):
 
 
 class Read(Message):
-    """Entries count from 0: the pages, then the checkpoint."""
+    """Answered with batches, from entry `first` to the end. Entries are the pages, then the checkpoint."""
 
     lease: int
     first: Count
-    count: Count
     shared: bool
 
 
 class Batch(Message):
-    """The entries' bytes follow, or lie at `spans` in the arena until the client says `Done`."""
+    """Pages, or the checkpoint. Their bytes follow, or lie at `spans` in the arena until a `Done`."""
 
     keys: bytes
     versions: bytes

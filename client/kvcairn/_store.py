@@ -62,16 +62,16 @@ class Store:
 
     def copy(self) -> None:
         """Take the new pages, unless they are borrowed, and the checkpoint, in their stored form."""
-        table = self._arrays.pages(self._first_copied, self.keys.pages - self._first_copied)
-        self._copied_sums = _pages.new_sums(table)
-        self._copied_pages = _arrays.empty_bytes(len(table) * self._page_bytes)
-        _gather(_pages.with_sums(table, self._copied_sums), self._copied_sums, self._copied_pages)
+        count = self.keys.pages - self._first_copied
+        table, self._copied_sums = _pages.entries(self._arrays.page(self._first_copied), count)
+        self._copied_pages = _arrays.empty_bytes(count * self._page_bytes)
+        _gather(table, self._copied_sums, self._copied_pages)
         state, self._state = self._state, None
         if not (state and self._checkpoint_bytes):
             return
         tail = self._arrays.tail()
         self._checkpoint = _arrays.empty_bytes(self._checkpoint_bytes)
-        sums = np.zeros(tail.shape[1] + 1, np.uint32)
+        sums = np.zeros(len(tail) + 1, np.uint32)
         state_end = self._checkpoint_bytes - sums.nbytes
         state_memory = self._checkpoint[state_end - state.size : state_end]
         _gather(tail, sums[:-1], self._checkpoint[: state_end - state.size])
@@ -112,9 +112,8 @@ class Store:
     def _leading_seals(self, pages: int) -> list[bytes]:
         seals = self._known_seals[:pages]
         if borrowed := min(pages, self._first_copied) - len(seals):
-            table = self._arrays.pages(len(seals), borrowed)
-            sums = _pages.new_sums(table)
-            kernels.checksum(_pages.with_sums(table, sums), sums)
+            table, sums = _pages.entries(self._arrays.page(len(seals)), borrowed)
+            kernels.checksum(table, sums)
             seals += _pages.seals(sums)
         return seals + _pages.seals(self._copied_sums[: pages - len(seals)])
 
@@ -138,9 +137,10 @@ class Store:
         return seals
 
     def _send_borrowed(self, connection: Connection, first: int, end: int) -> list[bytes]:
-        table = self._arrays.pages(first, end - first)
-        sums = _pages.new_sums(table)
-        connection.send_bulk(_pages.with_sums(table, sums), sums)
+        if first == end:
+            return []
+        table, sums = _pages.entries(self._arrays.page(first), end - first)
+        connection.send_bulk(table, sums)
         seals = _pages.seals(sums)
         # The node has lost the hit's pages, which were not copied; the caller may have reused them since.
         known = self._known_seals[first:end]

@@ -63,7 +63,7 @@ class Snapshots:
         if not first.hidden.numel():
             raise Uncacheable("its last hidden vector cannot be read")
         # A restored cache starts as a copy of one that has run, so that its flags are the model's own.
-        self._template = copy.deepcopy(first.cache)
+        self._template: Any = copy.deepcopy(first.cache)
         self._kinds = [_KINDS[type(layer)] if _is_used(layer) else _Kind() for layer in first.cache.layers]
         self.layout = self._layout(hasattr(model.config, "kv_lora_rank"))
 

@@ -1,9 +1,10 @@
 """Move and checksum bytes. Private to kvcairn.
 
 A table of slices is an int64 array with one (address, rows, row bytes, stride) for each slice. The addresses
-are raw: whoever builds a table keeps its memory alive. Slices are handled in order, and each one's CRC-32C
-goes to its place in `sums`, so a slice may point at the sums of those before it. Spans are int64 pairs of
-(offset, length) in a packed buffer.
+are raw: whoever builds a table keeps its memory alive. The table is gone through once for each row of `sums`,
+that is for each page, and each time a slice starts where its rows last ended. Slices are handled in order,
+and each one's CRC-32C goes to its place in `sums`, so a slice may point at the sums of those before it.
+Spans are int64 pairs of (offset, length) in a packed buffer.
 """
 
 from typing import Any, TypeAlias

@@ -9,16 +9,16 @@
 static crc_kernel kernels[CRC_MAX_KERNELS];
 static int kernel_count, chosen;
 
-/* An empty `sums` means no checksums, where that is `optional`. */
+/* The size of `sums` says how many pages there are. Where checksums are `optional`, none means one page. */
 static bool open_job(job *work, const Py_buffer *slices, const Py_buffer *sums, bool optional) {
-    size_t count = (size_t)slices->len / sizeof(slice);
-    bool skip = optional && !sums->len;
-    if (slices->len % sizeof(slice) || (!skip && (size_t)sums->len != count * sizeof(uint32_t))) {
-        PyErr_SetString(PyExc_ValueError, "expected four int64 and one uint32 for each slice");
+    size_t count = (size_t)slices->len / sizeof(slice), row = count * sizeof(uint32_t);
+    size_t pages = count ? (size_t)sums->len / row : 0;
+    if (slices->len % sizeof(slice) || (size_t)sums->len != pages * row) {
+        PyErr_SetString(PyExc_ValueError, "expected four int64 for each slice, and whole rows of sums");
         return false;
     }
-    if (sums->len) memset(sums->buf, 0, (size_t)sums->len);
-    *work = (job){slices->buf, count, skip ? NULL : sums->buf, kernels[chosen].run};
+    if (pages) memset(sums->buf, 0, (size_t)sums->len);
+    *work = (job){slices->buf, count, optional && !pages ? 1 : pages, pages ? sums->buf : NULL, kernels[chosen].run};
     return true;
 }
 

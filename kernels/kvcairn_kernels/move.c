@@ -14,53 +14,57 @@
 
 typedef struct {
     const job *work;
-    size_t slice;
+    size_t page, slice;
     int64_t done; /* bytes of that slice */
 } cursor;
 
-/* Finds the next contiguous piece, of at most `limit` bytes, in slice at->slice. Returns 0 at the end. */
+/* Finds the next contiguous piece, of at most `limit` bytes, and leaves `at` in its slice. 0 at the end. */
 static size_t next_piece(cursor *at, int64_t limit, uint8_t **start) {
-    for (; at->slice < at->work->count; at->slice++, at->done = 0) {
-        const slice *s = &at->work->slices[at->slice];
-        int64_t length = s->rows * s->row_bytes - at->done, offset = at->done;
-        if (length <= 0) continue;
-        if (s->stride != s->row_bytes) {
-            int64_t within = at->done % s->row_bytes;
-            offset = at->done / s->row_bytes * s->stride + within;
-            length = s->row_bytes - within;
+    for (; at->page < at->work->pages; at->page++, at->slice = 0) {
+        for (; at->slice < at->work->count; at->slice++, at->done = 0) {
+            const slice *s = &at->work->slices[at->slice];
+            int64_t length = s->rows * s->row_bytes - at->done, offset = at->done;
+            if (length <= 0) continue;
+            if (s->stride != s->row_bytes) {
+                int64_t within = at->done % s->row_bytes;
+                offset = at->done / s->row_bytes * s->stride + within;
+                length = s->row_bytes - within;
+            }
+            if (length > limit) length = limit;
+            *start = (uint8_t *)(intptr_t)(s->address + (int64_t)at->page * s->rows * s->stride + offset);
+            at->done += length;
+            return (size_t)length;
         }
-        if (length > limit) length = limit;
-        *start = (uint8_t *)(intptr_t)(s->address + offset);
-        at->done += length;
-        return (size_t)length;
     }
     return 0;
 }
 
-static void add_piece(const job *work, size_t index, uint8_t *dst, const uint8_t *src, size_t n, bool stream) {
-    if (work->sums) work->sums[index] = work->crc_copy(work->sums[index], dst, src, n, stream);
+static void add_piece(const cursor *at, uint8_t *dst, const uint8_t *src, size_t n, bool stream) {
+    if (!at->work->sums) return;
+    uint32_t *sum = &at->work->sums[at->page * at->work->count + at->slice];
+    *sum = at->work->crc_copy(*sum, dst, src, n, stream);
 }
 
 int64_t job_bytes(const job *work) {
     int64_t total = 0;
     for (size_t i = 0; i < work->count; i++) total += work->slices[i].rows * work->slices[i].row_bytes;
-    return total;
+    return total * (int64_t)work->pages;
 }
 
 void move_checksum(const job *work) {
-    cursor at = {work, 0, 0};
+    cursor at = {.work = work};
     uint8_t *piece;
-    for (size_t n; (n = next_piece(&at, INT64_MAX, &piece));) add_piece(work, at.slice, NULL, piece, n, false);
+    for (size_t n; (n = next_piece(&at, INT64_MAX, &piece));) add_piece(&at, NULL, piece, n, false);
 }
 
 void move_packed(const job *work, uint8_t *packed, const span *spans, size_t span_count, bool gather) {
     bool stream = job_bytes(work) >= STREAM_FROM;
-    cursor at = {work, 0, 0};
+    cursor at = {.work = work};
     uint8_t *piece;
     for (size_t i = 0; i < span_count; i++) {
         uint8_t *flat = packed + spans[i].offset, *end = flat + spans[i].length;
         for (size_t n; flat < end && (n = next_piece(&at, end - flat, &piece)); flat += n)
-            add_piece(work, at.slice, gather ? flat : piece, gather ? piece : flat, n, stream);
+            add_piece(&at, gather ? flat : piece, gather ? piece : flat, n, stream);
     }
     crc_fence();
 }
@@ -96,7 +100,7 @@ static int transfer(int fd, struct iovec *pieces, size_t count, bool sending, do
 
 int move_socket(const job *work, int fd, bool sending, double seconds) {
     double deadline = now() + seconds;
-    cursor ahead = {work, 0, 0};
+    cursor ahead = {.work = work};
     for (;;) {
         struct iovec pieces[SOCKET_PIECES];
         cursor behind = ahead;
@@ -104,7 +108,7 @@ int move_socket(const job *work, int fd, bool sending, double seconds) {
         uint8_t *piece;
         while (count < SOCKET_PIECES && bytes < SOCKET_CHUNK &&
                (n = next_piece(&ahead, SOCKET_CHUNK - (int64_t)bytes, &piece))) {
-            if (sending) add_piece(work, ahead.slice, NULL, piece, n, false);
+            if (sending) add_piece(&ahead, NULL, piece, n, false);
             pieces[count++] = (struct iovec){piece, n};
             bytes += n;
         }
@@ -113,7 +117,7 @@ int move_socket(const job *work, int fd, bool sending, double seconds) {
         if (error) return error;
         for (; !sending && bytes; bytes -= n) {
             n = next_piece(&behind, (int64_t)bytes, &piece);
-            add_piece(work, behind.slice, NULL, piece, n, false);
+            add_piece(&behind, NULL, piece, n, false);
         }
     }
 }

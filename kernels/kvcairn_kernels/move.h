@@ -13,7 +13,8 @@ typedef struct {
 typedef struct {
     const slice *slices;
     size_t count;
-    uint32_t *sums; /* one for each slice, zeroed; NULL skips the checksums of a socket transfer */
+    size_t pages;   /* times through the table; each time, a slice starts where its rows last ended */
+    uint32_t *sums; /* [pages][count], zeroed; NULL skips the checksums of a socket transfer */
     crc_copy_fn crc_copy;
 } job;
 

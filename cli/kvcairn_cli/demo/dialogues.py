@@ -28,7 +28,7 @@ class Dialogue(NamedTuple):
 def read_dialogues(path: Path) -> list[Dialogue]:
     """A value may also span lines, as editors format it, and may be a list of dialogues."""
     text = _read_text(path)
-    dialogues, decoder, at, line = [], json.JSONDecoder(), 0, 1
+    dialogues, decoder, at, line = list[Dialogue](), json.JSONDecoder(), 0, 1
     while (space := _SPACE.match(text, at)) and (start := space.end()) < len(text):
         line += text.count("\n", at, start)
         try:
