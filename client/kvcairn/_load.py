@@ -1,7 +1,6 @@
 """Load a leased sequence, and verify every byte of it on the way in."""
 
 import contextlib
-import mmap
 from typing import Any, Self
 
 import msgspec
@@ -98,7 +97,7 @@ class Load:
     def _read_batch(
         self,
         connection: Connection,
-        arena: mmap.mmap | None,
+        arena: memoryview | None,
         first: kernels.Slices,
         most: int,
         entry_bytes: int,

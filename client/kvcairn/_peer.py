@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import mmap
 import select
 import socket
 import threading
@@ -90,7 +89,7 @@ class Peer:
                 return connection
             connection.socket.close()
 
-    def arena(self, connection: Connection) -> mmap.mmap | None:
+    def arena(self, connection: Connection) -> memoryview | None:
         """The arena behind this connection, if it can be mapped."""
         name = connection.welcome.arena_socket
         if not (self._shared_memory and name):

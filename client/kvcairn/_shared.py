@@ -1,24 +1,25 @@
 """A read-only mapping of the arena of a node on this host."""
 
 import contextlib
-import mmap
 import os
 import socket
 import threading
+
+from kvcairn_kernels.mapping import map_to_read
 
 
 class SharedArena:
     """`memory` is None if the node is elsewhere, and from the moment that it exits."""
 
     def __init__(self, socket_name: str, seconds: float) -> None:
-        self.memory: mmap.mmap | None = None
+        self.memory: memoryview | None = None
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         try:
             self._socket.settimeout(seconds)
             self._socket.connect("\0" + socket_name)
             _, (fd,), _, _ = socket.recv_fds(self._socket, 1, 1)
             try:
-                self.memory = mmap.mmap(fd, 0, prot=mmap.PROT_READ)
+                self.memory = map_to_read(fd)
             finally:
                 os.close(fd)
         except (OSError, ValueError):

@@ -60,7 +60,7 @@ class Checkpoints:
             if not hit.length:
                 return resume, None
             try:
-                kv, state = hit.load(as_torch=True)
+                kv, state = hit.load(self.snapshots.empty_kv(hit.length), as_torch=True)
             except kvcairn.LoadFailed as error:
                 log.warning("recomputing a prompt: %s", error)
                 return resume, None

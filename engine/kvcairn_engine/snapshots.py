@@ -91,6 +91,14 @@ class Snapshots:
             groups=groups, recurrent=any(kind.window or kind.linear for kind in self._kinds)
         )
 
+    def empty_kv(self, length: int) -> list[tuple[torch.Tensor, ...]]:
+        """Layer by layer, in memory that torch reuses, so that the next pass frees each as it extends it."""
+        return [
+            tuple(torch.empty((g.kv_heads, length, size), dtype=getattr(torch, g.dtype)) for size in g._sizes)
+            for g in self.layout.groups
+            for _ in range(g.layers)
+        ]
+
     def take(self, cache: Any, length: int, hidden: torch.Tensor) -> Snapshot:
         """With a recurrent layout, `length` must be all that `cache` has seen."""
         kv, state = [], {HIDDEN: hidden.clone()}

@@ -19,6 +19,9 @@ def checksum(slices: NDArray[np.int64], sums: NDArray[np.uint32], /) -> None: ..
 def crc32c(data: Any, /) -> int:
     """The checksum of a small buffer. This call alone keeps the GIL."""
 
+def map_over(place: memoryview, fd: int, protection: int, /) -> None:
+    """Map the start of a file in place of part of an anonymous mapping."""
+
 def instruction_sets() -> list[str]:
     """The kernels that this CPU can run. The last is the fastest, and is chosen at import."""
 

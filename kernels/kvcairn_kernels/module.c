@@ -3,6 +3,7 @@
 #include <Python.h>
 #include <errno.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "move.h"
 
@@ -93,6 +94,15 @@ static PyObject *py_crc32c(PyObject *self, PyObject *args) {
     return PyLong_FromUnsignedLong(crc);
 }
 
+static PyObject *py_map_over(PyObject *self, PyObject *args) {
+    Py_buffer place;
+    int fd, protection;
+    if (!PyArg_ParseTuple(args, "y*ii", &place, &fd, &protection)) return NULL;
+    if (mmap(place.buf, (size_t)place.len, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
+        PyErr_SetFromErrno(PyExc_OSError);
+    return finish(&place, 1);
+}
+
 static PyObject *py_instruction_sets(PyObject *self, PyObject *unused) {
     PyObject *names = PyList_New(kernel_count);
     for (int i = 0; names && i < kernel_count; i++) {
@@ -120,6 +130,7 @@ static PyMethodDef methods[] = {
     {"receive", py_receive, METH_VARARGS, NULL},
     {"checksum", py_checksum, METH_VARARGS, NULL},
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
+    {"map_over", py_map_over, METH_VARARGS, NULL},
     {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
     {"use", py_use, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

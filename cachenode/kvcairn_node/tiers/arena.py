@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import mmap
 import os
 import select
 import socket
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from kvcairn_kernels import Slices
+from kvcairn_kernels.mapping import reserve_and_map
 from kvcairn_node.config import StartError, format_size
 
 _SEAL_FUTURE_WRITE = 0x10  # Linux 5.1; Python has no name for it before 3.12.
@@ -37,14 +37,12 @@ class Arena:
             )
         try:
             self._fd = os.memfd_create("kvcairn-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            os.posix_fallocate(self._fd, 0, size)
-            self._memory = mmap.mmap(self._fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self._view = reserve_and_map(self._fd, size)
         except OSError as error:
             raise StartError(
                 f"cannot reserve {format_size(size)} of host memory: {error.strerror}"
             ) from error
-        self._view = memoryview(self._memory)
-        self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
+        self._address = np.frombuffer(self._view, np.uint8).ctypes.data
         self._listener: socket.socket | None = None
 
     def views(self, spans: Iterable[tuple[int, int]]) -> list[memoryview]:

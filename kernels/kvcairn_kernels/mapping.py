@@ -1,0 +1,40 @@
+"""Shared memory in huge pages, which spare each process a page fault for every few KiB that it first reads."""
+
+import contextlib
+import mmap
+import os
+
+import numpy as np
+
+from kvcairn_kernels._cpu import map_over
+
+_HUGE_PAGE = 2 << 20
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25  # Linux 5.14 and 6.1
+
+
+def _map_aligned(fd: int, size: int, protection: int) -> tuple[mmap.mmap, int]:
+    """Huge pages need an aligned address, and Python's mmap cannot be given one."""
+    room = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE, protection)
+    start = -np.frombuffer(room, np.uint8).ctypes.data % _HUGE_PAGE
+    map_over(memoryview(room)[start : start + size], fd, protection)
+    return room, start
+
+
+def map_to_read(fd: int) -> memoryview:
+    size = os.fstat(fd).st_size
+    room, start = _map_aligned(fd, size, mmap.PROT_READ)
+    return memoryview(room)[start : start + size]
+
+
+def reserve_and_map(fd: int, size: int) -> memoryview:
+    """Fill an empty memfd, with huge pages where the kernel can give them."""
+    os.ftruncate(fd, size)
+    room, start = _map_aligned(fd, size, mmap.PROT_READ | mmap.PROT_WRITE)
+    with contextlib.suppress(OSError):
+        for offset in range(0, size - _HUGE_PAGE + 1, _HUGE_PAGE):
+            os.posix_fallocate(fd, offset, 1)  # Only a range that has a page can be collapsed.
+            room.madvise(_MADV_COLLAPSE, start + offset, _HUGE_PAGE)
+    os.posix_fallocate(fd, 0, size)
+    with contextlib.suppress(OSError):
+        room.madvise(_MADV_POPULATE_WRITE, start, size)
+    return memoryview(room)[start : start + size]
