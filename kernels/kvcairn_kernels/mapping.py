@@ -1,4 +1,4 @@
-"""Shared memory in huge pages, which spare each process a page fault for every few KiB that it first reads."""
+"""Shared memory in huge pages, which spare each process most page faults on what it first reads."""
 
 import contextlib
 import mmap
