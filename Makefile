@@ -32,16 +32,20 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+$(BIN)/redis-server: | $(BIN)/pip
+	scripts/get_redis.sh $(VENV)
+
+test: lint $(BIN)/redis-server
 	$(BIN)/pytest --ignore tests/install $(ARGS)
 
 # Installs the committed tree into new environments, from a wheel and from a git URL, and runs the demo there.
 test-install: setup
 	$(BIN)/pytest tests/install
 
-bench: setup
+bench: setup $(BIN)/redis-server
 	$(BIN)/python -m benchmarks.restore
 	$(BIN)/python -m benchmarks.engine
+	$(BIN)/python -m benchmarks.cluster
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info */*.egg-info $(EXTENSION)

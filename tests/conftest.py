@@ -53,7 +53,7 @@ def local_node(stack):
             with node.storage.locked() as index:
                 check_invariants(index)
                 residency = index.residency
-                return not (index.leases or residency.held or residency.pinned or residency.incoming)
+                return not (index.leases or residency.held or residency.attached or residency.incoming)
 
         wait_for(at_rest)
 

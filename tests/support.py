@@ -1,10 +1,10 @@
-import time
 import urllib.request
 
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvcairn
+from benchmarks.rig import wait_for as wait_for
 from kvcairn_node.index import states
 from kvcairn_node.index.extents import RUN, extents_for
 from kvcairn_node.index.tree import CHECKPOINT, PAGE, ROOT
@@ -63,14 +63,6 @@ def same(a, b):
     return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
 
 
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return result
-
-
 def http_get(url):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as response:
         return response.read().decode()
@@ -87,7 +79,7 @@ def check_invariants(index):
     """Recount everything that the index keeps count of."""
     tree, residency = index.tree, index.residency
     live = [entry for root in tree.roots() for entry in tree.subtree(root)]
-    deleting = [entry for entry in residency.pinned if residency.state[entry] == states.DELETING]
+    deleting = [entry for entry in residency.attached if residency.state[entry] == states.DELETING]
     assert sum(state != states.FREE for state in residency.state) == len(live) + len(deleting)
     for kind in (ROOT, PAGE, CHECKPOINT):
         assert tree.count[kind] == sum(tree.kind[entry] == kind for entry in live)
@@ -106,6 +98,10 @@ def check_invariants(index):
     assert residency.host.free + extents(residency.host_runs) + residency.incoming == residency.host.capacity
     if residency.disk:
         assert residency.disk.extents.free + extents(residency.disk_runs) == residency.disk.extents.capacity
+    for share in index.shares.by_tenant.values():
+        own = [entry for entry in live if index.shares.of(entry) is share and tree.kind[entry] != ROOT]
+        assert 0 <= share.used - sum(extents_for(tree.size[entry]) for entry in own) <= residency.incoming
+        assert share.checkpoints == sum(tree.kind[entry] == CHECKPOINT for entry in own)
     for entry in live:
         state = residency.state[entry]
         assert tree.find(tree.key[entry], tree.version[entry]) == entry

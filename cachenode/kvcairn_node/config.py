@@ -17,11 +17,22 @@ class StartError(Exception):
 
 
 class WritePolicy(enum.StrEnum):
-    """When the disk gets its copy."""
+    """When a tier below the host gets its copy."""
 
     THROUGH = "write-through"
     SELECTIVE = "write-through-selective"
     BACK = "write-back"
+
+    def copies(self, hits: int, hit_threshold: int) -> bool:
+        """Whether it wants a conversation with this many hits before any eviction."""
+        return hits >= hit_threshold if self == WritePolicy.SELECTIVE else self == WritePolicy.THROUGH
+
+
+class OnStop(enum.StrEnum):
+    AUTO = "auto"
+    HAND_OVER = "hand-over"
+    FLUSH = "flush"
+    NOTHING = "nothing"
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,18 @@ class Config:
     hit_threshold: int = 2
     max_checkpoints: int = 65536
     lease_seconds: float = 30.0
-    shared_memory: bool = True
+    shared_memory: bool | None = None  # By default, only without tenants.
+    peers: tuple[Address, ...] = ()
+    zone: str = ""
+    redis: str | None = None
+    redis_password_file: Path | None = None
+    redis_write_policy: WritePolicy | None = None  # By default, the disk's.
+    redis_tier: bool = True
+    tenants: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    ca_file: Path | None = None
+    allow_anonymous: bool = False
 
 
 def parse_size(text: str) -> int:
@@ -47,7 +69,7 @@ def parse_size(text: str) -> int:
     size = int(Decimal(parts[1]) * (1024 if parts[3] else 1000) ** power)
     if not LEAST_TIER_BYTES <= size <= MOST_TIER_BYTES:
         limits = f"{format_size(LEAST_TIER_BYTES)} to {format_size(MOST_TIER_BYTES)}"
-        raise ValueError(f"{text!r} is {size} bytes, and a tier's size must be from {limits}")
+        raise ValueError(f"{text!r} is {size} bytes, and a size must be from {limits}")
     return size
 
 

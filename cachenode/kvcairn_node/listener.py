@@ -1,32 +1,37 @@
 """A listening socket with a thread for each connection, up to a bound."""
 
 import contextlib
-import logging
+import ipaddress
 import os
 import socket
 import threading
 from collections.abc import Callable
 
-from kvcairn._address import Address
+from kvcairn._address import Address, resolve
 from kvcairn_node.config import StartError
 
-log = logging.getLogger("kvcairn.node")
 
-
-def bind(address: Address, flag: str) -> socket.socket:
+def bind(address: Address, flag: str, beyond_loopback: bool = True) -> socket.socket:
     """Listen on `address`, or say why `flag` cannot be followed."""
     try:
-        family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(resolved, family=family, backlog=1024)
+        numeric = resolve(address)[0]
+        if not (beyond_loopback or ipaddress.ip_address(numeric.host).is_loopback):
+            raise StartError(
+                f"{flag} {address} is not loopback, and anyone who reaches it could read and purge the cache. "
+                "Give --tenants with credentials, or say --allow-anonymous"
+            )
+        family = socket.AF_INET6 if ":" in numeric.host else socket.AF_INET
+        return socket.create_server(numeric, family=family, backlog=1024)
     except OSError as error:
         why = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
         raise StartError(f"cannot listen on {address}: {why}. Choose another address with {flag}") from error
 
 
 class Listener:
-    def __init__(self, address: Address, flag: str, max_connections: int) -> None:
-        self._socket = bind(address, flag)
+    def __init__(self, address: Address, flag: str, max_connections: int, beyond_loopback: bool) -> None:
+        self._socket = bind(address, flag, beyond_loopback)
         self.address = Address(address.host, self._socket.getsockname()[1])
+        self.is_loopback = ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
         self._max_connections = max_connections
         self._lock = threading.Lock()
         self._connections: set[socket.socket] = set()
@@ -51,8 +56,9 @@ class Listener:
 
     def _run(self, handle: Callable[[socket.socket], object], connection: socket.socket) -> None:
         try:
-            with contextlib.suppress(OSError):  # The client has gone, or was too slow.
-                handle(connection)
+            # OSError: the client has gone, or was too slow. TLS takes over its socket, so it gets a copy.
+            with contextlib.suppress(OSError), connection.dup() as own:
+                handle(own)
         finally:
             with self._lock:
                 self._connections.remove(connection)

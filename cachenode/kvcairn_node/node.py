@@ -1,70 +1,170 @@
 """A whole node, started from its configuration."""
 
 import contextlib
+import functools
 import logging
 import secrets
+import time
+from collections.abc import Sequence
 from typing import Self
 
 from prometheus_client import ProcessCollector
 
-from kvcairn import _protocol as wire
-from kvcairn_node.config import Config
+from kvcairn._address import Address, resolve
+from kvcairn._cluster import Cluster
+from kvcairn._dialer import Dialer, trust
+from kvcairn._peer import Peer
+from kvcairn_node import web
+from kvcairn_node.config import Config, OnStop, StartError
+from kvcairn_node.handover import Handover
 from kvcairn_node.listener import Listener
-from kvcairn_node.metrics import Metrics, StorageCollector
-from kvcairn_node.session import Session
+from kvcairn_node.metrics import Metrics
+from kvcairn_node.redis.directory import INCARNATION_CHARS
+from kvcairn_node.redis.link import Link
+from kvcairn_node.redis.shared import SharedRedis
+from kvcairn_node.requests import session
+from kvcairn_node.services import Services
+from kvcairn_node.state import StateCollector
 from kvcairn_node.storage import Storage
+from kvcairn_node.tenants import Tenants
 from kvcairn_node.tiers.arena import Arena
 from kvcairn_node.tiers.disk import Disk
-from kvcairn_node.web import Routes
+from kvcairn_node.tls import ServerTls, calling_oneself
+from kvcairn_node.upkeep import Upkeep
 
 log = logging.getLogger("kvcairn.node")
 
-MAX_CONNECTIONS = 1024
+MAX_CONNECTIONS = 4096
 MAX_HTTP_CONNECTIONS = 64
-FLUSH_SECONDS = 20.0
+PEER_SECONDS = 2.0
+_PEER_ENGINE = "kvcairn-node"
+_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Node:
     """Serves from background threads until it is closed. Raises StartError if it cannot start."""
 
     def __init__(self, config: Config) -> None:
-        self.metrics = metrics = Metrics()
-        with contextlib.ExitStack() as parts:
-            # Ports first: a taken one must not leave a newly reserved disk behind.
-            data = parts.enter_context(
-                contextlib.closing(Listener(config.listen, "--listen", MAX_CONNECTIONS))
-            )
-            http = None
-            if config.http:
-                http = parts.enter_context(
-                    contextlib.closing(Listener(config.http, "--http", MAX_HTTP_CONNECTIONS))
-                )
-            arena = parts.enter_context(contextlib.closing(Arena(config.host_bytes)))
-            self.disk = Disk(config.disk, config.disk_bytes) if config.disk else None
-            self.storage = Storage(config, arena, self.disk, metrics)
-            self._parts = parts.pop_all()
-        if self.disk:
-            log.info("recovered %d entries from %s", len(self.disk.recovered), config.disk)
-            self.disk.recovered = []
-            if self.disk.damaged_headers:
-                log.warning("skipped %d damaged headers, and what followed them", self.disk.damaged_headers)
-                metrics.errors.labels("header").inc(self.disk.damaged_headers)
-        metrics.registry.register(StorageCollector(self.storage))
-        ProcessCollector(registry=metrics.registry)
+        self._config = config
+        self._disk_seconds = 20.0  # For the writes that are queued when it closes.
+        self._tenants = Tenants(config.tenants, only_one=bool(config.shared_memory))
+        self._tls = ServerTls(config.tls_cert, config.tls_key)
+        self._peer_dialer = self._dialer_for_peers()
+        own_tls = calling_oneself() if self._tls.required else None
+        self._own_dialer = Dialer(_PEER_ENGINE, lambda: self._tenants.own_credential, lambda: own_tls)
+        with contextlib.ExitStack() as self._parts:
+            self._start(config)
+            self._parts = self._parts.pop_all()
 
-        incarnation = secrets.token_hex(16)
-        arena_socket = f"kvcairn-{incarnation}"
-        shared = config.shared_memory and arena.share(arena_socket)
-        welcome = wire.Welcome(max(wire.VERSIONS), incarnation, arena_socket if shared else "")
-        self.address = data.address
-        self.http_address = http.address if http else None
-        data.serve(lambda connection: Session(connection, self.storage, metrics, welcome).run())
+    def _start(self, config: Config) -> None:
+        metrics, incarnation = Metrics(), secrets.token_hex(INCARNATION_CHARS // 2)
+        link = (
+            Link(config.redis, config.redis_password_file, config.ca_file, metrics) if config.redis else None
+        )
+        # Ports first: a taken one must not leave a newly reserved disk behind.
+        data = self._listen(config.listen, "--listen", MAX_CONNECTIONS)
+        http = self._listen(config.http, "--http", MAX_HTTP_CONNECTIONS) if config.http else None
+        self.address, self.http_address = data.address, http.address if http else None
+        self._own_address = resolve(
+            data.address._replace(host=_ANY_ADDRESS.get(data.address.host, data.address.host))
+        )[0]
+        arena = self._parts.enter_context(contextlib.closing(Arena(config.host_bytes)))
+        self.storage = self._open_storage(config, arena, metrics)
+        redis = None
+        if link:
+            self._parts.callback(link.close)
+            redis = SharedRedis(link, self.storage, incarnation, config.lease_seconds, metrics)
+        cluster = self._parts.enter_context(contextlib.closing(self._cluster_with([])))
+        handover = Handover(
+            self.storage, redis if config.redis_tier else None, incarnation, config.zone, self._cluster_with
+        )
+        self._parts.callback(handover.cancel)
+        self.services = node = Services(
+            config,
+            incarnation,
+            data.is_loopback,
+            metrics,
+            self.storage,
+            self._tenants,
+            self._tls,
+            redis,
+            cluster,
+            handover,
+        )
+        if not self._tenants.required if config.shared_memory is None else config.shared_memory:
+            name, token = f"kvcairn-{secrets.token_hex(16)}", secrets.token_bytes(16)
+            if arena.share(name, token):
+                node.arena_socket, node.arena_token = name, token
+        metrics.registry.register(StateCollector(node))
+        ProcessCollector(registry=metrics.registry)
+        upkeep = self._parts.enter_context(contextlib.closing(Upkeep(node)))
+        data.serve(functools.partial(session.serve, node))
+        self._parts.callback(data.close)  # Before what it uses.
+        upkeep.start()
         if http:
-            http.serve(lambda connection: Routes(connection, metrics.registry, data.address))
+            http.serve(functools.partial(web.serve, node))
+
+    def _listen(self, address: Address, flag: str, max_connections: int) -> Listener:
+        open_to_all = self._tenants.required or self._config.allow_anonymous
+        return self._parts.enter_context(
+            contextlib.closing(Listener(address, flag, max_connections, open_to_all))
+        )
+
+    def _open_storage(self, config: Config, arena: Arena, metrics: Metrics) -> Storage:
+        disk = Disk(config.disk, config.disk_bytes) if config.disk else None
+        storage = Storage(config, arena, disk, metrics)
+        self._parts.callback(lambda: storage.close(self._disk_seconds))
+        if disk:
+            log.info("recovered %d entries from %s", len(disk.recovered), config.disk)
+            disk.recovered = []
+            if disk.damaged_headers:
+                log.warning("skipped %d damaged headers, and what followed them", disk.damaged_headers)
+                metrics.errors.labels("header").inc(disk.damaged_headers)
+        return storage
+
+    def _dialer_for_peers(self) -> Dialer:
+        config = self._config
+        if config.peers and self._tls.required and not config.ca_file:
+            raise StartError("with TLS, --peers needs --ca-file to check their certificates")
+        if config.peers and self._tenants.required and not self._tenants.admin_credential():
+            raise StartError(
+                f"--peers needs an [admin] credential in {config.tenants}: nodes call each other with it"
+            )
+        try:
+            context = trust(config.ca_file) if config.ca_file else None
+        except ValueError as error:
+            raise StartError(f"--ca-file: {error}") from error
+        return Dialer(
+            _PEER_ENGINE,
+            self._tenants.admin_credential,
+            lambda: context.value if context and self._tls.required else None,
+            lambda: context and context.refresh(),
+        )
+
+    def _cluster_with(self, more: Sequence[Address]) -> Cluster:
+        itself = Peer(self._own_address, self._own_address.host, self._own_dialer, PEER_SECONDS, False)
+        return Cluster(
+            list(dict.fromkeys([*self._config.peers, *more])), self._peer_dialer, PEER_SECONDS, fixed=[itself]
+        )
+
+    def prepare_to_stop(self, how: OnStop, seconds: float) -> None:
+        """Save the most valuable sequences that `seconds` allow, while reads go on."""
+        deadline, handover, config = time.monotonic() + seconds, self.services.handover, self._config
+        if how == OnStop.AUTO and config.disk:  # A node with a disk is expected back.
+            how = OnStop.FLUSH
+        elif how == OnStop.AUTO:
+            how = OnStop.HAND_OVER if config.peers or config.redis else OnStop.NOTHING
+        if how != OnStop.NOTHING and handover.progress.state != "drained":
+            handover.start(flush=how == OnStop.FLUSH)
+            handover.wait(seconds)
+            if (progress := handover.progress).state == "draining":
+                log.warning(
+                    "the grace period ended at %d of %d sequences", progress.moved, progress.sequences
+                )
+        self._disk_seconds = max(0.0, deadline - time.monotonic())
 
     def close(self) -> None:
         self._parts.close()
-        self.storage.close(FLUSH_SECONDS)
 
     def __enter__(self) -> Self:
         return self

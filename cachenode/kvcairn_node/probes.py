@@ -1,58 +1,74 @@
 """Health checks that go through the node's own port, as an engine would."""
 
+import contextlib
+import dataclasses
 import secrets
+import time
+from collections.abc import Iterator
 
 import numpy as np
 
 import kvcairn
 from kvcairn import _protocol as wire
-from kvcairn._address import Address
-from kvcairn_node.session import PROBE_ENGINE
+from kvcairn._counters import Counters
+from kvcairn._keys import Keys
+from kvcairn._load import Load, Ticket
+from kvcairn._peer import Peer
+from kvcairn._store import Store
+from kvcairn_node.index.index import PROBE_MODEL
+from kvcairn_node.requests.session import PROBE_ENGINE
 
 TIMEOUT_SECONDS = 2.0
 
-_SPACE = kvcairn.Space("kvcairn/probe@1", kvcairn.Layout(1, 1, 64, "uint8"), page_tokens=4)
-_OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_SPACE = kvcairn.Space(PROBE_MODEL, kvcairn.Layout(1, 1, 64, "uint8"), page_tokens=4)
+# It is full of what is leased, pinned or within quotas, which it is there to serve.
+_BUSY = ("no_room", "too_large")
 
 
 class Unhealthy(Exception):
     pass
 
 
-def _connect(node: Address) -> kvcairn.Cache:
-    address = Address(_OWN_ADDRESS.get(node.host, node.host), node.port)
-    return kvcairn.connect(str(address), engine=PROBE_ENGINE, timeout=TIMEOUT_SECONDS, shared_memory=False)
+@contextlib.contextmanager
+def _probing(node: Peer) -> Iterator[tuple[Peer, Keys]]:
+    """A new connection to the node, and keys that it has never seen."""
+    peer = Peer(
+        node.address, node.name, dataclasses.replace(node.dialer, engine=PROBE_ENGINE), TIMEOUT_SECONDS, False
+    )
+    try:
+        yield peer, Keys(_SPACE._info, [secrets.randbits(32) for _ in range(_SPACE.page_tokens)])
+    except (OSError, kvcairn.LoadFailed) as error:
+        raise Unhealthy(str(error)) from error
+    finally:
+        peer.close()
 
 
-def _fresh_tokens() -> list[int]:
-    return [secrets.randbits(32) for _ in range(_SPACE.page_tokens)]
-
-
-def check_alive(node: Address) -> None:
+def check_alive(node: Peer) -> None:
     """A lookup is answered. A busy or broken tier is no reason to restart a node."""
-    with _connect(node) as cache, cache.match(_SPACE, _fresh_tokens()) as hit:
-        if hit.reason != "not_stored":
-            raise Unhealthy(f"a lookup gave {hit.reason}")
+    with _probing(node) as (peer, keys):
+        peer.ask(wire.Match(b"".join(keys.chain), False), wire.Found)
 
 
-def check_ready(node: Address) -> None:
+def check_ready(node: Peer) -> None:
     """A new page is stored, found and loaded intact, and then dropped."""
-    tokens = _fresh_tokens()
-    kv = np.random.default_rng().integers(0, 256, (1, 2, 1, len(tokens), 64), np.uint8)
-    with _connect(node) as cache:
-        if not cache.store(_SPACE, tokens, kv).result():
-            if cache.stats()["stores_dropped_no_room"]:
-                return  # Full of leased sequences, which it is busy serving.
-            raise Unhealthy(f"a store was dropped: {', '.join(cache.stats())}")
-        with cache.match(_SPACE, tokens) as hit:
-            if not (hit.ticket and hit._peer):
-                raise Unhealthy(f"a stored page was not found: {hit.reason}")
-            try:
-                loaded, _ = hit.load()
-                with hit._peer.connection() as connection:
-                    connection.send(wire.Discard(hit.ticket.lease, 0))
-                    connection.receive(wire.Done)
-            except (kvcairn.LoadFailed, OSError) as error:
-                raise Unhealthy(str(error)) from error
+    with _probing(node) as (peer, keys):
+        kv = np.random.default_rng().integers(0, 256, (1, 2, 1, keys.length, 64), np.uint8)
+        store = Store(_SPACE, keys, kv, None, None, wire.Origin("", PROBE_ENGINE, "", time.time()), copy=True)
+        store.copy()
+        if cut := store.send(peer, wire.Found()).cut:
+            if cut in _BUSY:
+                return
+            raise Unhealthy(f"a store was dropped: {cut}")
+        lease = peer.ask(wire.Acquire(b"", keys.chain[-1], False), wire.Leased).lease
+        if not lease:
+            raise Unhealthy("a stored page was not found")
+        try:
+            ticket = Ticket(
+                str(peer.address), peer.incarnation, lease, keys.length, _SPACE.digest, keys.chain[-1], 0
+            )
+            loaded, _ = Load(peer, ticket, Counters()).sequence(_SPACE, None, as_torch=False)
+            peer.ask(wire.Discard(lease, 0), wire.Done)
+        finally:
+            peer.tell(wire.Release(lease))
     if not np.array_equal(loaded, kv):
         raise Unhealthy("a stored page came back changed")

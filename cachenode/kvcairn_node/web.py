@@ -1,41 +1,79 @@
-"""The node's HTTP routes: metrics and probes."""
+"""The node's HTTP routes: metrics, probes, and a route for routers."""
 
+import json
 import socket
+import ssl
 from http.server import BaseHTTPRequestHandler
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from kvcairn._address import Address
-from kvcairn_node import probes
+from kvcairn_node import probes, routing
+from kvcairn_node.services import Services
 
+MAX_BODY_BYTES = 16 << 20
 _PROBES = {"/healthz": probes.check_alive, "/readyz": probes.check_ready}
+_ROUTES = "a kvcairn node serves GET /metrics, /healthz and /readyz, and POST /v1/locate"
 
 
-class Routes(BaseHTTPRequestHandler):
+def serve(node: Services, connection: socket.socket) -> None:
+    with node.tls.accept(connection) as sock:
+        _Routes(sock, node)
+
+
+class _Routes(BaseHTTPRequestHandler):
     """Making one answers the request on `connection`."""
 
     timeout = 10
 
-    def __init__(self, connection: socket.socket, registry: CollectorRegistry, node: Address) -> None:
-        self._registry = registry
+    def __init__(self, connection: socket.socket, node: Services) -> None:
         self._node = node
+        self._encrypted = isinstance(connection, ssl.SSLSocket)
         super().__init__(connection, connection.getpeername(), None)  # type: ignore[arg-type]
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
-        if path == "/metrics":
-            self._answer(200, generate_latest(self._registry), CONTENT_TYPE_LATEST)
+        if self._node.tls.required and not self._encrypted:
+            self._say(400, "this node speaks https")
+        elif path == "/metrics":
+            self._answer(200, generate_latest(self._node.metrics.registry), CONTENT_TYPE_LATEST)
         elif path in _PROBES:
             try:
-                _PROBES[path](self._node)
+                _PROBES[path](self._node.cluster.all_peers()[0])
             except probes.Unhealthy as error:
-                self._answer(503, f"{error}\n".encode())
+                self._say(503, str(error))
             else:
-                self._answer(200, b"ok\n")
+                self._say(200, "ok")
         else:
-            self._answer(404, b"a kvcairn node serves /metrics, /healthz and /readyz\n")
+            self._say(404, _ROUTES)
 
-    def _answer(self, status: int, body: bytes, content_type: str = "text/plain; charset=utf-8") -> None:
+    def do_POST(self) -> None:
+        tenants, length = self._node.tenants, self.headers.get("Content-Length", "")
+        if not (length.isascii() and length.isdigit() and int(length[:12]) <= MAX_BODY_BYTES):
+            self._say(413, f"give a Content-Length of at most {MAX_BODY_BYTES}")
+            return
+        body = self.rfile.read(int(length))
+        identity = tenants.identity(self.headers.get("Authorization", "").removeprefix("Bearer ").strip())
+        if self.path != "/v1/locate":
+            self._say(404, _ROUTES)
+        elif (tenants.required or self._node.tls.required) and not self._encrypted:
+            self._say(403, "this route needs https here: a credential must not travel in the clear")
+        elif identity is None:
+            self._say(401, "give a tenant's credential as `Authorization: Bearer ...`")
+        else:
+            try:
+                answer = routing.locate(
+                    self._node, identity.tenant, msgspec.json.decode(body, type=routing.Question)
+                )
+            except (msgspec.DecodeError, ValueError) as error:
+                self._say(400, f'expected {{"model": "...", "tokens": [...]}}: {error}')
+            else:
+                self._answer(200, json.dumps(answer).encode(), "application/json")
+
+    def _say(self, status: int, text: str) -> None:
+        self._answer(status, f"{text}\n".encode(), "text/plain; charset=utf-8")
+
+    def _answer(self, status: int, body: bytes, content_type: str) -> None:
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))

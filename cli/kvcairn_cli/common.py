@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -11,6 +11,19 @@ from kvcairn_node.config import parse_size
 
 T = TypeVar("T")
 
+
+def file_option(text: str, *names: str) -> Any:
+    """Whoever reads the file says what is wrong with it."""
+    return typer.Option(*names, metavar="FILE", readable=False, help=text)
+
+
+CredentialFile = Annotated[
+    Path | None,
+    file_option("Holds the credential.  [default: $KVCAIRN_CREDENTIAL_FILE, or $KVCAIRN_CREDENTIAL]"),
+]
+CaFile = Annotated[
+    Path | None, file_option("Use TLS, trusting these authorities.  [default: $KVCAIRN_CA_FILE]")
+]
 HostMemory = Annotated[str, typer.Option(metavar="SIZE", help="The host tier's size, reserved at start.")]
 DiskDirectory = Annotated[
     Path | None, typer.Option("--disk", metavar="DIR", readable=False, help="A directory for the disk tier.")

@@ -1,12 +1,18 @@
 """The `kvcairn` command. Heavy imports wait for the subcommand that needs them."""
 
-import importlib.metadata
 import logging
 import sys
 from typing import Annotated
 
 import typer
 
+from kvcairn._client import release
+from kvcairn_cli.admin.doctor import doctor
+from kvcairn_cli.admin.drain import drain
+from kvcairn_cli.admin.explain import explain
+from kvcairn_cli.admin.purge import purge
+from kvcairn_cli.admin.status import status
+from kvcairn_cli.admin.top import top
 from kvcairn_cli.common import Failure
 from kvcairn_cli.demo.command import demo
 from kvcairn_cli.node import node
@@ -16,13 +22,13 @@ from kvcairn_node.config import StartError
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, node, serve):
+for command in (demo, node, serve, status, top, explain, doctor, drain, purge):
     app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"kvcairn {importlib.metadata.version('kvcairn')}")
+        print(f"kvcairn {release()}")
         raise typer.Exit
 
 

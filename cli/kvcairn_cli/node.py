@@ -6,13 +6,14 @@ import resource
 import signal
 import threading
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvcairn._address import parse_address
-from kvcairn_cli.common import DiskDirectory, DiskSize, HostMemory, disk_bytes, parsed
-from kvcairn_node.config import Config, WritePolicy, parse_size
+from kvcairn._address import parse_address, parse_addresses
+from kvcairn_cli.common import DiskDirectory, DiskSize, HostMemory, disk_bytes, file_option, parsed
+from kvcairn_node.config import Config, OnStop, WritePolicy, parse_size
 from kvcairn_node.node import Node
 
 log = logging.getLogger("kvcairn.node")
@@ -42,8 +43,35 @@ def node(
         typer.Option(min=0.1, max=3600, help="How long a hit that is not being read is kept for its reader."),
     ] = Config.lease_seconds,
     shared_memory: Annotated[
-        bool, typer.Option(help="Let clients on this host map the host tier, read-only.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            help="Let clients on this host map the host tier, read-only.  [default: without --tenants]"
+        ),
+    ] = None,
+    peers: Annotated[
+        str | None, typer.Option(metavar="H:P,...", help="The other nodes; this one may be among them.")
+    ] = None,
+    zone: Annotated[str, typer.Option(help="Engines prefer the nodes of their own zone.")] = "",
+    redis: Annotated[
+        str | None,
+        typer.Option(metavar="URL", envvar="KVCAIRN_REDIS", help="For the directory and the Redis tier."),
+    ] = None,
+    redis_password_file: Annotated[Path | None, file_option("Holds Redis's password.")] = None,
+    redis_write_policy: Annotated[
+        WritePolicy | None, typer.Option(help="When Redis gets its copy.  [default: as --write-policy]")
+    ] = None,
+    redis_tier: Annotated[bool, typer.Option(help="Without it, Redis holds only the directory.")] = True,
+    tenants: Annotated[Path | None, file_option("Credentials and quotas, in TOML.")] = None,
+    tls_cert: Annotated[Path | None, file_option("The certificate for both ports.")] = None,
+    tls_key: Annotated[Path | None, file_option("Its key.")] = None,
+    ca_file: Annotated[
+        Path | None, file_option("The authorities that peers' and Redis's certificates are from.")
+    ] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Listen beyond loopback even without --tenants.")
+    ] = False,
+    on_stop: Annotated[OnStop, typer.Option(help="What SIGTERM saves.")] = OnStop.AUTO,
+    grace_seconds: Annotated[float, typer.Option(min=0, help="How long that may take.")] = 25.0,
 ) -> None:
     """Run a cache node."""
     config = Config(
@@ -57,6 +85,17 @@ def node(
         max_checkpoints=max_checkpoints,
         lease_seconds=lease_seconds,
         shared_memory=shared_memory,
+        peers=tuple(parsed("--peers", parse_addresses, peers)) if peers else (),
+        zone=zone,
+        redis=redis,
+        redis_password_file=redis_password_file,
+        redis_write_policy=redis_write_policy,
+        redis_tier=redis_tier,
+        tenants=tenants,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        ca_file=ca_file,
+        allow_anonymous=allow_anonymous,
     )
     # The usual soft limit of 1024 files is below a node's bound on connections.
     with contextlib.suppress(ValueError, OSError):
@@ -65,9 +104,11 @@ def node(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     with Node(config) as running:
-        log.info(
-            "listening on %s, with metrics and probes at http://%s", running.address, running.http_address
-        )
+        url = f"{'https' if tls_cert else 'http'}://{running.http_address}"
+        log.info("listening on %s, with metrics and probes at %s", running.address, url)
         while not stop.wait(0.2):  # A signal that another thread took is handled only when this one wakes.
             pass
         log.info("stopping")
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+        running.prepare_to_stop(on_stop, grace_seconds)

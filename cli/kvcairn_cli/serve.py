@@ -2,17 +2,27 @@
 
 import contextlib
 import enum
+import functools
 import logging
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import kvcairn
 from kvcairn._address import Address, parse_address
 from kvcairn._space import MAX_PAGE_TOKENS
-from kvcairn_cli.common import DiskDirectory, DiskSize, Failure, disk_bytes, parsed, require_engine
+from kvcairn_cli.common import (
+    CaFile,
+    CredentialFile,
+    DiskDirectory,
+    DiskSize,
+    Failure,
+    disk_bytes,
+    parsed,
+    require_engine,
+)
 from kvcairn_node.config import Config, parse_size
 from kvcairn_node.listener import bind
 from kvcairn_node.node import Node
@@ -51,6 +61,11 @@ def serve(
     ] = None,
     disk: DiskDirectory = None,
     disk_size: DiskSize = None,
+    credential_file: CredentialFile = None,
+    ca_file: CaFile = None,
+    zone: Annotated[
+        str | None, typer.Option(help="Prefer this zone's nodes.  [default: $KVCAIRN_ZONE]")
+    ] = None,
 ) -> None:
     """Serve a transformers model through OpenAI's API, resuming from the cache."""
     if cache is not None and no_cache:
@@ -73,9 +88,14 @@ def serve(
             cache = str(parts.enter_context(Node(config)).address)
         client = None
         if cache is not None:
-            client = parts.enter_context(
-                parsed("--cache", lambda nodes: kvcairn.connect(nodes, engine=f"serve:{address.port}"), cache)
+            # An embedded node has no credentials and no TLS, whatever the environment says.
+            access: dict[str, Any] = (
+                {"credential": "", "ca_file": ""}
+                if embed
+                else {"credential_file": credential_file, "ca_file": ca_file}
             )
+            connect = functools.partial(kvcairn.connect, engine=f"serve:{address.port}", zone=zone, **access)
+            client = parts.enter_context(parsed("--cache", connect, cache))
 
         import transformers
         import uvicorn

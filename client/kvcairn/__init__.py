@@ -6,7 +6,8 @@ The names below are the whole public API; see docs/python.md.
 from kvcairn._client import Cache, connect
 from kvcairn._hit import Hit
 from kvcairn._load import LoadFailed, Ticket
+from kvcairn._objects import Objects
 from kvcairn._protocol import Origin
 from kvcairn._space import Group, Layout, Space
 
-__all__ = ["Cache", "Group", "Hit", "Layout", "LoadFailed", "Origin", "Space", "Ticket", "connect"]
+__all__ = ["Cache", "Group", "Hit", "Layout", "LoadFailed", "Objects", "Origin", "Space", "Ticket", "connect"]

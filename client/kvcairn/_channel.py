@@ -1,30 +1,45 @@
 """One connection: framed messages, and bulk bytes that never become Python objects."""
 
+import functools
+import operator
 import socket
+import ssl
 import time
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 import kvcairn_kernels as kernels
 from kvcairn._protocol import MAX_FRAME_BYTES, SLOWEST_BYTES_PER_SECOND, Message, Refused
 
 _LENGTH_BYTES = 4
+_STAGING_BYTES = 1 << 20
 M = TypeVar("M", bound=Message)
 
 
 class ProtocolError(OSError):
     """The other side refused, or said something that makes no sense here."""
 
+    def __init__(self, why: str, code: str = "") -> None:
+        super().__init__(why)
+        self.code = code
+
+
+@functools.cache
+def _decoder(*expected: type[Message]) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(functools.reduce(operator.or_, expected, Refused))
+
 
 class Channel:
     """Every call raises OSError on failure, and TimeoutError once the time that was allowed has passed."""
 
-    def __init__(self, sock: socket.socket, incoming: Any) -> None:
+    def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
         self.deadline = 0.0
-        self._decoder = msgspec.msgpack.Decoder(incoming)
 
     def allow(self, seconds: float, bulk_bytes: int = 0) -> None:
         self.deadline = time.monotonic() + seconds + bulk_bytes / SLOWEST_BYTES_PER_SECOND
@@ -37,38 +52,73 @@ class Channel:
 
     def send(self, message: Message, preamble: bytes = b"") -> None:
         body = msgspec.msgpack.encode(message)
-        self.socket.settimeout(self._seconds_left())
-        self.socket.sendall(
-            preamble + len(body).to_bytes(_LENGTH_BYTES, "little") + body, socket.MSG_NOSIGNAL
-        )
+        self.write(memoryview(preamble + len(body).to_bytes(_LENGTH_BYTES, "little") + body))
+
+    def write(self, data: memoryview) -> None:
+        while data:
+            self.socket.settimeout(self._seconds_left())
+            data = data[self.socket.send(data) :]
 
     def read(self, size: int) -> bytearray:
         data = bytearray(size)
-        rest = memoryview(data)
+        self._read_into(memoryview(data))
+        return data
+
+    def _read_into(self, rest: memoryview) -> None:
         while rest:
             self.socket.settimeout(self._seconds_left())
             received = self.socket.recv_into(rest)
             if not received:
                 raise ConnectionResetError("the other side closed the connection")
             rest = rest[received:]
-        return data
 
     def receive(self, *expected: type[M]) -> M:
         size = int.from_bytes(self.read(_LENGTH_BYTES), "little")
         if size > MAX_FRAME_BYTES:
             raise ProtocolError(f"not kvcairn's protocol: a frame of {size} bytes, past {MAX_FRAME_BYTES}")
         try:
-            message = self._decoder.decode(self.read(size))
+            message = _decoder(*expected).decode(self.read(size))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ProtocolError(f"a malformed message: {error}") from error
+            raise ProtocolError(f"a malformed or unexpected message: {error}") from error
         if isinstance(message, expected):
             return message
-        if isinstance(message, Refused):
-            raise ProtocolError(message.why)
-        raise ProtocolError(f"an unexpected {type(message).__name__} message")
+        raise ProtocolError(message.why, message.code)
+
+    def ask(self, request: Message, expected: type[M]) -> M:
+        self.send(request)
+        return self.receive(expected)
 
     def send_bulk(self, slices: kernels.Slices, sums: kernels.Sums = kernels.NO_SUMS) -> None:
-        kernels.send(slices, sums, self.socket.fileno(), self._seconds_left())
+        """Without `sums`, each slice must be contiguous."""
+        if not isinstance(self.socket, ssl.SSLSocket):
+            kernels.send(slices, sums, self.socket.fileno(), self._seconds_left())
+        elif not sums.size:
+            for view in kernels.views_of(slices):
+                self.write(view)
+        else:
+            for table, part, staging in _staged(slices, sums):
+                kernels.gather(table, part, staging, kernels.span_of(staging))
+                self.write(staging.data)
 
     def receive_bulk(self, slices: kernels.Slices, sums: kernels.Sums = kernels.NO_SUMS) -> None:
-        kernels.receive(slices, sums, self.socket.fileno(), self._seconds_left())
+        if not isinstance(self.socket, ssl.SSLSocket):
+            kernels.receive(slices, sums, self.socket.fileno(), self._seconds_left())
+        elif not sums.size:
+            for view in kernels.views_of(slices):
+                self._read_into(view)
+        else:
+            for table, part, staging in _staged(slices, sums):
+                self._read_into(staging.data)
+                kernels.scatter(table, part, staging, kernels.span_of(staging))
+
+
+def _staged(
+    slices: kernels.Slices, sums: kernels.Sums
+) -> Iterator[tuple[kernels.Slices, kernels.Sums, NDArray[np.uint8]]]:
+    """A few pages at a time, with one buffer for them: TLS cannot gather or scatter."""
+    page_bytes = int((slices[:, 1] * slices[:, 2]).sum())
+    step = max(1, _STAGING_BYTES // max(1, page_bytes))
+    staging = np.empty(min(step, len(sums)) * page_bytes, np.uint8)
+    for first in range(0, len(sums), step):
+        part = sums[first : first + step]
+        yield kernels.from_page(slices, first), part, staging[: len(part) * page_bytes]

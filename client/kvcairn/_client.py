@@ -1,67 +1,94 @@
 """The cache as an engine sees it."""
 
+import functools
+import importlib.metadata
 import logging
 import os
-import random
 import secrets
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
 
 from kvcairn import _protocol as wire
-from kvcairn._address import parse_addresses
-from kvcairn._channel import ProtocolError
+from kvcairn._address import Address, parse_addresses
+from kvcairn._cluster import Cluster, submit
 from kvcairn._counters import Counters
+from kvcairn._dialer import Dialer, dialer_from
 from kvcairn._hit import Hit
 from kvcairn._keys import Keys
-from kvcairn._load import Load, Ticket
-from kvcairn._peer import Incompatible, Peer
+from kvcairn._load import Load, LoadFailed, Ticket
+from kvcairn._lookup import Lookup
+from kvcairn._objects import Objects
+from kvcairn._placement import place
 from kvcairn._queue import StoreQueue
 from kvcairn._space import Space
 from kvcairn._store import Store
+from kvcairn._survey import Survey
 
 log = logging.getLogger("kvcairn")
 
 CLOSE_SECONDS = 30.0
-_THREADS = 32
-_RANDOM = random.SystemRandom()  # Not the caller's seeded generator.
+_MATCH_THREADS = 32
 
-T = TypeVar("T")
+
+@functools.cache
+def release() -> str:
+    try:
+        return importlib.metadata.version("kvcairn")
+    except importlib.metadata.PackageNotFoundError:  # Copied into an image, not installed.
+        return "unknown"
 
 
 class Cache:
     """A client of one or more nodes, made by `connect`. It is safe to share between threads."""
 
-    def __init__(self, peers: list[Peer], engine: str, timeout: float, queue_bytes: int) -> None:
-        self._peers = {str(peer.address): peer for peer in peers}
-        self._engine = engine
+    def __init__(
+        self,
+        addresses: Sequence[Address],
+        dialer: Dialer,
+        timeout: float,
+        queue_bytes: int,
+        shared_memory: bool,
+        zone: str,
+    ) -> None:
+        self._engine = dialer.engine
         self._pod = wire.label(os.environ.get("POD_NAME") or socket.gethostname())
         self._run = secrets.token_hex(8)
-        self._timeout = timeout
-        self._closed = False
+        self._zone = zone
+        self._spaces: tuple[wire.SpaceInfo, ...] = ()  # Those in use, the latest first.
+        self._level = ("exact", "")
         self._counters = Counters()
-        self._askers = ThreadPoolExecutor(_THREADS, "kvcairn-ask")
-        self._matchers = ThreadPoolExecutor(_THREADS, "kvcairn-match")
+        self._cluster = Cluster(addresses, dialer, timeout, shared_memory, self._describe)
+        self._matchers = ThreadPoolExecutor(_MATCH_THREADS, "kvcairn-match")
         self._queue = StoreQueue(self._send, queue_bytes, self._counters)
 
-    def match(self, space: Space, tokens: Any) -> Hit:
-        """Lease the longest prefix of `tokens` that can be resumed. A sick or absent cache is a miss."""
-        return self._match(Keys(space, tokens), time.monotonic() + self._timeout)
+    def match(self, space: Space, tokens: Any, *, request_id: str = "") -> Hit:
+        """Lease the longest prefix of `tokens` that can be resumed. A sick or absent cache is a miss.
 
-    def match_async(self, space: Space, tokens: Any) -> Future[Hit]:
+        `kvcairn explain` finds the lookup again by its `request_id`.
+        """
+        return self._match(space, self._keys(space, tokens), self._deadline(), request_id)
+
+    def match_async(self, space: Space, tokens: Any, *, request_id: str = "") -> Future[Hit]:
         """`match`, for a scheduler that must not wait."""
-        return _on(self._matchers, self._match, Keys(space, tokens), time.monotonic() + self._timeout)
+        return submit(
+            self._matchers, self._match, space, self._keys(space, tokens), self._deadline(), request_id
+        )
 
     def load(
         self, space: Space, ticket: Ticket, out: Any = None, *, as_torch: bool = False
     ) -> tuple[Any, dict[str, Any]]:
         """`Hit.load`, for a hit that another process holds open."""
-        if ticket.node not in self._peers:
-            raise ValueError(f"the ticket is for node {ticket.node}, not for {', '.join(self._peers)}")
-        return Load(self._peers[ticket.node], space, ticket, self._counters).run(out, as_torch)
+        peers = self._cluster.peers(self._cluster.timeout)
+        for peer in [
+            p for p in peers if p.incarnation == ticket.incarnation or str(p.address) == ticket.node
+        ]:
+            return Load(peer, ticket, self._counters).sequence(space, out, as_torch)
+        raise LoadFailed(f"the ticket is for node {ticket.node}, which this client does not know")
 
     def store(
         self,
@@ -80,8 +107,37 @@ class Cache:
         hit that this sequence was computed on. `run` goes into the origin. With `copy=False`, `kv` is sent
         from where it lies and must not change until the future is done; `state` is always copied.
         """
-        origin = wire.Origin(wire.label(run or self._run), self._engine, self._pod, time.time())
-        return self._queue.submit(Store(Keys(space, tokens), kv, state, after, origin, copy))
+        return self._queue.submit(
+            Store(space, self._keys(space, tokens), kv, state, after, self._origin(run), copy)
+        )
+
+    def pin(self, space: Space, tokens: Any, seconds: float) -> int:
+        """Keep the longest stored prefix of `tokens` for `seconds` from now; 0 ends its pin.
+
+        Returns that prefix's length, or 0 if there is none on a node, or the tenant has pinned too much.
+        """
+        if not 0 <= seconds <= wire.MAX_PIN_SECONDS:
+            raise ValueError(f"a pin lasts from 0 to {wire.MAX_PIN_SECONDS} seconds, not {seconds!r}")
+        with self.match(space, tokens) as hit:
+            if hit._peer and hit.ticket:
+                try:
+                    hit._peer.ask(wire.Pin(hit.ticket.lease, float(seconds)), wire.Done)
+                except OSError as error:
+                    log.warning("%d tokens were not pinned: %s", hit.length, error)
+                    return 0
+            return hit.length
+
+    def objects(self, namespace: str) -> Objects:
+        """Plain objects under opaque keys. A purge by model takes the namespace as the model."""
+        if not isinstance(namespace, str) or not namespace:
+            raise ValueError(f"a namespace must be some text, not {namespace!r}")
+        return Objects(namespace, self._cluster, self._zone, self._origin, self._counters)
+
+    def announce(self, space: Space | None = None, level: str = "exact", why: str = "") -> None:
+        """Tell `kvcairn status` this engine's space, and the level that it has had to fall back to."""
+        self._level = (wire.label(level), wire.text(why))
+        if space is not None:
+            self._keys(space, [])
 
     def stats(self) -> Counter[str]:
         """This client's counters, which docs/python.md lists."""
@@ -90,11 +146,8 @@ class Cache:
     def close(self) -> None:
         """Finish the queued stores, then disconnect."""
         self._queue.close(CLOSE_SECONDS)
-        self._closed = True
         self._matchers.shutdown(wait=False)
-        self._askers.shutdown(wait=False)
-        for peer in self._peers.values():
-            peer.close()
+        self._cluster.close()
 
     def __enter__(self) -> Self:
         return self
@@ -102,99 +155,57 @@ class Cache:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _ask(self, keys: Keys, deadline: float) -> tuple[list[tuple[Peer, wire.Found]], str]:
-        """What each node holds, the most first, and the reason to give if none answered."""
-        request = wire.Match(b"".join(keys.chain), keys.space.layout.recurrent)
+    def _deadline(self) -> float:
+        return time.monotonic() + self._cluster.timeout
 
-        def ask(peer: Peer) -> wire.Found:
-            with peer.connection() as connection:
-                connection.send(request)
-                found = connection.receive(wire.Found)
-                if found.pages > keys.pages:
-                    raise ProtocolError("the node found more pages than were asked for")
-                return found
+    def _origin(self, run: str | None = None) -> wire.Origin:
+        return wire.Origin(wire.label(run or self._run), self._engine, self._pod, time.time())
 
-        peers = list(self._peers.values())
-        if self._closed:
-            return [], "unreachable"
-        # Resolving a name has no timeout of its own, so only a lone IP address is asked on this thread.
-        if len(peers) == 1 and peers[0].address.is_numeric:
-            asked = {_at_once(ask, peers[0]): peers[0]}
-        else:
-            asked = {_on(self._askers, ask, peer): peer for peer in peers}
-            # A silent node must leave time to lease from the others.
-            wait(asked, (1.0 if len(asked) == 1 else 0.75) * (deadline - time.monotonic()))
-        answers, reason = [], "unreachable"
-        for future, peer in asked.items():
-            try:
-                answers.append((peer, future.result(0)))
-                peer.note_success()
-            except OSError as error:
-                future.cancel()
-                peer.note_failure(error if error.args else TimeoutError("no answer in time"))
-                if isinstance(error, Incompatible):
-                    reason = "incompatible"
-        _RANDOM.shuffle(answers)  # New conversations spread over the nodes.
-        return sorted(answers, key=lambda answer: _promise(keys, answer[1]), reverse=True), reason
+    def _keys(self, space: Space, tokens: Any) -> Keys:
+        if not isinstance(space, Space):
+            raise TypeError(f"space must be a kvcairn.Space, not {type(space).__name__}")
+        others = (info for info in self._spaces if info.digest != space.digest)
+        self._spaces = (space._info, *others)[: wire.MAX_ANNOUNCED_SPACES]
+        return Keys(space._info, tokens)
 
-    def _match(self, keys: Keys, deadline: float) -> Hit:
-        answers, reason = self._ask(keys, deadline)
-        best = None
-        for peer, found in answers:
-            if best is not None and _promise(keys, found) <= best.length:
-                break
-            try:
-                hit = Hit._acquire(peer, keys, found, self._counters, max(deadline - time.monotonic(), 0.001))
-            except OSError as error:
-                peer.note_failure(error)
-                continue
-            if best is None or hit.length > best.length:
-                best, hit = hit, best or Hit(keys, self._counters, reason)
-            hit.close()
-        best = best or Hit(keys, self._counters, reason)
-        self._counters.add(f"matches_{best.reason}")
+    def _describe(self, next_ping_seconds: float) -> wire.EngineInfo:
+        level, why = self._level
+        spaces = list(self._spaces)
+        return wire.EngineInfo(
+            self._run, self._engine, self._pod, release(), level, why, spaces, next_ping_seconds
+        )
+
+    def _match(self, space: Space, keys: Keys, deadline: float, request_id: str) -> Hit:
+        lookup = Lookup(self._cluster, keys, deadline, self._zone)
+        lookup.send_report(str(request_id))
+        self._counters.add(f"matches_{lookup.reason}")
+        self._counters.add("lookup_requests", lookup.requests)
         self._counters.add("tokens_asked", keys.length)
-        self._counters.add("tokens_matched", best.length)
-        return best
+        self._counters.add("tokens_matched", lookup.leased.length)
+        return Hit(space, keys, lookup, self._counters)
 
     def _send(self, store: Store) -> int:
-        answers, reason = self._ask(store.keys, time.monotonic() + self._timeout)
-        stored = wire.Stored(0, reason)
-        if answers:
-            peer, found = answers[0]
-            try:
-                stored = store.send(peer, found, self._counters)
-            except OSError as error:
-                peer.note_failure(error)
+        stored = place(Survey(self._cluster, store.keys, self._deadline(), self._zone), store.send)
+        self._counters.add("bytes_sent", store.sent_bytes)
         if not stored.cut:
             self._counters.add("stores")
-        elif (
-            self._counters.add(f"stores_{'cut' if stored.length else 'dropped'}_{stored.cut}") == 1
-            and answers
-        ):
+        elif self._counters.add(f"stores_{'cut' if stored.length else 'dropped'}_{stored.cut}") == 1:
             log.warning("%d of %d tokens were stored: %s", stored.length, store.keys.length, stored.cut)
         return stored.length
 
 
-def _at_once(call: Callable[..., T], *arguments: Any) -> Future[T]:
-    future: Future[T] = Future()
-    try:
-        future.set_result(call(*arguments))
-    except OSError as error:
-        future.set_exception(error)
-    return future
-
-
-def _on(threads: ThreadPoolExecutor, call: Callable[..., T], *arguments: Any) -> Future[T]:
-    try:
-        return threads.submit(call, *arguments)
-    except RuntimeError:  # The client is closed, or the interpreter is exiting.
-        return _at_once(call, *arguments)
-
-
-def _promise(keys: Keys, found: wire.Found) -> int:
-    """The most tokens that this answer can lead to."""
-    return max([found.pages * keys.space.page_tokens, *(n for n in found.lengths if n <= keys.length)])
+def dialer_for(
+    engine: str, credential: str | None, credential_file: str | Path | None, ca_file: str | Path | None
+) -> Dialer:
+    """What is not given comes from the environment."""
+    if credential is not None and credential_file is not None:
+        raise ValueError("give either credential or credential_file, not both")
+    if credential is None:
+        credential_file = credential_file or os.environ.get("KVCAIRN_CREDENTIAL_FILE")
+        credential = os.environ.get("KVCAIRN_CREDENTIAL", "")
+    ca_file = os.environ.get("KVCAIRN_CA_FILE") if ca_file is None else ca_file
+    secret, authorities = (Path(file) if file else None for file in (credential_file, ca_file))
+    return dialer_from(wire.label(engine), credential.strip(), secret, authorities)
 
 
 def connect(
@@ -204,16 +215,19 @@ def connect(
     timeout: float = 1.0,
     queue_bytes: int = 1 << 30,
     shared_memory: bool = True,
+    credential: str | None = None,
+    credential_file: str | Path | None = None,
+    ca_file: str | Path | None = None,
+    zone: str | None = None,
 ) -> Cache:
-    """A client of the nodes at `address` ("host:port", or several with commas). They need not be up yet.
+    """A client of the nodes at `address`: "host:port", or several with commas. They need not be up yet.
 
-    `engine` goes into the origin of what is stored. `timeout` bounds a match, and each step of a load.
-    `queue_bytes` bounds the copies that wait to be stored.
+    A host name stands for all its addresses. docs/python.md explains the options.
     """
     if not isinstance(address, str):
         raise TypeError(f"address must be text such as '127.0.0.1:7480', not {type(address).__name__}")
     if not 0 < timeout <= 3600:
         raise ValueError(f"timeout must be above 0 and at most 3600 seconds, not {timeout!r}")
-    engine = wire.label(engine)
-    peers = [Peer(node, engine, timeout, shared_memory) for node in parse_addresses(address)]
-    return Cache(peers, engine, timeout, queue_bytes)
+    dialer = dialer_for(engine, credential, credential_file, ca_file)
+    zone = os.environ.get("KVCAIRN_ZONE", "") if zone is None else zone
+    return Cache(parse_addresses(address), dialer, timeout, queue_bytes, shared_memory, zone)

@@ -57,3 +57,17 @@ def seal(checksums: bytes) -> bytes:
 def version(parent_version: bytes, key: bytes, content_seal: bytes) -> bytes:
     """Stands for those bytes and for all that came before them."""
     return digest(b"V" + parent_version + key + content_seal)
+
+
+def opening(first_tokens: bytes) -> bytes:
+    """Stands for a prompt's start in any space, so that a miss can be traced to a space that differs."""
+    return digest(b"O" + first_tokens)
+
+
+def object_key(space: bytes, name: bytes) -> bytes:
+    return digest(b"K" + space + name)
+
+
+def proof(credential: str, nonce: bytes) -> bytes:
+    key = blake3(credential.encode(), derive_key_context="kvcairn credential 1").digest()
+    return blake3(nonce, key=key).digest()

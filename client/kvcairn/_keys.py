@@ -8,18 +8,16 @@ import numpy as np
 
 from kvcairn import _digests
 from kvcairn._arrays import is_torch
-from kvcairn._protocol import MAX_PAGES
-from kvcairn._space import Space
+from kvcairn._protocol import MAX_CANDIDATES, MAX_PAGES, SpaceInfo
 
 TOKEN_BYTES = 4
+OPENING_TOKENS = 32
 
 
 class Keys:
     """One token sequence in one space."""
 
-    def __init__(self, space: Space, tokens: Any) -> None:
-        if not isinstance(space, Space):
-            raise TypeError(f"space must be a kvcairn.Space, not {type(space).__name__}")
+    def __init__(self, space: SpaceInfo, tokens: Any) -> None:
         ids = np.asarray(tokens.cpu() if is_torch(tokens) else tokens)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise ValueError(f"tokens must be a flat list of integers, not {ids.dtype} of shape {ids.shape}")
@@ -43,13 +41,18 @@ class Keys:
             chain.append(key)
         return chain
 
+    @property
+    def opening(self) -> bytes:
+        return _digests.opening(self._tokens[: OPENING_TOKENS * TOKEN_BYTES])
+
     def checkpoint(self, length: int) -> bytes:
         pages, tail = divmod(length, self.space.page_tokens)
         tokens = self._tokens[(length - tail) * TOKEN_BYTES : length * TOKEN_BYTES]
         return _digests.checkpoint_key(self.chain[pages], tokens)
 
     def checkpoints(self, lengths: Iterable[int]) -> bytes:
-        return b"".join(self.checkpoint(length) for length in lengths if 0 < length <= self.length)
+        fitting = [length for length in lengths if 0 < length <= self.length]
+        return b"".join(map(self.checkpoint, fitting[:MAX_CANDIDATES]))
 
     def extends(self, other: "Keys", length: int) -> bool:
         """Whether both begin with the same `length` tokens, in the same space."""

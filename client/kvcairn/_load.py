@@ -5,14 +5,14 @@ from typing import Any, Self
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 import kvcairn_kernels as kernels
 from kvcairn import _arrays, _digests, _pages, _state
 from kvcairn import _protocol as wire
 from kvcairn._channel import ProtocolError
 from kvcairn._counters import Counters
-from kvcairn._peer import Connection, Peer
+from kvcairn._dialer import Connection
+from kvcairn._peer import Peer
 from kvcairn._space import Space
 
 
@@ -49,50 +49,55 @@ class Ticket(msgspec.Struct, frozen=True):
 class Load:
     """One attempt. Checksums tie the bytes to their seals, and versions tie the seals to the ticket's key."""
 
-    def __init__(self, peer: Peer, space: Space, ticket: Ticket, counters: Counters) -> None:
-        if ticket._space != space.digest:
-            raise ValueError("this ticket was issued for another space")
+    def __init__(self, peer: Peer, ticket: Ticket, counters: Counters) -> None:
         self._peer = peer
-        self._space = space
         self._ticket = ticket
         self._counters = counters
-        self._pages = ticket.length // space.page_tokens
-        self._key = self._version = space.digest
+        self._key = self._version = ticket._space
         self.seals: list[bytes] = []  # Of the entries that have been verified.
 
-    def run(self, out: Any, as_torch: bool) -> tuple[Any, dict[str, Any]]:
+    def sequence(self, space: Space, out: Any, as_torch: bool) -> tuple[Any, dict[str, Any]]:
         ticket = self._ticket
-        kv = _pages.allocate(self._space.layout, ticket.length, as_torch) if out is None else out
-        arrays = _pages.PagedArrays(self._space, kv, ticket.length, writable=True)
-        stateless_bytes = _pages.checkpoint_bytes(self._space, ticket.length, 0)
+        if ticket._space != space.digest:
+            raise ValueError("this ticket was issued for another space")
+        kv = _pages.allocate(space.layout, ticket.length, as_torch) if out is None else out
+        arrays = _pages.PagedArrays(space, kv, ticket.length, writable=True)
+        stateless_bytes = _pages.checkpoint_bytes(space, ticket.length, 0)
         state = _arrays.empty_bytes(max(0, ticket._checkpoint_bytes - stateless_bytes))
+        pages = ticket.length // space.page_tokens
+        parts = [(arrays.page(0), pages, _pages.page_bytes(space))]
+        if ticket._checkpoint_bytes:
+            parts.append((np.vstack([arrays.tail(), kernels.slice_of(state)]), 1, ticket._checkpoint_bytes))
         try:
-            with self._peer.connection() as connection:
-                if connection.welcome.incarnation != ticket.incarnation:
-                    raise ProtocolError("the node has restarted since the match")
-                self._read(connection, arrays, state)
-                if self._key != ticket._key:
-                    self.seals.clear()
-                    raise ProtocolError("the node sent another sequence")
+            self.read(parts)
         except OSError as error:
-            self._counters.add("loads_failed")
-            good = min(len(self.seals), self._pages) * self._space.page_tokens
+            good = min(len(self.seals), pages) * space.page_tokens
             raise LoadFailed(
                 f"loading {ticket.length} tokens from {ticket.node} failed after {good}: {error}", good
             ) from error
-        self._counters.add("loads")
         return kv, _state.unpack(state, as_torch)
 
-    def _read(self, connection: Connection, arrays: _pages.PagedArrays, state: NDArray[np.uint8]) -> None:
-        arena = self._peer.arena(connection)
-        checkpoint_bytes = self._ticket._checkpoint_bytes
-        connection.send(wire.Read(self._ticket.lease, 0, shared=arena is not None))
-        size = _pages.page_bytes(self._space)
-        while (first := len(self.seals)) < self._pages:
-            self._read_batch(connection, arena, arrays.page(first), self._pages - first, size)
-        if checkpoint_bytes:
-            table = np.vstack([arrays.tail(), kernels.slice_of(state)])
-            self._read_batch(connection, arena, table, 1, checkpoint_bytes)
+    def read(self, parts: list[tuple[kernels.Slices, int, int]]) -> None:
+        """Each part is the slices of its first entry, the number of its entries, and the size of one."""
+        try:
+            with self._peer.connection() as connection:
+                if connection.welcome.incarnation != self._ticket.incarnation:
+                    raise ProtocolError("the node has restarted since the match")
+                arena = self._peer.arena(connection)
+                connection.send(wire.Read(self._ticket.lease, 0, shared=arena is not None))
+                for first, count, entry_bytes in parts:
+                    start = len(self.seals)
+                    while (done := len(self.seals) - start) < count:
+                        self._read_batch(
+                            connection, arena, kernels.from_page(first, done), count - done, entry_bytes
+                        )
+            if self._key != self._ticket._key:
+                self.seals.clear()
+                raise ProtocolError("the node sent another sequence")
+        except OSError:
+            self._counters.add("loads_failed")
+            raise
+        self._counters.add("loads")
 
     def _read_batch(
         self,
@@ -109,18 +114,16 @@ class Load:
             raise ProtocolError(f"the node sent {len(keys)} entries where {most} were left")
         slices, stored = _pages.entries(first, len(keys))
         computed = np.empty_like(stored)
-        if arena is None:
+        if not batch.spans:
             connection.receive_bulk(slices, computed)
         else:
             try:
                 kernels.scatter(slices, computed, arena, batch.spans)
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 raise ProtocolError(str(error)) from error
             connection.allow(self._peer.timeout)
             connection.send(wire.Done())
-        self._counters.add(
-            "bytes_loaded_tcp" if arena is None else "bytes_loaded_shm", len(keys) * entry_bytes
-        )
+        self._counters.add("bytes_loaded_shm" if batch.spans else "bytes_loaded_tcp", len(keys) * entry_bytes)
         intact = (stored[:, :-1] == computed[:, :-1]).all(axis=1).tolist()
         for key, version, seal, same in zip(keys, versions, _pages.seals(computed), intact, strict=True):
             if not same or _digests.version(self._version, key, seal) != version:
@@ -131,5 +134,4 @@ class Load:
 
     def _discard(self) -> None:
         with contextlib.suppress(OSError), self._peer.connection() as connection:
-            connection.send(wire.Discard(self._ticket.lease, len(self.seals)))
-            connection.receive(wire.Done)
+            connection.ask(wire.Discard(self._ticket.lease, len(self.seals)), wire.Done)

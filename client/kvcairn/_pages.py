@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kvcairn import _arrays, _digests
 from kvcairn._space import Layout, Space
-from kvcairn_kernels import Slices, Sums
+from kvcairn_kernels import Slices, Sums, from_page
 
 SUM_BYTES = 4
 
@@ -95,9 +95,7 @@ class PagedArrays:
         self._first_page = np.array(rows, np.int64).reshape(-1, 4)
 
     def page(self, number: int) -> Slices:
-        table = self._first_page.copy()
-        table[:, 0] += number * self._page_tokens * table[:, 3]
-        return table
+        return from_page(self._first_page, number)
 
     def tail(self) -> Slices:
         """The tokens after the last whole page."""

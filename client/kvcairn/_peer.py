@@ -1,8 +1,7 @@
-"""The client's connections to one node."""
+"""One node as a client sees it: its connections, its last status, and its circuit breaker."""
 
 import contextlib
 import logging
-import select
 import socket
 import threading
 import time
@@ -10,73 +9,79 @@ from collections.abc import Iterator
 
 from kvcairn import _protocol as wire
 from kvcairn._address import Address
-from kvcairn._channel import Channel, ProtocolError
+from kvcairn._channel import M
+from kvcairn._dialer import Connection, Dialer
 from kvcairn._shared import SharedArena
 
 log = logging.getLogger("kvcairn")
 
 MAX_IDLE_CONNECTIONS = 8
-
-
-class Incompatible(ProtocolError):
-    """The node and this client have no protocol version in common."""
-
-
-class Connection(Channel):
-    def __init__(self, address: Address, engine: str, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        super().__init__(socket.create_connection(address, seconds), wire.Reply)
-        self.deadline = deadline
-        self.last_used = 0.0
-        try:
-            self.send(wire.Hello(list(wire.VERSIONS), engine), preamble=wire.MAGIC)
-            answer = self.receive(wire.Welcome, wire.Refused)
-            if not isinstance(answer, wire.Welcome) or answer.version not in wire.VERSIONS:
-                raise Incompatible(getattr(answer, "why", "the node chose a protocol version not offered"))
-        except OSError:
-            self.socket.close()
-            raise
-        self.welcome = answer
-
-    def is_usable(self) -> bool:
-        """An idle connection with something to read was closed by the node."""
-        poller = select.poll()
-        poller.register(self.socket, select.POLLIN)
-        return time.monotonic() - self.last_used < wire.IDLE_SECONDS / 2 and not poller.poll(0)
+# Transfers have long deadlines, so those with a node that misses this many pings in a row are broken off.
+PINGS_TO_GIVE_UP = 2
 
 
 class Peer:
-    def __init__(self, address: Address, engine: str, timeout: float, shared_memory: bool) -> None:
+    def __init__(
+        self, address: Address, name: str, dialer: Dialer, timeout: float, shared_memory: bool
+    ) -> None:
         self.address = address
         self.timeout = timeout
-        self._engine = engine
+        self.incarnation = ""  # The last that was seen.
+        self.status: wire.Pong | None = None  # None unless it answered last time.
+        self.error: OSError | None = None
+        self.silent = False  # It timed out, and calls fail at once until it answers a ping.
+        self.last_useful = 0.0
+        self.name = name
+        self.dialer = dialer
         self._shared_memory = shared_memory
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self._missed_pings = 0
         self._arena_lock = threading.Lock()
         self._arena: tuple[str, SharedArena] | None = None
-        self._silent = False
-        self._failing = False
-        self._closed = threading.Event()
+        self._closed = False
 
     @contextlib.contextmanager
-    def connection(self, seconds: float | None = None) -> Iterator[Connection]:
+    def connection(self, seconds: float | None = None, even_if_silent: bool = False) -> Iterator[Connection]:
         """A connection with `seconds` allowed. It is reused only if the block ends without an error."""
-        if self._silent:
+        if self._closed:
+            raise ConnectionAbortedError("the client has disconnected from it")
+        if self.silent and not even_if_silent:
             raise TimeoutError("it has stopped answering")
-        seconds = self.timeout if seconds is None else seconds
-        connection = self._reuse(seconds) or Connection(self.address, self._engine, seconds)
+        seconds = self.timeout if seconds is None else max(seconds, 0.001)
+        connection = self._reuse(seconds) or self._dial(seconds)
+        with self._lock:
+            self._busy.add(connection)
+        keep = False
         try:
             yield connection
-        except BaseException:
-            connection.socket.close()
-            raise
-        connection.last_used = time.monotonic()
-        with self._lock:
-            if len(self._idle) < MAX_IDLE_CONNECTIONS and not self._closed.is_set():
-                self._idle.append(connection)
-                return
-        connection.socket.close()
+            keep = True
+        finally:
+            connection.last_used = time.monotonic()
+            with self._lock:
+                self._busy.remove(connection)
+                if keep and len(self._idle) < MAX_IDLE_CONNECTIONS and not self._closed:
+                    self._idle.append(connection)
+                else:
+                    connection.socket.close()
+
+    def ask(self, request: wire.Message, expected: type[M], seconds: float | None = None) -> M:
+        with self.connection(seconds) as connection:
+            return connection.ask(request, expected)
+
+    def tell(self, message: wire.Message, seconds: float | None = None) -> None:
+        """For a message that is not answered, and may be lost."""
+        with contextlib.suppress(OSError), self.connection(seconds) as connection:
+            connection.send(message)
+
+    def _dial(self, seconds: float) -> Connection:
+        started = time.monotonic()
+        connection = Connection(self.address, self.name, self.dialer, min(seconds, self.timeout))
+        connection.deadline = started + seconds
+        self.incarnation = connection.welcome.incarnation
+        self._note_status(connection.welcome.status)
+        return connection
 
     def _reuse(self, seconds: float) -> Connection | None:
         while True:
@@ -89,15 +94,48 @@ class Peer:
                 return connection
             connection.socket.close()
 
+    def ping(self, engine: wire.EngineInfo | None) -> None:
+        try:
+            with self.connection(even_if_silent=True) as connection:
+                status = connection.ask(wire.Ping(engine), wire.Pong)
+        except OSError as error:
+            self.note_failure(error)
+            self.silent = isinstance(error, TimeoutError)  # A prompt refusal delays nobody.
+            self._missed_pings = self._missed_pings + 1 if self.silent else 0
+            if self._missed_pings >= PINGS_TO_GIVE_UP:
+                self._break_off()
+        else:
+            self._missed_pings = 0
+            self._note_status(status)
+
+    def _note_status(self, status: wire.Pong) -> None:
+        if self.error:
+            log.info("cache node %s answers again", self.address)
+        self.status, self.error, self.silent = status, None, False
+
+    def note_failure(self, error: OSError) -> None:
+        """Logs once for each outage."""
+        with self._lock:
+            first, self.error, self.status = self.error is None, error.with_traceback(None), None
+            self.silent |= isinstance(error, TimeoutError)
+        if first and not self._closed:
+            log.warning("cache node %s is unusable, going on without it: %s", self.address, error)
+
+    def _break_off(self) -> None:
+        with self._lock:
+            for connection in self._busy:
+                with contextlib.suppress(OSError):
+                    socket.socket.shutdown(connection.socket, socket.SHUT_RDWR)  # Below TLS, which is in use.
+
     def arena(self, connection: Connection) -> memoryview | None:
         """The arena behind this connection, if it can be mapped."""
-        name = connection.welcome.arena_socket
+        name, token = connection.welcome.arena_socket, connection.welcome.arena_token
         if not (self._shared_memory and name):
             return None
         with self._arena_lock:
             if self._arena is None or self._arena[0] != name:
                 self._unmap()
-                self._arena = (name, SharedArena(name, self.timeout))
+                self._arena = (name, SharedArena(name, token, self.timeout))
             return self._arena[1].memory
 
     def _unmap(self) -> None:
@@ -105,37 +143,9 @@ class Peer:
             self._arena[1].close()
             self._arena = None
 
-    def note_success(self) -> None:
-        if self._failing:
-            self._failing = False
-            log.info("cache node %s answers again", self.address)
-
-    def note_failure(self, error: OSError) -> None:
-        """Log once for each outage. After a timeout, calls fail at once until the node answers a probe."""
-        with self._lock:
-            first, self._failing = not self._failing, True
-            probe = isinstance(error, TimeoutError) and not self._silent
-            self._silent |= probe
-        if first:
-            log.warning("cache node %s is unusable, going on without it: %s", self.address, error)
-        if probe:
-            threading.Thread(target=self._probe, name="kvcairn-probe", daemon=True).start()
-
-    def _probe(self) -> None:
-        while not self._closed.is_set():
-            try:
-                Connection(self.address, self._engine, self.timeout).socket.close()
-            except TimeoutError:
-                self._closed.wait(self.timeout / 10)
-                continue
-            except OSError:
-                pass  # A prompt refusal delays nobody.
-            break
-        self._silent = False
-
     def close(self) -> None:
         with self._lock:
-            self._closed.set()
+            self._closed = True
             idle, self._idle = self._idle, []
         for connection in idle:
             connection.socket.close()

@@ -18,6 +18,11 @@ MAX_ENTRY_BYTES = 1 << 40
 # Bulk bytes move in batches of at most this, or of one entry.
 BATCH_BYTES = 64 << 20
 ORIGIN_TEXT_BYTES = 64
+MAX_TEXT = 256
+MAX_ANNOUNCED_SPACES = 8
+MAX_PIN_SECONDS = 30 * 86400
+# The directory lists this many nodes for a key.
+HINTED_NODES = 3
 
 # The longest that a node waits for room or for its disk before it answers.
 NODE_WAIT_SECONDS = 5.0
@@ -31,12 +36,17 @@ Size: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_ENTRY_BYTES)]
 Digest: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
 Chain: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16 * (MAX_PAGES + 1))]
 Candidates: TypeAlias = Annotated[bytes, msgspec.Meta(max_length=16 * MAX_CANDIDATES)]
+Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
 Label: TypeAlias = Annotated[str, msgspec.Meta(max_length=ORIGIN_TEXT_BYTES)]
 
 
-def label(text: str) -> str:
-    """As much of `text` as an origin keeps."""
-    return text.encode(errors="replace")[:ORIGIN_TEXT_BYTES].decode(errors="ignore")
+def label(value: str) -> str:
+    """As much of `value` as an origin keeps."""
+    return value.encode(errors="replace")[:ORIGIN_TEXT_BYTES].decode(errors="ignore")
+
+
+def text(value: str) -> str:
+    return value[:MAX_TEXT].encode(errors="replace").decode()
 
 
 class Origin(msgspec.Struct, frozen=True, gc=False):
@@ -52,8 +62,59 @@ class Origin(msgspec.Struct, frozen=True, gc=False):
 Origins: TypeAlias = list[tuple[Count, Origin]]
 
 
+class SpaceInfo(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a node knows of a space: enough to derive its keys, to purge it, and to say how another differs."""
+
+    digest: Digest
+    model: Text
+    page_tokens: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
+    recurrent: bool = False
+    strict: bool = False
+    objects: bool = False  # Its entries are plain objects, each the one page of its sequence.
+    fields: Annotated[dict[Text, Text], msgspec.Meta(max_length=64)] = {}
+
+    def is_of(self, wanted_model: str) -> bool:
+        return names_model(wanted_model, self.model)
+
+
+def names_model(name: str, model: str) -> bool:
+    """A name without a revision stands for all revisions, and an empty one for all models."""
+    return name in ("", model, model.rpartition("@")[0])
+
+
+class EngineInfo(msgspec.Struct):
+    id: Label
+    name: Label
+    pod: Label
+    version: Label
+    level: Label
+    why: Text
+    spaces: Annotated[list[SpaceInfo], msgspec.Meta(max_length=MAX_ANNOUNCED_SPACES)]
+    next_ping_seconds: Annotated[float, msgspec.Meta(ge=0, le=60)]
+
+
 class Message(msgspec.Struct, tag=True, omit_defaults=True):
     pass
+
+
+class Scoped(Message, kw_only=True):
+    """About one tenant's data. That is the credential's tenant; only an administrator may name one."""
+
+    tenant: Label = ""
+
+
+class Done(Message):
+    pass
+
+
+class Refused(Message):
+    """May answer any request."""
+
+    why: str
+    code: str = ""  # "incompatible" or "unauthorized" at the handshake.
+
+
+# Meeting
 
 
 class Hello(Message):
@@ -61,35 +122,80 @@ class Hello(Message):
     engine: Label = ""
 
 
+class Challenge(Message):
+    nonce: bytes
+
+
+class Proof(Message):
+    """That the client has a credential, which itself stays at home."""
+
+    mac: bytes
+
+
+class Ping(Message):
+    engine: EngineInfo | None = None
+
+
+class Pong(Message):
+    zone: str = ""
+    load: float = 0.0
+    draining: bool = False
+    redis: bool = False  # It can reach Redis.
+    listed: str = ""  # The directory's epoch, if all that the node holds is listed there.
+    purges: bytes = b""  # A digest of its purge rules.
+
+
 class Welcome(Message):
     version: int
     incarnation: str
-    arena_socket: str = ""  # Where a client on the same host can ask for the arena.
+    status: Pong
+    arena_socket: str = ""  # Where a client on the same host can ask for the arena,
+    arena_token: bytes = b""  # and what it must say there.
 
 
-class Refused(Message):
-    """May answer any request."""
-
-    why: str
+# Finding
 
 
-class Match(Message):
+class Locate(Scoped):
+    """Ask the directory about these keys of one space, the most wanted first."""
+
+    space: Digest
+    keys: Candidates
+
+
+class Hint(msgspec.Struct):
+    position: int  # Of the key in the request.
+    nodes: list[str]  # Incarnations.
+    in_redis: bool
+    tails: list[int]  # Of checkpoints on this page, longest first.
+
+
+class Located(Message):
+    epoch: str = ""  # Empty if there is no directory now.
+    hints: list[Hint] = []
+
+
+class Match(Scoped):
     chain: Chain
     recurrent: bool
+    redis: bool = False  # Look there, and not in the node's own tiers.
 
 
 class Found(Message):
-    pages: Count
-    lengths: list[Count]  # Of checkpoints on those pages, longest first. Their tails may be of other tokens.
+    pages: Count = 0
+    lengths: list[Count] = []  # Of checkpoints on those pages, longest first. Their tails may differ.
+    gone: list[Count] = []  # Of checkpoints that were there.
+    shared: bool = False  # Several conversations part at the last page.
 
 
-class Acquire(Message):
-    """Lease the first of `checkpoints` that exists, or else `page`."""
+class Acquire(Scoped):
+    """Lease the first of `checkpoints` that exists, or else, unless the space is recurrent, the last page."""
 
     checkpoints: Candidates
-    page: Digest | None
-    asked_tokens: Count
-    paged_tokens: Count
+    last_page: Digest
+    recurrent: bool
+    redis_chain: Chain | None = None  # Given for a lease on the Redis tier.
+    peek: bool = False  # Only say what would be leased.
 
 
 class Leased(Message):
@@ -99,6 +205,39 @@ class Leased(Message):
     length: Count = 0
     checkpoint_bytes: Size = 0
     origins: Origins = []
+    tier: Label = ""
+    other_history: bool = False  # The pages that go further were computed on other bytes.
+
+
+class Report(Scoped):
+    """How a lookup ended, for the metrics and for `kvcairn explain`. Not answered."""
+
+    space: SpaceInfo
+    request_id: Text
+    asked_tokens: Count
+    paged_tokens: Count
+    reason: Label
+    node: Text
+    leased: Leased
+    unreachable: Annotated[list[Text], msgspec.Meta(max_length=16)]
+    wanted: Candidates  # Keys that would have taken the hit further.
+    opening: Digest
+
+
+class Pin(Message):
+    """Keep what a lease holds for this long from now. Answered with `Done`."""
+
+    lease: int
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_PIN_SECONDS)]
+
+
+class Release(Message):
+    """Not answered."""
+
+    lease: int
+
+
+# Loading
 
 
 class Read(Message):
@@ -117,10 +256,6 @@ class Batch(Message):
     spans: bytes = b""
 
 
-class Done(Message):
-    pass
-
-
 class Discard(Message):
     """This entry failed its checksum. Answered with `Done`."""
 
@@ -128,10 +263,7 @@ class Discard(Message):
     entry: Count
 
 
-class Release(Message):
-    """Not answered."""
-
-    lease: int
+# Storing
 
 
 class Checkpoint(msgspec.Struct):
@@ -141,16 +273,18 @@ class Checkpoint(msgspec.Struct):
     seal: Digest
 
 
-class Prepare(Message):
+class Prepare(Scoped):
+    space: SpaceInfo
     chain: Chain
-    page_tokens: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
     page_bytes: Size
-    strict: bool
-    recurrent: bool
-    seals: bytes  # Of leading pages that a strict space may hold already.
-    checkpoint: Checkpoint | None
-    earlier: Candidates  # Checkpoints that this sequence would continue, longest first.
     origins: Annotated[Origins, msgspec.Meta(min_length=1)]
+    seals: bytes = b""  # Of leading pages that a strict space may hold already.
+    checkpoint: Checkpoint | None = None
+    earlier: Candidates = b""  # Checkpoints that this sequence would continue, longest first.
+    opening: Digest | None = None
+    # These two come with a hand-over, and count only from an administrator.
+    hits: Count = 0
+    pinned_until: float = 0.0
 
 
 class Send(Message):
@@ -169,12 +303,19 @@ class Stored(Message):
     cut: str = ""  # Why that is less than was offered.
 
 
-Request: TypeAlias = Hello | Match | Acquire | Read | Done | Discard | Release | Prepare | Publish
-Reply: TypeAlias = Welcome | Refused | Found | Leased | Batch | Done | Send | Stored
+# Plain objects
 
 
-def hit_reason(length: int, asked_tokens: int, paged_tokens: int) -> str:
-    """Why a hit goes no further."""
-    if length == asked_tokens:
-        return "complete"
-    return "no_state" if paged_tokens > length else "not_stored"
+class Find(Scoped):
+    keys: Candidates
+    redis: bool = False
+
+
+class Have(Message):
+    objects: list[tuple[Size, float] | None]  # Each one's stored size, and when it was put.
+
+
+class Delete(Scoped):
+    """From the node's tiers and from Redis. Answered with `Done`."""
+
+    keys: Candidates

@@ -11,12 +11,13 @@ from kvcairn_kernels.mapping import map_to_read
 class SharedArena:
     """`memory` is None if the node is elsewhere, and from the moment that it exits."""
 
-    def __init__(self, socket_name: str, seconds: float) -> None:
+    def __init__(self, socket_name: str, token: bytes, seconds: float) -> None:
         self.memory: memoryview | None = None
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         try:
             self._socket.settimeout(seconds)
             self._socket.connect("\0" + socket_name)
+            self._socket.sendall(token)
             _, (fd,), _, _ = socket.recv_fds(self._socket, 1, 1)
             try:
                 self.memory = map_to_read(fd)

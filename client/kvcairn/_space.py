@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from kvcairn import _digests
+from kvcairn import _protocol as wire
 from kvcairn._arrays import ITEM_BYTES, dtype_name
 
 MAX_PAGE_TOKENS = 1 << 16
@@ -107,6 +108,7 @@ class Space:
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
     strict: bool | None = None
     digest: bytes = field(init=False, repr=False)
+    _info: wire.SpaceInfo = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
@@ -131,3 +133,24 @@ class Space:
             "strict": self.strict,
         }
         object.__setattr__(self, "digest", _digests.digest(b"kvcairn space 1" + _digests.encode(fields)))
+        info = wire.SpaceInfo(
+            self.digest,
+            wire.text(self.model),
+            self.page_tokens,
+            self.layout.recurrent,
+            bool(self.strict),
+            fields=_describe(fields),
+        )
+        object.__setattr__(self, "_info", info)
+
+
+def _describe(fields: dict[str, Any]) -> dict[str, str]:
+    """Each field in a few words. The salt, which may be a secret, and long values become digests."""
+    settings = sorted(fields["settings"].items(), key=lambda item: str(item[0]))[:32]
+    described = {}
+    for name, value in [*fields.items(), *((f"settings.{key}", value) for key, value in settings)]:
+        words = repr(value)
+        if len(words) > 100 or isinstance(value, dict) or (name == "salt" and value is not None):
+            words = f"digest {_digests.digest(_digests.encode(value)).hex()[:12]}"
+        described[wire.text(name)] = words
+    return described

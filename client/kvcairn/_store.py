@@ -1,6 +1,6 @@
 """One sequence on its way to a node."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,40 @@ import kvcairn_kernels as kernels
 from kvcairn import _arrays, _digests, _pages
 from kvcairn import _protocol as wire
 from kvcairn._channel import ProtocolError
-from kvcairn._counters import Counters
+from kvcairn._dialer import Connection
 from kvcairn._hit import Hit
 from kvcairn._keys import Keys
-from kvcairn._peer import Connection, Peer
+from kvcairn._peer import Peer
+from kvcairn._space import Space
 from kvcairn._state import State
 
 # A node may wait for room, and then for its disk.
 _REPLY_SECONDS = 2 * wire.NODE_WAIT_SECONDS
 
 
+def write(
+    peer: Peer, prepare: wire.Prepare, send_entries: Callable[[Connection, int, int], list[bytes]]
+) -> wire.Stored:
+    """`send_entries(connection, first, count)` sends the bytes that the node asks for, and gives their seals."""
+    pages = len(prepare.chain) // _digests.DIGEST_BYTES - 1
+    with peer.connection(_REPLY_SECONDS) as connection:
+        connection.send(prepare)
+        while isinstance(reply := connection.receive(wire.Send, wire.Stored), wire.Send):
+            if prepare.checkpoint and (reply.first, reply.count) == (pages, 1):
+                connection.allow(_REPLY_SECONDS, prepare.checkpoint.size)
+            elif reply.first < reply.first + reply.count <= pages:
+                connection.allow(_REPLY_SECONDS, reply.count * prepare.page_bytes)
+            else:
+                raise ProtocolError("the node asked for pages that were not offered")
+            seals = send_entries(connection, reply.first, reply.count)
+            connection.allow(_REPLY_SECONDS)
+            connection.send(wire.Publish(b"".join(seals)))
+    assert isinstance(reply, wire.Stored)
+    return reply
+
+
 def _gather(table: kernels.Slices, sums: kernels.Sums, memory: NDArray[np.uint8]) -> None:
-    kernels.gather(table, sums, memory, np.array([0, memory.size], np.int64))
+    kernels.gather(table, sums, memory, kernels.span_of(memory))
 
 
 class Store:
@@ -29,6 +51,7 @@ class Store:
 
     def __init__(
         self,
+        space: Space,
         keys: Keys,
         kv: Any,
         state: Mapping[str, Any] | None,
@@ -37,7 +60,7 @@ class Store:
         copy: bool,
     ) -> None:
         self.keys = keys
-        space = keys.space
+        self.sent_bytes = 0
         self._arrays = _pages.PagedArrays(space, kv, keys.length)
         self._state: State | None = State(state)
         self._page_bytes = _pages.page_bytes(space)
@@ -80,16 +103,8 @@ class Store:
         self._checkpoint[state_end:] = sums.view(np.uint8)
         self._checkpoint_seal = _digests.seal(sums.tobytes())
 
-    def send(self, peer: Peer, found: wire.Found, counters: Counters) -> wire.Stored:
-        prepare = self._prepare(found)
-        with peer.connection(_REPLY_SECONDS) as connection:
-            connection.send(prepare)
-            while isinstance(reply := connection.receive(wire.Send, wire.Stored), wire.Send):
-                seals = self._send_entries(connection, reply.first, reply.count, counters)
-                connection.allow(_REPLY_SECONDS)
-                connection.send(wire.Publish(b"".join(seals)))
-        assert isinstance(reply, wire.Stored)
-        return reply
+    def send(self, peer: Peer, found: wire.Found) -> wire.Stored:
+        return write(peer, self._prepare(found), self._send_entries)
 
     def _prepare(self, found: wire.Found) -> wire.Prepare:
         keys, space = self.keys, self.keys.space
@@ -98,15 +113,14 @@ class Store:
             key = keys.checkpoint(keys.length)
             checkpoint = wire.Checkpoint(key, keys.length, self._checkpoint_bytes, self._checkpoint_seal)
         return wire.Prepare(
+            space=space,
             chain=b"".join(keys.chain),
-            page_tokens=space.page_tokens,
             page_bytes=self._page_bytes,
-            strict=bool(space.strict),
-            recurrent=space.layout.recurrent,
+            origins=self._origins,
             seals=b"".join(self._leading_seals(found.pages)) if space.strict else b"",
             checkpoint=checkpoint,
             earlier=keys.checkpoints(found.lengths),
-            origins=self._origins,
+            opening=keys.opening,
         )
 
     def _leading_seals(self, pages: int) -> list[bytes]:
@@ -117,23 +131,16 @@ class Store:
             seals += _pages.seals(sums)
         return seals + _pages.seals(self._copied_sums[: pages - len(seals)])
 
-    def _send_entries(
-        self, connection: Connection, first: int, count: int, counters: Counters
-    ) -> list[bytes]:
-        """Send either the checkpoint or a run of pages, and return their seals."""
-        is_checkpoint = bool(self._checkpoint_bytes) and (first, count) == (self.keys.pages, 1)
-        if not is_checkpoint and not first < first + count <= self.keys.pages:
-            raise ProtocolError("the node asked for pages that were not offered")
-        size = self._checkpoint_bytes if is_checkpoint else count * self._page_bytes
-        connection.allow(_REPLY_SECONDS, size)
-        if is_checkpoint:
+    def _send_entries(self, connection: Connection, first: int, count: int) -> list[bytes]:
+        if first == self.keys.pages:
             connection.send_bulk(kernels.slice_of(self._checkpoint))
-            seals = [self._checkpoint_seal]
-        else:
-            split = min(max(first, self._first_copied), first + count)
-            seals = self._send_borrowed(connection, first, split)
-            seals += self._send_copied(connection, split, first + count)
-        counters.add("bytes_sent", size)
+            self.sent_bytes += self._checkpoint_bytes
+            return [self._checkpoint_seal]
+        split = min(max(first, self._first_copied), first + count)
+        seals = self._send_borrowed(connection, first, split) + self._send_copied(
+            connection, split, first + count
+        )
+        self.sent_bytes += count * self._page_bytes
         return seals
 
     def _send_borrowed(self, connection: Connection, first: int, end: int) -> list[bytes]:

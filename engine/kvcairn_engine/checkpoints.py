@@ -55,7 +55,7 @@ class Checkpoints:
                 if s == space and prompt[: len(tokens)] == tokens
             ]
         wait(own, OWN_CAPTURE_SECONDS)
-        with self._cache.match(space, prompt) as hit:
+        with self._cache.match(space, prompt, request_id=run) as hit:
             resume = Resume(space, run or secrets.token_hex(8), None, hit.fork)
             if not hit.length:
                 return resume, None

@@ -34,7 +34,9 @@ class Engine:
             try:
                 arguments = (model, cache, page_tokens, capture_slots, self.metrics)
                 self.checkpoints = self._thread.submit(Checkpoints, *arguments).result()
+                cache.announce(self.checkpoints.space)
             except Uncacheable as why:
+                cache.announce(level="uncached", why=str(why))
                 log.warning("serving this model without the cache: %s", why)
             self.metrics.registry.register(ClientCollector(cache))
         self.metrics.caching.set(self.checkpoints is not None)

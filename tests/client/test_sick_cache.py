@@ -9,17 +9,15 @@ import pytest
 
 import kvcairn
 import kvcairn_kernels as kernels
+from benchmarks.rig import freeze
 from kvcairn import _protocol as wire
 from kvcairn import _queue
-from kvcairn._peer import Connection
-from kvcairn_node import session
+from kvcairn._dialer import Connection, Dialer
+from kvcairn._keys import Keys
 from kvcairn_node.index.extents import spans
+from kvcairn_node.index.shares import scope_of
+from kvcairn_node.requests import caller
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
-
-
-def freeze(node):
-    node.process.send_signal(signal.SIGSTOP)
-    os.waitpid(node.process.pid, os.WUNTRACED)
 
 
 def test_an_absent_node_is_a_miss_until_it_comes(node_process, connect):
@@ -47,7 +45,7 @@ def test_a_frozen_node_is_a_miss_and_hits_return_by_themselves(node_process, con
     run.store(connect(node), HYBRID)
     cache = connect(node, timeout=1)
     with cache.match(HYBRID, run.tokens) as hit:
-        freeze(node)
+        freeze(node.process)
         with pytest.raises(kvcairn.LoadFailed, match="timed out"):
             hit.load()
     assert cache.match(HYBRID, run.tokens).reason == "unreachable"
@@ -62,7 +60,7 @@ def test_stores_wait_in_a_bounded_queue_and_own_their_bytes(node_process, connec
     if bound == "count":
         monkeypatch.setattr(_queue, "MAX_STORES", 2)
     cache = connect(node, queue_bytes=5 * PAGE_BYTES if bound == "bytes" else 1 << 30)
-    freeze(node)
+    freeze(node.process)
     futures = []
     for run in runs:
         scratch, state = run.kv.copy(), run.state(32)
@@ -90,7 +88,9 @@ def test_closing_finishes_the_queue_and_later_calls_miss(node, connect):
 
 def host_bytes(node, run, space, position):
     with node.storage.locked() as index:
-        chain = index.tree.chain(index.tree.newest(kvcairn._keys.Keys(space, run.tokens).chain[-1]))
+        chain = index.tree.chain(
+            index.tree.newest(scope_of("default") + Keys(space._info, run.tokens).chain[-1])
+        )
         entry = chain[position]
         (view,) = node.storage.arena.views(spans(index.residency.host_runs[entry], index.tree.size[entry]))
     return view
@@ -159,7 +159,7 @@ def test_a_reader_that_pauses_until_its_memory_is_reused_gets_no_bytes(local_nod
         scatter(*arguments)
 
     with cache.match(ATTENTION, old.tokens) as hit:
-        monkeypatch.setattr(session, "CLIENT_SECONDS", 0.1)
+        monkeypatch.setattr(caller, "CLIENT_SECONDS", 0.1)
         monkeypatch.setattr(kernels, "scatter", late_scatter)
         with pytest.raises(kvcairn.LoadFailed):
             hit.load()
@@ -167,12 +167,12 @@ def test_a_reader_that_pauses_until_its_memory_is_reused_gets_no_bytes(local_nod
 
 
 def test_a_writer_that_goes_silent_leaves_nothing(node, connect, monkeypatch):
-    monkeypatch.setattr(session, "CLIENT_SECONDS", 0.5)
-    keys = kvcairn._keys.Keys(ATTENTION, range(32))
+    monkeypatch.setattr(caller, "CLIENT_SECONDS", 0.5)
+    keys = Keys(ATTENTION._info, range(32))
     origins = [(32, kvcairn.Origin("", "", "", 0))]
-    writer = Connection(node.address, "", 30)
+    writer = Connection(node.address, "", Dialer(), 30)
     with writer.socket:
-        writer.send(wire.Prepare(b"".join(keys.chain), 16, 1000, False, False, b"", None, b"", origins))
+        writer.send(wire.Prepare(keys.space, b"".join(keys.chain), 1000, origins))
         assert writer.receive(wire.Send).count == 2
         writer.socket.sendall(bytes(1500))
         wait_for(lambda: metric(node, "stores_total", outcome="abandoned"))
@@ -180,9 +180,10 @@ def test_a_writer_that_goes_silent_leaves_nothing(node, connect, monkeypatch):
 
 
 def test_a_client_cannot_write_to_the_arena(node, stack):
-    connection = Connection(node.address, "", 30)
+    connection = Connection(node.address, "", Dialer(), 30)
     with connection.socket, socket.socket(socket.AF_UNIX) as local:
         local.connect("\0" + connection.welcome.arena_socket)
+        local.sendall(connection.welcome.arena_token)
         _, (fd,), _, _ = socket.recv_fds(local, 1, 1)
     stack.callback(os.close, fd)
     for change in (lambda: mmap.mmap(fd, 4096), lambda: os.pwrite(fd, b"x", 0), lambda: os.ftruncate(fd, 0)):
@@ -208,8 +209,8 @@ def test_a_dead_node_s_arena_is_unmapped(node_process, connect):
 def test_protocol_versions_are_settled_at_the_handshake(
     node_process, connect, monkeypatch, caplog, versions, reason
 ):
-    cache = connect(node_process())
     monkeypatch.setattr(wire, "VERSIONS", versions)
+    cache = connect(node_process())
     assert cache.match(HYBRID, [1, 2]).reason == reason
     assert ("the client speaks protocol [2], and this node [1]" in caplog.text) == (reason == "incompatible")
 

@@ -14,7 +14,7 @@ DERIVE = """
 import kvcairn
 from kvcairn._keys import Keys
 space = kvcairn.Space("org/name@1", kvcairn.Layout(4, 2, 64, "float16"), 4, settings={"b": 1.5, "a": [None]})
-keys = Keys(space, range(10))
+keys = Keys(space._info, range(10))
 print(space.digest.hex(), keys.chain[-1].hex(), keys.checkpoint(10).hex())
 """
 DERIVED = """
@@ -62,7 +62,7 @@ def test_one_adapter_is_never_served_another_s_pages(node, connect):
 
 def test_tokens_and_dtypes_may_be_spelled_in_any_way():
     spellings = [list(range(40)), range(40), np.arange(40, dtype=np.uint32), np.arange(40, dtype=">i8")]
-    assert len({Keys(ATTENTION, tokens).checkpoint(40) for tokens in spellings}) == 1
+    assert len({Keys(ATTENTION._info, tokens).checkpoint(40) for tokens in spellings}) == 1
     assert {kvcairn.Layout(4, 2, 64, dtype) for dtype in (np.float16, np.dtype("f2"))} == {ATTENTION.layout}
 
 
@@ -76,10 +76,10 @@ def test_tokens_and_dtypes_may_be_spelled_in_any_way():
         (lambda: kvcairn.Space("", ATTENTION.layout), "model must name the weights"),
         (lambda: kvcairn.Space("m@1", ATTENTION.layout, page_tokens=0), "page_tokens must be"),
         (lambda: kvcairn.Space("m@1", ATTENTION.layout, settings={"a": object()}), "not object"),
-        (lambda: Keys(ATTENTION, [1, -1]), "from 0 to 2"),
-        (lambda: Keys(ATTENTION, [1 << 32]), "from 0 to 2"),
-        (lambda: Keys(ATTENTION, [[1, 2]]), "flat list of integers"),
-        (lambda: Keys(ATTENTION, [1.5]), "flat list of integers"),
+        (lambda: Keys(ATTENTION._info, [1, -1]), "from 0 to 2"),
+        (lambda: Keys(ATTENTION._info, [1 << 32]), "from 0 to 2"),
+        (lambda: Keys(ATTENTION._info, [[1, 2]]), "flat list of integers"),
+        (lambda: Keys(ATTENTION._info, [1.5]), "flat list of integers"),
         (lambda: kvcairn.connect("http://a:1"), "is not an address"),
         (lambda: kvcairn.connect("127.0.0.1:70000"), "ports end at 65535"),
     ],

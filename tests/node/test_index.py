@@ -11,10 +11,13 @@ from kvcairn._address import Address
 from kvcairn_node.config import Config, WritePolicy
 from kvcairn_node.index import states
 from kvcairn_node.index.extents import RUN, Extents
-from kvcairn_node.index.index import Gone, Index
+from kvcairn_node.index.index import Index, Stock
+from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.policy import LeastRecentlyUsed
 from kvcairn_node.index.records import resumable
-from kvcairn_node.index.tree import CHECKPOINT, NONE
+from kvcairn_node.index.shares import scope_of, scoped
+from kvcairn_node.index.tree import NONE
+from kvcairn_node.index.write import Write
 from tests.support import check_invariants
 
 SEAL = bytes(16)
@@ -34,26 +37,34 @@ def offer(name, checkpoint_bytes=0):
     )
     earlier = b"".join(end_key(name[:end]) for end in reversed(range(len(name))))
     origins = [(0, wire.Origin("", "", "", 0))]
-    return wire.Prepare(chain, 2, 4096, True, False, SEAL * len(name), checkpoint, earlier, origins)
+    space = wire.SpaceInfo(chain[:16], "m@1", 2, strict=True)
+    return wire.Prepare(space, chain, 4096, origins, SEAL * len(name), checkpoint, earlier)
 
 
 def end_key(name):
     return _digests.digest(name.encode() + b".")
 
 
-def store(index, name, checkpoint_bytes=0):
-    write = index.prepare(offer(name, checkpoint_bytes))
+def store(index, name, checkpoint_bytes=0, tenant="a"):
+    write = Write(index, tenant, offer(name, checkpoint_bytes), 0)
     while write.next < write.end:
-        index.publish(write, index.residency.reserve(write.size(write.next)), SEAL)
-    index.finish(write)
+        write.publish(index.residency.reserve(write.size(write.next), write.share), SEAL)
+    write.finish()
 
 
-def pages(index, name):
-    return index.match(_digests.split(offer(name).chain), False).pages
+def pages(index, name, tenant="a"):
+    return index.match(scoped(scope_of(tenant), offer(name).chain), False).pages
+
+
+def lease(index, name, now, tenant="a"):
+    keys = scoped(
+        scope_of(tenant), end_key(name) + _digests.digest(name[: pages(index, name, tenant)].encode())
+    )
+    return index.acquire(keys[:1], keys[1], False, now).lease
 
 
 def hit(index, name):
-    index.release(index.acquire([end_key(name), _digests.digest(name.encode())], 0).lease)
+    index.let_go(index.leases.end("a", lease(index, name, 0)))
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 20)), max_size=60))
@@ -102,13 +113,13 @@ def test_checkpoints_before_a_branch_s_last_two_turns_go_first_except_forks():
     kept = [
         name
         for name in ("z", "s", "sa", "saa", "saaa", "saaaa", "saaaaa")
-        if index.tree.newest(end_key(name)) != NONE
+        if index.tree.newest(scope_of("a") + end_key(name)) != NONE
     ]
     assert kept == ["z", "s", "saaa", "saaaa", "saaaaa"]
 
 
 def test_a_hot_system_prompt_does_not_make_every_conversation_hot():
-    index = Index(config(100, write_policy=WritePolicy.SELECTIVE), 100, 100)
+    index = Index(config(100, write_policy=WritePolicy.SELECTIVE), Stock(100, 100))
     store(index, "s", 1)
     for name in ("sa", "sb", "sc", "sd"):
         hit(index, "s")
@@ -122,7 +133,8 @@ class Traffic:
     def __init__(self, seed, policy):
         self.random = random.Random(seed)
         self.config = config(24, write_policy=policy, max_checkpoints=6, lease_seconds=30)
-        self.index = Index(self.config, 40, 30)
+        self.index = Index(self.config, Stock(40, 30))
+        self.index.set_quotas({"b": 12 * 4096})
         self.residency = self.index.residency
         self.now = 0
 
@@ -130,42 +142,35 @@ class Traffic:
         return "".join(self.random.choices("ab", k=self.random.randint(0, 9)))
 
     def writer(self):
-        write = self.index.prepare(offer(self.name(), self.random.choice([0, 100, 10_000])))
+        request = offer(self.name(), self.random.choice([0, 100, 10_000]))
+        write = Write(self.index, self.random.choice("aab"), request, 0)
         while write.next < write.end and self.random.random() > 0.03:
-            size = write.size(write.next)
-            runs = self.residency.reserve(size)
+            runs = self.residency.reserve(write.size(write.next), write.share)
             yield
-            try:
-                if runs:
-                    self.index.publish(write, runs, SEAL)
-            except Gone:
-                self.residency.unreserve(runs, size)
-                break
-        self.index.finish(write)
+            if runs:
+                write.publish(runs, SEAL)
+        write.finish()
 
     def reader(self):
-        name = self.name()
-        lease = self.index.acquire(
-            [end_key(name), _digests.digest(name[: pages(self.index, name)].encode())], self.now
-        ).lease
+        held = lease(self.index, self.name(), self.now, self.random.choice("aab"))
         for position in range(10):
             try:
-                entry = self.index.renew(lease, self.now)[position]
+                entry = self.index.renew(None, held, self.now)[position]
             except (Gone, IndexError):
                 break
             if self.residency.state[entry] == states.DISK and self.residency.begin_load(entry):
                 yield
                 self.residency.end_load(entry, self.random.random() > 0.02)
             elif self.residency.state[entry] in states.READABLE:
-                self.residency.pin(entry)
+                self.residency.attach(entry)
                 runs = self.residency.host_runs[entry]
                 if self.random.random() < 0.01:
-                    self.residency.remove(entry)
+                    self.residency.remove(entry, "damaged")
                 yield
                 assert self.residency.host_runs[entry] == runs
-                self.residency.unpin(entry)
+                self.residency.detach(entry)
         if self.random.random() > 0.1:
-            self.index.release(lease)
+            self.index.let_go(self.index.leases.end(None, held))
 
     def disk(self):
         while (entry := self.residency.begin_save()) != NONE:
@@ -179,12 +184,12 @@ class Traffic:
             which = self.random.randrange(len(kinds))
             if next(actors.setdefault(which, kinds[which]()), "done") == "done":
                 del actors[which]
-            self.index.expire(self.now)
+            self.index.let_go(self.index.leases.expire(self.now))
             check_invariants(self.index)
-            assert self.index.tree.count[CHECKPOINT] <= 6
+            assert all(s.checkpoints <= 6 and s.fits(0) for s in self.index.shares.by_tenant.values())
         for actor in [*actors.values(), self.disk()]:
             list(actor)
-        self.index.expire(steps + 30)
+        self.index.let_go(self.index.leases.expire(steps + 30))
 
 
 @pytest.mark.parametrize("policy", WritePolicy)
@@ -193,13 +198,15 @@ def test_random_traffic_keeps_the_books_and_leaks_nothing(seed, policy):
     traffic = Traffic(seed, policy)
     traffic.run(3000)
     index, residency = traffic.index, traffic.residency
-    assert not (index.leases or residency.held or residency.pinned or residency.incoming)
+    assert not (index.leases or residency.held or residency.attached or residency.incoming)
     assert residency.evictions["host"] and residency.evictions["disk"]
 
     records = [index.record(entry) for entry, state in enumerate(residency.state) if state in states.ON_DISK]
-    assert len(resumable(records)) == len(records) > 0
-    check_invariants(Index(traffic.config, 40, 30, resumable(records)))
+    spaces = {index.tree.key[root]: home for root, home in index.spaces.items()}
+    assert len(resumable(records, spaces)) == len(records) > 0
+    check_invariants(Index(traffic.config, Stock(40, 30, resumable(records, spaces), spaces)))
 
     # Every entry can still be evicted: none has dropped out of the queue of victims.
     residency.disk_works = False
-    assert residency.reserve(24 * 4096)
+    index.set_quotas({})
+    assert residency.reserve(24 * 4096, index.shares.named("a"))

@@ -8,14 +8,14 @@ import threading
 import pytest
 
 import kvcairn
-from kvcairn_node import storage
+from kvcairn_node import diskio
 from kvcairn_node.config import WritePolicy
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
 
 
 @pytest.fixture
 def node(local_node, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "DISK_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(diskio, "RETRY_SECONDS", 0.01)
     return lambda **settings: local_node(10 * PAGE_BYTES, disk=tmp_path, disk_bytes=8 << 20, **settings)
 
 
@@ -63,7 +63,7 @@ def test_a_disk_that_fills_up_is_reported_once_and_loses_nothing(node, connect, 
 
 
 def test_a_hanging_write_leaves_the_host_tier_working(node, connect, hang, monkeypatch):
-    monkeypatch.setattr(storage, "DISK_STALL_SECONDS", 0.1)
+    monkeypatch.setattr(diskio, "STALL_SECONDS", 0.1)
     node, over = node(), hang("pwritev")
     cache = connect(node)
     for seed in range(5):

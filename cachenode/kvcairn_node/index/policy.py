@@ -1,6 +1,7 @@
 """Which entry goes first. A policy only ranks; whether an entry may go at all is decided elsewhere."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -42,35 +43,48 @@ class LeastRecentlyUsed:
 
 
 class Victims:
-    """The entries that may leave one place, in a policy's order.
+    """The entries that may leave one place, for each owner, in a policy's order.
 
-    The heap is corrected only when it is read, so a touch costs nothing here. Its owner must `offer` an entry
-    whenever that may have become able to leave.
+    The heaps are corrected only when they are read, so a touch costs nothing here. An entry must be offered
+    whenever it may have become able to leave.
     """
 
-    def __init__(self, tree: Tree, policy: Policy, may_leave: Callable[[int], bool]) -> None:
+    def __init__(
+        self, tree: Tree, policy: Policy, owner: Sequence[int], may_leave: Callable[[int], bool]
+    ) -> None:
         self._rank = policy.rank
+        self._owner = owner
         self._may_leave = may_leave
-        self._heap: list[int] = []
-        self._queued = tree.numbers("b")
+        self._heaps: defaultdict[int, list[int]] = defaultdict(list)
+        self._queued_for = tree.numbers("i")  # An owner, or 0.
         self._queued_rank = tree.numbers("q")
 
     def offer(self, entry: int) -> None:
         if not self._may_leave(entry):
             return
-        rank = self._rank(entry)
-        if not self._queued[entry] or rank < self._queued_rank[entry]:
-            self._queued[entry], self._queued_rank[entry] = True, rank
-            heapq.heappush(self._heap, rank << _ID_BITS | entry)
+        rank, owner = self._rank(entry), self._owner[entry]
+        if self._queued_for[entry] != owner or rank < self._queued_rank[entry]:
+            self._queued_for[entry], self._queued_rank[entry] = owner, rank
+            heapq.heappush(self._heaps[owner], rank << _ID_BITS | entry)
 
-    def first(self) -> int:
-        while self._heap:
-            rank, entry = divmod(self._heap[0], 1 << _ID_BITS)
-            current = self._queued[entry] and self._queued_rank[entry] == rank
-            if current and self._may_leave(entry) and self._rank(entry) == rank:
+    def first(self, owner: int) -> int:
+        heap = self._heaps[owner]
+        while heap:
+            rank, entry = divmod(heap[0], 1 << _ID_BITS)
+            current = self._queued_for[entry] == owner and self._queued_rank[entry] == rank
+            if (
+                current
+                and self._owner[entry] == owner
+                and self._may_leave(entry)
+                and self._rank(entry) == rank
+            ):
                 return entry
-            heapq.heappop(self._heap)
+            heapq.heappop(heap)
             if current:
-                self._queued[entry] = False
+                self._queued_for[entry] = 0
                 self.offer(entry)
         return NONE
+
+    def first_of_all(self, allowed: Callable[[int], bool]) -> int:
+        firsts = [entry for entry in map(self.first, list(self._heaps)) if entry != NONE and allowed(entry)]
+        return min(firsts, key=self._rank, default=NONE)

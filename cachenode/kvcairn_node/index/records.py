@@ -1,9 +1,12 @@
 """What is kept about an entry beside its bytes, so that the tree can be rebuilt after a restart."""
 
+from collections.abc import Container
+
 import msgspec
 
 from kvcairn._protocol import Origin
 from kvcairn_node.index.extents import Runs
+from kvcairn_node.index.shares import SCOPE_BYTES
 
 
 class Record(msgspec.Struct, gc=False):
@@ -11,7 +14,8 @@ class Record(msgspec.Struct, gc=False):
     runs: Runs
     is_checkpoint: bool
     is_first: bool  # Its parent is a space's root, whose version is the space's digest.
-    key: bytes
+    key: bytes  # With its tenant's scope.
+    seal: bytes
     version: bytes
     parent_version: bytes
     length: int
@@ -20,13 +24,18 @@ class Record(msgspec.Struct, gc=False):
     origin: Origin
     sequence: int = 0  # The order of writing.
 
+    @property
+    def scope(self) -> bytes:
+        return self.key[:SCOPE_BYTES]
 
-def resumable(records: list[Record]) -> list[Record]:
-    """Those whose ancestors are all there, each after its parent."""
+
+def resumable(records: list[Record], spaces: Container[bytes]) -> list[Record]:
+    """Those whose space is known and whose ancestors are all there, each after its parent."""
     versions: set[bytes] = set()
     kept = []
     for record in sorted(records, key=lambda r: (r.length, r.is_checkpoint, r.sequence)):
-        if (record.is_first or record.parent_version in versions) and record.version not in versions:
-            versions.add(record.version)
+        parent, own = record.scope + record.parent_version, record.scope + record.version
+        if parent in (spaces if record.is_first else versions) and own not in versions:
+            versions.add(own)
             kept.append(record)
     return kept

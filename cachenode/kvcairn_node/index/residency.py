@@ -4,12 +4,14 @@ Two rules keep everything that can be found resumable: an entry exists only whil
 on disk only while its parent is. So a lease need hold only its last entry.
 """
 
-import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 
+from kvcairn_node.index.diskspace import DiskSpace
 from kvcairn_node.index.extents import Extents, Runs, extents_for
+from kvcairn_node.index.outbox import Outbox
 from kvcairn_node.index.policy import Policy, Victims
+from kvcairn_node.index.shares import Share, Shares
 from kvcairn_node.index.states import (
     BOTH,
     BOUND_FOR_DISK,
@@ -27,36 +29,6 @@ from kvcairn_node.index.states import (
 )
 from kvcairn_node.index.tree import CHECKPOINT, NONE, Tree
 
-# A header on disk has room for this many.
-MAX_DISK_RUNS = 8
-
-
-class DiskSpace:
-    """The disk's extents, and the slots of its table of headers."""
-
-    def __init__(self, extents: Extents, slots: int, used_slots: set[int]) -> None:
-        self.extents = extents
-        self.slots = slots
-        self.stale_slots: list[int] = []  # To be erased before anything more is written.
-        self._next_slot = max(used_slots, default=-1) + 1
-        self._free_slots = [slot for slot in range(self._next_slot) if slot not in used_slots]
-
-    def take(self, size: int) -> tuple[int, Runs] | None:
-        if not self._free_slots and self._next_slot >= self.slots:
-            return None
-        runs = self.extents.take(extents_for(size), MAX_DISK_RUNS)
-        if runs is None:
-            return None
-        if self._free_slots:
-            return heapq.heappop(self._free_slots), runs
-        self._next_slot += 1
-        return self._next_slot - 1, runs
-
-    def give_back(self, slot: int, runs: Runs) -> None:
-        self.extents.give_back(runs)
-        self.stale_slots.append(slot)
-        heapq.heappush(self._free_slots, slot)
-
 
 class Residency:
     def __init__(
@@ -66,7 +38,9 @@ class Residency:
         host: Extents,
         disk: DiskSpace | None,
         write_back: bool,
-        on_remove: Callable[[int], None],
+        shares: Shares,
+        outbox: Outbox,
+        on_remove: Callable[[int, str], None],
     ) -> None:
         self.host = host
         self.disk = disk
@@ -77,7 +51,7 @@ class Residency:
         self.disk_runs = tree.blobs()
         self.slot = tree.numbers("i")
         self.held: Counter[int] = Counter()  # Entries that must stay findable, in some tier.
-        self.pinned: Counter[int] = Counter()  # Entries whose host bytes are in use.
+        self.attached: Counter[int] = Counter()  # Entries whose host bytes are in use.
         self.incoming = 0  # Host extents that are reserved, and not yet an entry's.
         self.save_queue: OrderedDict[int, None] = OrderedDict()
         self._tree = tree
@@ -85,9 +59,12 @@ class Residency:
         self._on_remove = on_remove
         self._disk_children = tree.numbers("i")
         self._save_failed = tree.numbers("b")
-        self._host_victims = Victims(tree, policy, self._may_leave_host)
-        self._disk_victims = Victims(tree, policy, self._may_leave_disk)
-        self._checkpoint_victims = Victims(tree, policy, self._is_spare_checkpoint)
+        self._shares = shares
+        self._outbox = outbox
+        self._host_victims = Victims(tree, policy, shares.owner, self._may_leave_host)
+        self._disk_victims = Victims(tree, policy, shares.owner, self._may_leave_disk)
+        self._quota_victims = Victims(tree, policy, shares.owner, self._may_go)
+        self._checkpoint_victims = Victims(tree, policy, shares.owner, self._is_spare_checkpoint)
 
     # Arriving and leaving
 
@@ -102,19 +79,22 @@ class Residency:
 
     def add_to_disk(self, entry: int, slot: int, runs: Runs) -> None:
         self.slot[entry], self.disk_runs[entry] = slot, runs
+        self._shares.of(entry).used += extents_for(self._tree.size[entry])
         self._save_failed[entry] = False
         self._move(entry, DISK)
 
-    def remove(self, entry: int) -> None:
+    def remove(self, entry: int, cause: str) -> None:
         """Drop `entry` and all that follows it, from every tier."""
         parent = self._tree.parent[entry]
         for member in reversed(self._tree.subtree(entry)):
-            self._on_remove(member)
+            self._on_remove(member, cause)
+            if self.state[member] != ROOT:
+                self._shares.of(member).used -= extents_for(self._tree.size[member])
             self._tree.unlink(member)
             self.save_queue.pop(member, None)
             self.held.pop(member, None)
             self._move(member, DELETING)
-            if member not in self.pinned:
+            if member not in self.attached:
                 self._free(member)
         if parent != NONE:
             self.reconsider(parent)
@@ -149,13 +129,14 @@ class Residency:
         """Something that kept `entry` in place has changed."""
         if self.state[entry] == ROOT:
             if self._is_loose_end(entry):
-                self.remove(entry)
+                self.remove(entry, "empty")
             return
         self._host_victims.offer(entry)
         self._disk_victims.offer(entry)
+        self._quota_victims.offer(entry)
         self._checkpoint_victims.offer(entry)
 
-    # Holds and pins
+    # Holding an entry, and attaching to its bytes
 
     def hold(self, entry: int) -> None:
         self.held[entry] += 1
@@ -164,11 +145,11 @@ class Residency:
         if _count_down(self.held, entry):
             self.reconsider(entry)
 
-    def pin(self, entry: int) -> None:
-        self.pinned[entry] += 1
+    def attach(self, entry: int) -> None:
+        self.attached[entry] += 1
 
-    def unpin(self, entry: int) -> None:
-        if not _count_down(self.pinned, entry):
+    def detach(self, entry: int) -> None:
+        if not _count_down(self.attached, entry):
             return
         if self.state[entry] == DELETING:
             self._free(entry)
@@ -177,43 +158,66 @@ class Residency:
 
     # Room in the host tier
 
-    def reserve(self, size: int) -> Runs | None:
+    def reserve(self, size: int, share: Share) -> Runs | None:
         """Host extents for `add_to_host` or `unreserve`. On None, waiting helps if `in_motion`."""
         count = extents_for(size)
-        if count > self.host.capacity:
-            return None
-        while self.host.free < count:
-            if not self._evict_from_host():
-                return None
-        self.incoming += count
-        return self.host.take(count)
+        # A tenant past its quota makes room among its own first, so it never takes another's, even briefly.
+        runs = self._take_from_host(count, share) if self.trim_to_quota(share, count) else None
+        if runs:
+            self.incoming += count
+            share.used += count
+        return runs
 
-    def unreserve(self, reserved: Runs, size: int) -> None:
+    def unreserve(self, reserved: Runs, size: int, share: Share) -> None:
         self.incoming -= extents_for(size)
+        share.used -= extents_for(size)
         self.host.give_back(reserved)
 
     def in_motion(self) -> bool:
-        return bool(self.incoming or self.pinned or (self.disk_works and self.save_queue))
+        return bool(
+            self.incoming or self.attached or (self.disk_works and self.save_queue) or self._outbox.busy()
+        )
 
-    def _evict_from_host(self) -> bool:
-        victim = self._host_victims.first()
+    def _take_from_host(self, count: int, share: Share) -> Runs | None:
+        while self.host.free < count <= self.host.capacity and self._evict_from_host(share):
+            pass
+        return self.host.take(count)
+
+    def _evict_from_host(self, taker: Share) -> bool:
+        def spare(entry: int) -> bool:
+            return (
+                self._shares.of(entry).quota is None or self.state[entry] == BOTH or self._can_be_saved(entry)
+            )
+
+        victim = self._victim(self._host_victims, spare, taker)
         if victim == NONE:
             # All that is left is in use, and can stay findable only by going down a tier.
             for entry in self.held:
-                if self.disk_works and not self._save_failed[entry]:
+                if self._can_be_saved(entry):
                     self.save(entry)
             return False
-        state = self.state[victim]
+        state, guaranteed = self.state[victim], self._shares.of(victim).quota is not None
+        bound_for_redis = self._outbox.wants_before_eviction(victim)
         if state == BOTH:
             self._free_host(victim)
             self._move(victim, DISK)
-        elif self.disk_works and (state != HOST or (self._write_back and not self._save_failed[victim])):
+        elif self._can_be_saved(victim) and (state != HOST or self._write_back or guaranteed):
             self.save(victim)
             return False
+        elif bound_for_redis:
+            return False
         else:
-            self.remove(victim)
+            self.remove(victim, "evicted")
         self.evictions["host"] += 1
         return True
+
+    def _victim(self, victims: Victims, spare: Callable[[int], bool], taker: Share) -> int:
+        """What is within a quota is lost only to its own tenant, and only when nothing else can go."""
+        victim = victims.first_of_all(spare)
+        return victims.first(taker.number) if victim == NONE else victim
+
+    def _can_be_saved(self, entry: int) -> bool:
+        return self.disk_works and not self._save_failed[entry]
 
     def _is_loose_end(self, entry: int) -> bool:
         return self._tree.first_child[entry] == NONE and entry not in self.held
@@ -222,7 +226,7 @@ class Residency:
         state = self.state[entry]
         if state == SAVING:  # Worth a wait: the next in line is more valuable.
             return self.disk_works and self._is_loose_end(entry)
-        if entry in self.pinned:
+        if entry in self.attached:
             return False
         return state == BOTH or (state in (HOST, QUEUED) and self._is_loose_end(entry))
 
@@ -245,7 +249,7 @@ class Residency:
             entry, _ = self.save_queue.popitem(last=False)
             parent_state = self.state[self._tree.parent[entry]]
             if (parent_state == ROOT or parent_state in ON_DISK) and self._place_on_disk(entry):
-                self.pin(entry)
+                self.attach(entry)
                 self._move(entry, SAVING)
                 return entry
             self._save_failed[entry] = True
@@ -258,7 +262,7 @@ class Residency:
                 self._free_disk(entry)
             self._save_failed[entry] = not saved
             self._move(entry, BOTH if saved else HOST)
-        self.unpin(entry)
+        self.detach(entry)
 
     def _place_on_disk(self, entry: int) -> bool:
         assert self.disk
@@ -266,14 +270,16 @@ class Residency:
         if extents_for(size) > self.disk.extents.capacity:
             return False
         while (place := self.disk.take(size)) is None:
-            victim = self._disk_victims.first()
+            victim = self._victim(
+                self._disk_victims, lambda e: self._shares.of(e).quota is None, self._shares.of(entry)
+            )
             if victim == NONE:
                 return False
             if self.state[victim] == BOTH:
                 self._free_disk(victim)
                 self._move(victim, HOST)
             else:
-                self.remove(victim)
+                self.remove(victim, "evicted")
             self.evictions["disk"] += 1
         self.slot[entry], self.disk_runs[entry] = place
         return True
@@ -286,13 +292,11 @@ class Residency:
 
     def begin_load(self, entry: int) -> bool:
         """Give an entry on disk, which a lease holds, room in the host tier."""
-        size = self._tree.size[entry]
-        runs = self.reserve(size)
+        runs = self._take_from_host(extents_for(self._tree.size[entry]), self._shares.of(entry))
         if runs is None:
             return False
-        self.incoming -= extents_for(size)
         self.host_runs[entry] = runs
-        self.pin(entry)
+        self.attach(entry)
         self._move(entry, LOADING)
         return True
 
@@ -301,23 +305,31 @@ class Residency:
             if loaded:
                 self._move(entry, BOTH)
             else:
-                self.remove(entry)
-        self.unpin(entry)
+                self.remove(entry, "damaged")
+        self.detach(entry)
 
-    # The budget for checkpoints
+    # A tenant's budgets, over all tiers
 
-    def trim_checkpoints(self, most: int) -> bool:
-        while self._tree.count[CHECKPOINT] > most:
-            victim = self._checkpoint_victims.first()
+    def trim_to_quota(self, share: Share, room: int = 0) -> bool:
+        return self._trim("quota", self._quota_victims, share, lambda: not share.fits(room))
+
+    def trim_checkpoints(self, share: Share, most: int) -> bool:
+        return self._trim("checkpoints", self._checkpoint_victims, share, lambda: share.checkpoints > most)
+
+    def _trim(self, budget: str, victims: Victims, share: Share, over: Callable[[], bool]) -> bool:
+        while over():
+            victim = victims.first(share.number)
             if victim == NONE:
                 return False
-            self.remove(victim)
-            self.evictions["checkpoints"] += 1
+            self.remove(victim, "evicted")
+            self.evictions[budget] += 1
         return True
 
+    def _may_go(self, entry: int) -> bool:
+        return self.state[entry] not in (FREE, ROOT, DELETING) and self._is_loose_end(entry)
+
     def _is_spare_checkpoint(self, entry: int) -> bool:
-        live = self.state[entry] not in (FREE, DELETING)
-        return live and self._tree.kind[entry] == CHECKPOINT and entry not in self.held
+        return self._tree.kind[entry] == CHECKPOINT and self._may_go(entry)
 
 
 def _count_down(counts: Counter[int], entry: int) -> bool:

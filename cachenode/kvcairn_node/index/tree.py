@@ -31,10 +31,12 @@ class Tree:
         self.generation = self.numbers("q")
         self.length = self.numbers("I")  # Tokens up to the entry's end.
         self.size = self.numbers("q")
-        self.key = self.blobs()
+        self.key = self.blobs()  # With its tenant's scope in front, so that tenants share nothing.
         self.version = self.blobs()
+        self.seal = self.blobs()
         self.origin: list[Origin] = self._column([], [_NO_ORIGIN])
         self.parent = self.numbers("i")
+        self.root = self.numbers("i")
         self.first_child = self.numbers("i")
         self._next_sibling = self.numbers("i")
         self._previous_sibling = self.numbers("i")
@@ -92,11 +94,19 @@ class Tree:
     def roots(self) -> list[int]:
         return [entry for entry in self._newest.values() if self.kind[entry] == ROOT]
 
-    def add_root(self, space: bytes) -> int:
-        return self.add(ROOT, NONE, space, space, 0, 0, _NO_ORIGIN)
+    def add_root(self, key: bytes, space: bytes) -> int:
+        return self.add(ROOT, NONE, key, space, b"", 0, 0, _NO_ORIGIN)
 
     def add(
-        self, kind: int, parent: int, key: bytes, version: bytes, length: int, size: int, origin: Origin
+        self,
+        kind: int,
+        parent: int,
+        key: bytes,
+        version: bytes,
+        seal: bytes,
+        length: int,
+        size: int,
+        origin: Origin,
     ) -> int:
         if not self._unused:
             for column, blank in self._columns:
@@ -106,7 +116,8 @@ class Tree:
         entry = self._unused.pop()
         self.kind[entry], self.length[entry], self.size[entry] = kind, length, size
         self.key[entry], self.version[entry], self.origin[entry] = key, version, origin
-        self.parent[entry] = parent
+        self.seal[entry], self.parent[entry] = seal, parent
+        self.root[entry] = entry if parent == NONE else self.root[parent]
         self.first_child[entry] = self._previous_sibling[entry] = NONE
         self._older[entry] = self._newest.get(key, NONE)
         self._newest[key] = entry
@@ -156,6 +167,10 @@ class Tree:
             self._newest[key] = older
         else:
             del self._newest[key]
+
+    def is_end(self, entry: int) -> bool:
+        """Whether a sequence ends at this live entry."""
+        return self.kind[entry] != ROOT and self.first_child[entry] == NONE
 
     def recycle(self, entry: int) -> None:
         self._unused.append(entry)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hmac
 import os
 import select
 import socket
@@ -51,8 +52,8 @@ class Arena:
     def slices(self, spans: list[tuple[int, int]]) -> Slices:
         return np.array([(self._address + offset, 1, size, size) for offset, size in spans], np.int64)
 
-    def share(self, socket_name: str) -> bool:
-        """Hand the arena to whoever connects to this abstract socket, if it can be made read-only."""
+    def share(self, socket_name: str, token: bytes) -> bool:
+        """Hand the arena to whoever says `token` at this abstract socket, if it can be made read-only."""
         try:
             seals = _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, seals)
@@ -61,11 +62,13 @@ class Arena:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._listener.bind("\0" + socket_name)
         self._listener.listen()
-        self._sharing = threading.Thread(target=self._serve, args=[self._listener], name="arena", daemon=True)
+        self._sharing = threading.Thread(
+            target=self._serve, args=[self._listener, token], name="arena", daemon=True
+        )
         self._sharing.start()
         return True
 
-    def _serve(self, listener: socket.socket) -> None:
+    def _serve(self, listener: socket.socket, token: bytes) -> None:
         """Each connection stays open, so that its end tells the client to unmap."""
         clients: dict[int, socket.socket] = {}
         poller = select.poll()
@@ -77,7 +80,8 @@ class Arena:
                     clients.pop(fd).close()
                     continue
                 with contextlib.suppress(OSError), listener.accept()[0] as client:
-                    if len(clients) < MAX_SHARERS:
+                    client.settimeout(1)
+                    if len(clients) < MAX_SHARERS and hmac.compare_digest(client.recv(len(token)), token):
                         socket.send_fds(client, [b"A"], [self._fd], socket.MSG_NOSIGNAL)
                         kept = client.dup()
                         clients[kept.fileno()] = kept

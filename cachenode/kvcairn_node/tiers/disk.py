@@ -19,6 +19,7 @@ from kvcairn_node.index.extents import EXTENT_BYTES, RUN, extents_for, spans
 from kvcairn_node.index.records import Record, resumable
 from kvcairn_node.tiers import headers
 from kvcairn_node.tiers.headers import HEADER_BYTES
+from kvcairn_node.tiers.notes import Notes
 
 FORMAT = 1
 # The part of the budget that is kept for headers: one for each 12 KiB.
@@ -67,6 +68,7 @@ class Disk:
         self._table = self._open_file("headers")
         fcntl.flock(self._table, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._data = self._open_file("data")
+        self.notes = Notes(self.directory / f"kvcairn-v{FORMAT}.notes")
 
     def _open_file(self, suffix: str) -> int:
         fd = os.open(self.directory / f"kvcairn-v{FORMAT}.{suffix}", os.O_RDWR | os.O_CREAT, 0o600)
@@ -76,12 +78,13 @@ class Disk:
     def _recover(self) -> list[Record]:
         found = self._read_table()
         data_bytes = os.fstat(self._data).st_size
-        records = resumable(_intact(found, data_bytes // EXTENT_BYTES))
+        records = resumable(_intact(found, data_bytes // EXTENT_BYTES), self.notes.spaces)
         self._refuse_to_lose(records)
         self._resize(data_bytes)
         self.erase({record.slot for record in found} - {record.slot for record in records})
         if os.fstat(self._table).st_size > self.slots * HEADER_BYTES:
             os.ftruncate(self._table, self.slots * HEADER_BYTES)
+        self.notes.compact({r.scope + r.parent_version for r in records if r.is_first})
         return records
 
     def _read_table(self) -> list[Record]:

@@ -9,7 +9,7 @@ from kvcairn_node.index.extents import RUN
 from kvcairn_node.index.records import Record
 
 _MAGIC = b"KVH1"
-_BODY = struct.Struct("<4s??BxIIQQ16s16s16s64s200s36x")
+_BODY = struct.Struct("<4s??BxIIQQ24s16s16s16s64s200s12x")
 _ORIGIN = struct.Struct("<d64s64s64s")
 HEADER_BYTES = _BODY.size + 4
 
@@ -26,6 +26,7 @@ def pack(record: Record) -> bytes:
         record.size,
         record.sequence,
         record.key,
+        record.seal,
         record.version,
         record.parent_version,
         record.runs,
@@ -49,7 +50,7 @@ def unpack(slot: int, header: bytes) -> Record | None:
     if not header.startswith(_MAGIC) or header[_BODY.size :] != crc32c(body).to_bytes(4, "little"):
         return None
     _, is_checkpoint, is_first, run_count, length, hits, size, sequence, *rest = _BODY.unpack(body)
-    key, version, parent, runs, origin = rest
+    key, seal, version, parent, runs, origin = rest
     runs = runs[: run_count * RUN.size]
     return Record(
         slot,
@@ -57,6 +58,7 @@ def unpack(slot: int, header: bytes) -> Record | None:
         is_checkpoint,
         is_first,
         key,
+        seal,
         version,
         parent,
         length,

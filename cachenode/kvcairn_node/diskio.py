@@ -1,0 +1,182 @@
+"""The disk's threads: one that saves and erases, in the index's order, and a few that load."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from kvcairn import _protocol as wire
+from kvcairn_node.index.extents import spans
+from kvcairn_node.index.index import Index
+from kvcairn_node.index.tree import NONE
+from kvcairn_node.metrics import Metrics
+from kvcairn_node.tiers.arena import Arena
+from kvcairn_node.tiers.disk import Disk
+from kvcairn_node.tiers.notes import Note
+
+log = logging.getLogger("kvcairn.node")
+
+READERS = 4
+# A disk that takes longer than this over one entry, beyond the time for its bytes, counts as hanging.
+STALL_SECONDS = 2.0
+RETRY_SECONDS = 1.0
+
+
+class DiskIO:
+    """`wake`, `load` and the questions about its state are called with the index's lock held."""
+
+    def __init__(
+        self,
+        disk: Disk,
+        arena: Arena,
+        index: Index,
+        lock: threading.Lock,
+        locked: Callable[[], AbstractContextManager[Index]],
+        metrics: Metrics,
+    ) -> None:
+        assert index.residency.disk
+        self._disk, self._arena, self._locked, self._metrics = disk, arena, locked, metrics
+        self._tree, self._residency, self._room = index.tree, index.residency, index.residency.disk
+        self._work = threading.Condition(lock)
+        self._loading: dict[int, threading.Event] = {}
+        self._loads: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._write_due: float | None = None  # When the write in hand should be over.
+        self._erasing = False
+        self._failing = False  # The last write failed.
+        self._closed = threading.Event()
+        jobs = [self._write] + [self._read] * READERS
+        self._threads = [
+            threading.Thread(target=job, name=f"disk{job.__name__}", daemon=True) for job in jobs
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def unsaved(self) -> int:
+        return len(self._residency.save_queue) + (self._write_due is not None)
+
+    def healthy(self) -> bool:
+        return self._residency.disk_works and not self._failing
+
+    def is_erasing(self) -> bool:
+        return bool((self._room.stale_slots or self._erasing) and self.healthy())
+
+    def _has_work(self) -> bool:
+        return bool(self._room.stale_slots or self._residency.save_queue or self._closed.is_set())
+
+    def wake(self) -> None:
+        if self._has_work():
+            self._work.notify()
+
+    def load(self, entry: int) -> bool:
+        """Start to load it, if the host tier has room."""
+        if not self._residency.begin_load(entry):
+            return False
+        self._loading[entry] = threading.Event()
+        self._loads.put(entry)
+        return True
+
+    def wait_for(self, entries: list[int], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for entry in entries:
+            if arrival := self._loading.get(entry):
+                arrival.wait(deadline - time.monotonic())
+
+    def check_for_hang(self) -> None:
+        with self._locked():
+            if (
+                self._write_due is None
+                or time.monotonic() < self._write_due
+                or not self._residency.disk_works
+            ):
+                return
+            self._residency.disk_works = False
+        log.error("a write to the disk tier hangs; serving from host memory until it returns")
+
+    def _read(self) -> None:
+        while (entry := self._loads.get()) != NONE:
+            # The load is attached to the entry, which keeps these three as they are.
+            size = self._tree.size[entry]
+            source, target = self._residency.disk_runs[entry], self._residency.host_runs[entry]
+            try:
+                self._disk.read(spans(source, size), self._arena.views(spans(target, size)))
+                self._metrics.disk_bytes.labels("read").inc(size)
+                loaded = True
+            except OSError as error:
+                log.error("dropping an entry that cannot be read from %s: %s", self._disk.directory, error)
+                self._metrics.errors.labels("disk_read").inc()
+                loaded = False
+            with self._locked():
+                self._residency.end_load(entry, loaded)
+                self._loading.pop(entry).set()
+
+    def _write(self) -> None:
+        while True:
+            with self._work:
+                self._work.wait_for(self._has_work)
+            if self._closed.is_set():
+                return
+            try:
+                if self._write_next() and self._failing:
+                    log.info("the disk tier in %s takes writes again", self._disk.directory)
+                    self._failing = False
+            except OSError as error:
+                self._metrics.errors.labels("disk_write").inc()
+                if not self._failing:
+                    log.error(
+                        "cannot write to the disk tier in %s: %s. What it holds is still served, "
+                        "and new entries stay in host memory",
+                        self._disk.directory,
+                        error.strerror,
+                    )
+                self._failing = True
+                self._closed.wait(RETRY_SECONDS)
+                with self._locked():
+                    self._residency.disk_works = True  # Or write-back would never try it again.
+
+    def _write_next(self) -> bool:
+        """Erase the stale headers, then save one entry. Returns whether there was one."""
+        residency, notes = self._residency, self._disk.notes
+        with self._locked() as index:
+            entry = residency.begin_save()
+            stale, self._room.stale_slots = self._room.stale_slots, []
+            self._erasing = bool(stale)
+            record, home = (index.record(entry), index.space_of(entry)) if entry != NONE else (None, None)
+            live_spaces = (
+                {index.tree.key[root] for root in index.spaces} if notes.needs_compacting() else None
+            )
+            size = record.size if record else 0
+            self._write_due = time.monotonic() + STALL_SECONDS + size / wire.SLOWEST_BYTES_PER_SECOND
+        done = False
+        try:
+            self._disk.erase(stale)
+            if live_spaces is not None:
+                notes.compact(live_spaces)
+            if record:
+                if record.is_first and record.scope + record.parent_version not in notes.spaces:
+                    notes.add(Note(space=home))
+                self._disk.write(record, self._arena.views(spans(residency.host_runs[entry], size)))
+                self._metrics.disk_bytes.labels("written").inc(size)
+            done = True
+        finally:
+            with self._locked():
+                self._write_due, self._erasing = None, False
+                residency.disk_works = done
+                if record:
+                    residency.end_save(entry, done)
+        return record is not None
+
+    def close(self) -> None:
+        with self._work:
+            self._closed.set()
+            self._work.notify()
+        for _ in range(READERS):
+            self._loads.put(NONE)
+        for thread in self._threads:
+            thread.join(STALL_SECONDS)
+        # A descriptor must not be reused under a thread that still hangs on it.
+        if not any(thread.is_alive() for thread in self._threads):
+            self._disk.close()

@@ -1,0 +1,46 @@
+"""A bounded memory of what has left and of what was stored where, for explaining misses."""
+
+from collections import OrderedDict
+from typing import Any
+
+from kvcairn._admin import Loss
+from kvcairn._protocol import SpaceInfo
+
+MAX_LOSSES = 1 << 17
+MAX_OPENINGS = 1 << 14
+_PER_KEY = 8
+
+
+def _remember(table: OrderedDict[bytes, Any], key: bytes, value: object, most: int) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > most:
+        table.popitem(last=False)
+
+
+class History:
+    def __init__(self) -> None:
+        self.now = 0.0  # The wall clock, as its owner last set it.
+        self._losses: OrderedDict[bytes, tuple[str, float]] = OrderedDict()
+        self._lost_lengths: OrderedDict[bytes, tuple[int, ...]] = OrderedDict()
+        self._openings: OrderedDict[bytes, tuple[SpaceInfo, ...]] = OrderedDict()
+
+    def lost(self, key: bytes, cause: str) -> None:
+        _remember(self._losses, key, (cause, self.now), MAX_LOSSES)
+
+    def lost_checkpoint(self, page_key: bytes, length: int) -> None:
+        others = [other for other in self.lost_lengths(page_key) if other != length]
+        _remember(self._lost_lengths, page_key, (length, *others)[:_PER_KEY], MAX_OPENINGS)
+
+    def lost_lengths(self, page_key: bytes) -> tuple[int, ...]:
+        return self._lost_lengths.get(page_key, ())
+
+    def losses(self, keys: list[bytes], before: float) -> list[Loss]:
+        return [Loss(*loss) for key in keys if (loss := self._losses.get(key)) and loss[1] <= before]
+
+    def stored(self, opening: bytes, space: SpaceInfo) -> None:
+        others = [other for other in self.spaces(opening) if other.digest != space.digest]
+        _remember(self._openings, opening, (space, *others)[:_PER_KEY], MAX_OPENINGS)
+
+    def spaces(self, opening: bytes) -> tuple[SpaceInfo, ...]:
+        return self._openings.get(opening, ())

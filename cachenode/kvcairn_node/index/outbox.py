@@ -1,0 +1,61 @@
+"""The sequences that wait to be copied to the Redis tier, each by its last entry."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from kvcairn_node.config import WritePolicy
+from kvcairn_node.index.tree import NONE, Tree
+
+
+class Outbox:
+    def __init__(
+        self, tree: Tree, policy: WritePolicy | None, hit_threshold: int, is_private: Callable[[int], bool]
+    ) -> None:
+        """With no `policy` there is no Redis tier."""
+        self.works = False  # While Redis does not, nothing waits for it.
+        self.in_hand = NONE
+        self._tree = tree
+        self._policy = policy
+        self._hit_threshold = hit_threshold
+        self._is_private = is_private
+        self._waiting: OrderedDict[int, None] = OrderedDict()
+        self._tried = tree.numbers("b")
+
+    def __len__(self) -> int:
+        return len(self._waiting) + (self.in_hand != NONE)
+
+    def busy(self) -> bool:
+        return self.works and len(self) > 0
+
+    def add(self, entry: int) -> None:
+        if self._policy and not self._tried[entry] and entry != self.in_hand and not self._is_private(entry):
+            self._waiting[entry] = None
+
+    def consider(self, entry: int, hits: int) -> None:
+        if self._policy and self._policy.copies(hits, self._hit_threshold):
+            self.add(entry)
+
+    def wants_before_eviction(self, entry: int) -> bool:
+        if self._policy != WritePolicy.BACK or not self.works or not self._tree.is_end(entry):
+            return False
+        self.add(entry)
+        return entry in self._waiting or entry == self.in_hand
+
+    def take(self) -> int:
+        self.in_hand = self._waiting.popitem(last=False)[0] if self._waiting else NONE
+        return self.in_hand
+
+    def done(self, again: bool) -> None:
+        """With `again`, it waits for Redis to return. Else it was copied, or never will be."""
+        entry, self.in_hand = self.in_hand, NONE
+        if entry != NONE and again:
+            self._waiting[entry] = None
+        elif entry != NONE:
+            for member in self._tree.chain(entry):
+                self._tried[member] = True
+
+    def forget(self, entry: int) -> None:
+        self._tried[entry] = False
+        self._waiting.pop(entry, None)
+        if self.in_hand == entry:
+            self.in_hand = NONE

@@ -1,0 +1,163 @@
+"""A store under way. Its entries count from 0: the pages, then the checkpoint."""
+
+import contextlib
+from bisect import bisect_left
+
+import msgspec
+
+from kvcairn import _digests
+from kvcairn import _protocol as wire
+from kvcairn_node.index.conversations import Heritage
+from kvcairn_node.index.extents import Runs, extents_for
+from kvcairn_node.index.index import Index
+from kvcairn_node.index.leases import Gone
+from kvcairn_node.index.shares import SCOPE_BYTES, scoped
+from kvcairn_node.index.tree import CHECKPOINT, NONE, PAGE
+
+
+class Write:
+    """Making one skips what is here already. It must be finished."""
+
+    def __init__(self, index: Index, tenant: str, request: wire.Prepare, now: float) -> None:
+        self.request = request
+        self.share = index.shares.named(tenant)
+        self._index, self._tree, self._residency = index, index.tree, index.residency
+        self._keys = scoped(self.share.scope, request.chain)
+        # A clock that is ahead must not carry an entry past a purge.
+        self._origins = [
+            (end, o if o.time <= now else msgspec.structs.replace(o, time=now)) for end, o in request.origins
+        ]
+        self.pages = len(self._keys) - 1
+        self.next, self.end = 0, self.pages + (request.checkpoint is not None)
+        self.cut = ""  # Why `end` is short of what was offered.
+        self.tip = root = index.root(self.share, request.space)  # The last entry that is in the tree; held.
+        self.generation = self._tree.generation[root]
+        self._residency.hold(root)
+        self._skip_existing(_digests.split(request.seals))
+        self.first_new = self.next
+        self._heritage, self._to_disk = Heritage(0, 0), False
+        if self.next < self.end:
+            self._fit()
+            earlier = index.first_present(scoped(self.share.scope, request.earlier))
+            continued = self.tip if earlier == NONE else earlier
+            heritage = (
+                index.conversations.begin() if continued == root else index.conversations.claim(continued)
+            )
+            self._heritage = heritage._replace(hits=max(heritage.hits, request.hits))
+            self._to_disk |= index.config.write_policy.copies(self._heritage.hits, index.config.hit_threshold)
+        if request.opening:
+            index.history.stored(self.share.scope + request.opening, index.spaces[root].space)
+
+    def size(self, position: int) -> int:
+        checkpoint = self.request.checkpoint
+        return checkpoint.size if checkpoint and position == self.pages else self.request.page_bytes
+
+    def stop(self, why: str) -> None:
+        self.end, self.cut = self.next, why
+
+    def publish(self, reserved: Runs, seal: bytes) -> None:
+        """Make the next entry visible, or stop the write. Either way `reserved` is taken care of."""
+        index, tree, size = self._index, self._tree, self.size(self.next)
+        kind, key, length = self._next_entry()
+        span = min(bisect_left(self._origins, length, key=lambda span: span[0]), len(self._origins) - 1)
+        origin, entry = self._origins[span][1], NONE
+        if tree.generation[self.tip] != self.generation:
+            self.stop("damaged")
+        elif index.purges.cover(self.share.tenant, self.request.space.model, origin):
+            self.stop("purged")
+        else:
+            entry = self._existing(self.tip, seal)  # Another writer may have been faster.
+            most = index.config.max_checkpoints - 1
+            if (
+                entry == NONE
+                and kind == CHECKPOINT
+                and not self._residency.trim_checkpoints(self.share, most)
+            ):
+                self.stop("no_room")
+        if entry != NONE or self.next == self.end:
+            self._residency.unreserve(reserved, size, self.share)
+        else:
+            replaced = tree.newest(key) if self.request.space.objects else NONE
+            if replaced != NONE:
+                self._residency.remove(replaced, "replaced")
+            version = _digests.version(tree.version[self.tip], key[SCOPE_BYTES:], seal)
+            entry = tree.add(kind, self.tip, key, version, seal, length, size, origin)
+            index.enrol(entry, self._heritage)
+            self._residency.add_to_host(entry, reserved)
+        if entry != NONE:
+            self._advance(entry)
+            self.next += 1
+            if self._to_disk:
+                self._residency.save(entry)
+
+    def finish(self) -> wire.Stored:
+        index, tip = self._index, self.tip
+        if self._tree.generation[tip] != self.generation:
+            return wire.Stored(0, "damaged")
+        length = 0 if self.cut and self.request.space.recurrent else self._tree.length[tip]
+        index.policy.touch(self._tree.chain(tip))
+        if length:
+            index.copy_down(tip, index.conversations.hits(tip))
+            if self.request.pinned_until and not self.cut:
+                with contextlib.suppress(Gone):
+                    index.pins.pin(tip, self.request.pinned_until)
+        self._residency.unhold(tip)
+        return wire.Stored(length, self.cut)
+
+    def _next_entry(self) -> tuple[int, bytes, int]:
+        """Its kind, key and length."""
+        if self.request.checkpoint and self.next == self.pages:
+            return CHECKPOINT, self.share.scope + self.request.checkpoint.key, self.request.checkpoint.length
+        return PAGE, self._keys[self.next + 1], (self.next + 1) * self.request.space.page_tokens
+
+    def _skip_existing(self, seals: list[bytes]) -> None:
+        if self.request.checkpoint:
+            seals = [*seals[: self.pages], *[b""] * (self.pages - len(seals)), self.request.checkpoint.seal]
+        tip = self.tip
+        while self.next < self.end:
+            entry = self._existing(tip, seals[self.next] if self.next < len(seals) else b"")
+            if entry == NONE:
+                break
+            tip, self.next = entry, self.next + 1
+        self._advance(tip)
+
+    def _existing(self, parent: int, seal: bytes) -> int:
+        """The entry that already serves for the next one, or NONE."""
+        tree, space = self._tree, self.request.space
+        _, key, _ = self._next_entry()
+        newest = tree.newest(key)
+        if newest == NONE:
+            return NONE
+        if space.objects:  # The later put wins, also when the earlier one comes by hand-over.
+            return newest if tree.origin[newest].time >= self._origins[-1][1].time else NONE
+        # In a mixed space the first version serves all, but a checkpoint of another size holds other state.
+        if not space.strict and tree.parent[newest] == parent and tree.size[newest] == self.size(self.next):
+            return newest
+        return tree.find(key, _digests.version(tree.version[parent], key[SCOPE_BYTES:], seal))
+
+    def _advance(self, entry: int) -> None:
+        self._residency.hold(entry)
+        self._residency.unhold(self.tip)
+        self.tip, self.generation = entry, self._tree.generation[entry]
+
+    def _fit(self) -> None:
+        """Cut the write to what the tiers and the quota can hold, before it evicts anything in vain."""
+        host, disk = self._residency.host.capacity, self._residency.disk
+        page, last = extents_for(self.request.page_bytes), extents_for(self.size(self.end - 1))
+
+        def fitting(room: int) -> int:
+            # Loads and stores pass through the host tier an entry at a time.
+            if self.pages and page > host:
+                return 0
+            whole = last <= host and (self.end - 1) * page + last <= room
+            return self.end if whole else min(self.pages, room // page)
+
+        in_host = fitting(host)
+        count = max(in_host, min(disk.slots, fitting(disk.extents.capacity)) if disk else 0)
+        if self.share.quota is not None:
+            count = min(count, fitting(self.share.quota))
+        if count < self.end:
+            self.cut = "too_large"
+            self.end = self.next if self.request.space.recurrent else max(self.next, count)
+        # Part of it has to go down whatever the policy, and a part alone could not be resumed there.
+        self._to_disk = self.end > in_host

@@ -1,0 +1,1 @@
+"""What nodes share through Redis: the directory, the Redis tier and purge rules."""

@@ -1,0 +1,57 @@
+"""What `kvcairn status`, `purge`, `drain` and `explain` ask of a node."""
+
+import logging
+
+from kvcairn import _admin
+from kvcairn._address import parse_address
+from kvcairn_node.index.leases import Gone
+from kvcairn_node.index.shares import scope_of, scoped
+from kvcairn_node.redis.link import RedisFailed
+from kvcairn_node.requests.caller import Caller
+from kvcairn_node.state import node_state
+
+log = logging.getLogger("kvcairn.node")
+
+
+def inspect(client: Caller, _request: _admin.Inspect) -> None:
+    client.reply(node_state(client.node))
+
+
+def purge(client: Caller, request: _admin.Purge) -> None:
+    storage, answer = client.node.storage, _admin.Purged([])
+    if request.rules:
+        try:
+            answer.entries = storage.purge(request.rules)
+            log.info("purged %d entries for %s", answer.entries, request.rules)
+            if client.node.redis:
+                answer.redis_entries = client.node.redis.share_rules()
+        except OSError as error:
+            answer.warning = f"the rule could not be written to its disk: {error.strerror}"
+        except RedisFailed as error:
+            answer.warning = f"Redis will be swept when it answers again: {error}"
+    answer.rules = storage.purges.rules
+    client.reply(answer)
+
+
+def drain(client: Caller, request: _admin.Drain) -> None:
+    handover = client.node.handover
+    if request.action == "cancel":
+        handover.cancel()
+    elif request.action != "watch":
+        try:
+            handover.start(request.action == "flush", list(map(parse_address, request.peers)))
+        except ValueError as error:
+            raise Gone(str(error)) from error
+    client.reply(handover.progress)
+
+
+def recall(client: Caller, request: _admin.Recall) -> None:
+    client.reply(_admin.Recalled(client.node.visitors.lookups(request.request_id)))
+
+
+def trace(client: Caller, request: _admin.Trace) -> None:
+    scope = scope_of(request.tenant)
+    with client.node.storage.locked() as index:
+        losses = index.history.losses(scoped(scope, request.keys), request.time)
+        spaces = list(index.history.spaces(scope + request.opening))
+    client.reply(_admin.Traced(losses, spaces))

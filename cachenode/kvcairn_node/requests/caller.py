@@ -1,0 +1,37 @@
+"""The client on one connection, as the handlers see it."""
+
+from dataclasses import dataclass
+
+from kvcairn import _protocol as wire
+from kvcairn._channel import Channel
+from kvcairn_node.index.shares import scope_of, scoped
+from kvcairn_node.metrics import Metrics
+from kvcairn_node.services import Services
+from kvcairn_node.tenants import Identity
+
+# How long a client may take over its side of an exchange, beyond the time for the bytes.
+CLIENT_SECONDS = 10.0
+
+
+@dataclass
+class Caller:
+    node: Services
+    channel: Channel
+    metrics: Metrics
+    identity: Identity
+    engine: str = ""
+    is_probe: bool = False
+
+    def reply(self, message: wire.Message, bulk_bytes: int = 0) -> None:
+        self.channel.allow(CLIENT_SECONDS, bulk_bytes)
+        self.channel.send(message)
+
+    def tenant(self, request: wire.Scoped) -> str:
+        return request.tenant if self.identity.is_admin and request.tenant else self.identity.tenant
+
+    def keys(self, request: wire.Scoped, digests: bytes) -> list[bytes]:
+        return scoped(scope_of(self.tenant(request)), digests)
+
+    @property
+    def lease_owner(self) -> str | None:
+        return None if self.identity.is_admin else self.identity.tenant

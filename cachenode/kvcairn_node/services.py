@@ -1,0 +1,48 @@
+"""The parts of a running node that its requests use."""
+
+import time
+from dataclasses import dataclass, field
+
+from kvcairn import _protocol as wire
+from kvcairn._cluster import Cluster
+from kvcairn_node.config import Config
+from kvcairn_node.handover import Handover
+from kvcairn_node.metrics import Metrics
+from kvcairn_node.redis.shared import SharedRedis
+from kvcairn_node.storage import Storage
+from kvcairn_node.tenants import Tenants
+from kvcairn_node.tls import ServerTls
+from kvcairn_node.visitors import Visitors
+
+
+@dataclass
+class Services:
+    config: Config
+    incarnation: str
+    loopback_only: bool
+    metrics: Metrics
+    storage: Storage
+    tenants: Tenants
+    tls: ServerTls
+    redis: SharedRedis | None
+    cluster: Cluster  # This node first, and its peers.
+    handover: Handover
+    arena_socket: str = ""
+    arena_token: bytes = b""
+    started: bool = False  # Until it has learnt its peers' purges, it answers administrators only.
+    visitors: Visitors = field(default_factory=Visitors)
+    start_time: float = field(default_factory=time.monotonic)
+
+    def status(self) -> wire.Pong:
+        with self.storage.locked() as index:
+            used = sum(share.used for share in index.shares.by_tenant.values())
+            # Fill counts in tenths, so that among full nodes the busier one has the higher load.
+            load = round(min(1.0, used / max(1, index.capacity)), 1) + min(len(index.leases), 99) / 1000
+        return wire.Pong(
+            zone=self.config.zone,
+            load=load,
+            draining=self.handover.draining or not self.started,
+            redis=bool(self.redis and self.redis.link.up and self.started),
+            listed=self.redis.directory.listed if self.redis else "",
+            purges=self.storage.purges.digest,
+        )

@@ -1,0 +1,130 @@
+"""A node's state, for `kvcairn status` and as metrics."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvcairn._admin import NodeState, RedisState, Usage
+from kvcairn._client import release
+from kvcairn_node.index.extents import EXTENT_BYTES
+from kvcairn_node.index.index import PROBE_MODEL
+from kvcairn_node.index.tree import CHECKPOINT, PAGE
+from kvcairn_node.services import Services
+
+_SPACES_LISTED = 1000
+
+
+def node_state(node: Services) -> NodeState:
+    metrics, redis, disk_io = node.metrics, node.redis, node.storage.disk_io
+    counters = {
+        name: sum(metrics.totals(getattr(metrics, name)).values())
+        for name in ("lookups", "asked_tokens", "hit_tokens", "loaded_bytes", "received_bytes")
+    }
+    with node.storage.locked() as index:
+        residency, link = index.residency, redis and redis.link
+        tiers = {"host": residency.host} | ({"disk": residency.disk.extents} if residency.disk else {})
+        shares = {name: index.shares.named(name) for name in node.tenants.roster.names}
+        shares |= {name: share for name, share in index.shares.by_tenant.items() if share.used}
+        return NodeState(
+            incarnation=node.incarnation,
+            version=release(),
+            time=time.time(),
+            uptime_seconds=time.monotonic() - node.start_time,
+            zone=node.config.zone,
+            progress=node.handover.progress,
+            tiers={
+                name: Usage((t.capacity - t.free) * EXTENT_BYTES, t.capacity * EXTENT_BYTES)
+                for name, t in tiers.items()
+            },
+            disk_healthy=not disk_io or disk_io.healthy(),
+            pages=index.tree.count[PAGE],
+            checkpoints=index.tree.count[CHECKPOINT],
+            leases=len(index.leases) + (len(redis.leases) if redis else 0),
+            counters=counters | {"evictions": residency.evictions.total()},
+            errors={kind: count for kind, count in metrics.totals(metrics.errors, "kind").items() if count},
+            tenants={
+                name: Usage(
+                    s.used * EXTENT_BYTES,
+                    s.quota and s.quota * EXTENT_BYTES,
+                    index.pins.extents(s) * EXTENT_BYTES,
+                )
+                for name, s in shares.items()
+            },
+            engines=node.visitors.engines(),
+            spaces=[home for home in index.spaces.values() if home.space.model != PROBE_MODEL][
+                -_SPACES_LISTED:
+            ],
+            peers=list(map(str, node.config.peers)),
+            unreachable_peers=[f"{peer.address}: {peer.error}" for peer in node.cluster.peers() if peer.error]
+            + [f"{name}: {error}" for name, error in node.cluster.unresolved.items()],
+            redis=RedisState(
+                link.url,
+                link.up,
+                link.error,
+                bool(redis.directory.listed),
+                len(index.outbox),
+                link.eviction_policy,
+            )
+            if redis and link
+            else None,
+            purges=index.purges.rules,
+            credentials=node.tenants.required,
+            tls=node.tls.required,
+            loopback_only=node.loopback_only,
+        )
+
+
+def _gauge(name: str, text: str, label: str, values: dict[str, int | None]) -> Metric:
+    gauge = GaugeMetricFamily(f"kvcairn_{name}", text, labels=[label])
+    for key, value in values.items():
+        if value is not None:
+            gauge.add_metric([key], value)
+    return gauge
+
+
+class StateCollector(Collector):
+    def __init__(self, node: Services) -> None:
+        self._node = node
+
+    def collect(self) -> Iterator[Metric]:
+        state, disk_io = node_state(self._node), self._node.storage.disk_io
+        tiers, tenants = state.tiers.items(), state.tenants.items()
+        yield _gauge("tier_capacity_bytes", "A tier's room", "tier", {n: u.capacity_bytes for n, u in tiers})
+        yield _gauge(
+            "tier_used_bytes", "Bytes resident or in motion", "tier", {n: u.used_bytes for n, u in tiers}
+        )
+        yield _gauge(
+            "tenant_quota_bytes", "A tenant's quota", "tenant", {n: u.capacity_bytes for n, u in tenants}
+        )
+        yield _gauge(
+            "tenant_used_bytes", "A tenant's entries", "tenant", {n: u.used_bytes for n, u in tenants}
+        )
+        yield _gauge(
+            "tenant_pinned_bytes", "What it has pinned", "tenant", {n: u.pinned_bytes for n, u in tenants}
+        )
+        evictions = CounterMetricFamily("kvcairn_evictions", "Entries evicted, by budget", labels=["budget"])
+        with self._node.storage.locked() as index:
+            for budget in (*state.tiers, "checkpoints", "quota"):
+                evictions.add_metric([budget], index.residency.evictions[budget])
+            unsaved = disk_io.unsaved() if disk_io else 0
+        yield evictions
+        gauges = [
+            ("pages", "Whole pages, in any tier", state.pages),
+            ("checkpoints", "Checkpoints, in any tier", state.checkpoints),
+            ("leases", "Leases held", state.leases),
+            ("engines", "Engines connected", len(state.engines)),
+            ("draining", "1 while the node takes no writes", state.progress.state != "serving"),
+            ("disk_queue_entries", "Entries on their way to the disk", unsaved),
+        ]
+        if disk_io:
+            gauges.append(("disk_healthy", "0 while disk writes fail or hang", state.disk_healthy))
+        if state.redis:
+            gauges += [
+                ("redis_up", "1 if Redis answers", state.redis.up),
+                ("redis_queue_sequences", "Sequences on their way to Redis", state.redis.queued),
+                ("directory_listed", "1 if the directory lists all that the node holds", state.redis.listed),
+            ]
+        for name, text, value in gauges:
+            yield GaugeMetricFamily(f"kvcairn_{name}", text, value)

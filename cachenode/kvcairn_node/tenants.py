@@ -1,0 +1,130 @@
+"""Who a credential belongs to. The file is read again whenever it changes."""
+
+import hmac
+import re
+import secrets
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from kvcairn import _digests
+from kvcairn._files import Reloading
+from kvcairn_node.config import StartError, parse_size
+
+DEFAULT_TENANT = "default"
+# A proof lets whoever sees it guess the credential offline.
+LEAST_CREDENTIAL_CHARS = 16
+
+
+class Identity(NamedTuple):
+    tenant: str
+    is_admin: bool
+
+
+ADMIN = Identity(DEFAULT_TENANT, True)
+
+
+class _Admin(msgspec.Struct, forbid_unknown_fields=True):
+    credentials: list[str] = []
+
+
+class _Tenant(_Admin):
+    quota: str | int | None = None
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    admin: _Admin = msgspec.field(default_factory=_Admin)
+    tenants: dict[str, _Tenant] = {}
+
+
+class Roster(NamedTuple):
+    identities: dict[str, Identity]  # By credential.
+    quotas: dict[str, int]
+    names: list[str]
+
+
+def read_roster(path: Path) -> Roster:
+    try:
+        file = msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")), _File)
+    except OSError as error:
+        raise ValueError(f"cannot read it: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ValueError("it is not UTF-8 text") from error
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
+    identities: dict[str, Identity] = {}
+    holders = [
+        ("admin", ADMIN, file.admin),
+        *((f"tenant {n}", Identity(n, False), t) for n, t in file.tenants.items()),
+    ]
+    for name, identity, holder in holders:
+        if not re.fullmatch(r"[\w.-]{1,63}", identity.tenant, re.ASCII):
+            raise ValueError(
+                f"{identity.tenant!r} is no tenant's name: use up to 63 letters, digits, '.', '_' and '-'"
+            )
+        for credential in map(str.strip, holder.credentials):
+            if len(credential) < LEAST_CREDENTIAL_CHARS:
+                raise ValueError(
+                    f"a credential of {name} is shorter than {LEAST_CREDENTIAL_CHARS} characters"
+                )
+            if identities.setdefault(credential, identity) != identity:
+                raise ValueError(f"a credential of {name} is also another's")
+    if not identities:
+        raise ValueError("it has no credentials")
+    quotas = {
+        name: parse_size(str(tenant.quota))
+        for name, tenant in file.tenants.items()
+        if tenant.quota is not None
+    }
+    return Roster(identities, quotas, list(file.tenants))
+
+
+class Tenants:
+    """Without a file, everyone is the default tenant and an administrator."""
+
+    def __init__(self, path: Path | None, only_one: bool) -> None:
+        self.own_credential = secrets.token_hex(16)  # With which the node calls itself.
+        self._sole: list[str] | None = None
+
+        def load() -> Roster:
+            assert path
+            roster = read_roster(path)
+            if only_one:
+                self._sole = roster.names if self._sole is None else self._sole
+                if len(roster.names) > 1 or roster.names != self._sole:
+                    raise ValueError(
+                        "with --shared-memory a node has one tenant, who can read all its memory"
+                    )
+            return roster
+
+        try:
+            self._file = Reloading(load, path) if path else None
+        except ValueError as error:
+            raise StartError(f"--tenants {path}: {error}") from error
+
+    @property
+    def required(self) -> bool:
+        return self._file is not None
+
+    @property
+    def roster(self) -> Roster:
+        return self._file.value if self._file else Roster({}, {}, [DEFAULT_TENANT])
+
+    def refresh(self) -> bool:
+        return bool(self._file and self._file.refresh())
+
+    def identity(self, credential: str) -> Identity | None:
+        if not self.required or hmac.compare_digest(credential.encode(), self.own_credential.encode()):
+            return ADMIN
+        return self.roster.identities.get(credential)
+
+    def proven(self, nonce: bytes, mac: bytes) -> str | None:
+        """The credential that gives this proof."""
+        credentials = [self.own_credential, *self.roster.identities]
+        return next((c for c in credentials if hmac.compare_digest(_digests.proof(c, nonce), mac)), None)
+
+    def admin_credential(self) -> str:
+        """For calling peers: the first that is listed."""
+        return next((credential for credential, who in self.roster.identities.items() if who.is_admin), "")

@@ -1,0 +1,95 @@
+"""What a disk keeps besides entries: the spaces that they are in, purge rules, and pins.
+
+It is a log of lines, each a checksum and a JSON object, so damage costs one line.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Container
+from pathlib import Path
+
+import msgspec
+
+from kvcairn._admin import Rule, TenantSpace
+from kvcairn_kernels import crc32c
+from kvcairn_node.index.shares import scope_of
+
+_LEAST_LINES_TO_COMPACT = 1024
+
+
+class PinNote(msgspec.Struct):
+    key: bytes
+    version: bytes
+    until: float
+
+
+class Note(msgspec.Struct, omit_defaults=True):
+    space: TenantSpace | None = None
+    rule: Rule | None = None
+    pin: PinNote | None = None
+
+
+def _line(note: Note) -> bytes:
+    body = msgspec.json.encode(note)
+    # The newline comes first, so that a torn line does not take the next one with it.
+    return b"\n%08x %b" % (crc32c(body), body)
+
+
+class Notes:
+    def __init__(self, path: Path) -> None:
+        self.spaces: dict[bytes, TenantSpace] = {}  # By their roots' keys.
+        self.rules: list[Rule] = []
+        self.pins: dict[tuple[bytes, bytes], PinNote] = {}
+        self._path = path
+        self._lock = threading.Lock()
+        self._lines = self._compacted_lines = 0
+        for line in path.read_bytes().split(b"\n") if path.exists() else []:
+            checksum, _, body = line.partition(b" ")
+            if body and checksum == b"%08x" % crc32c(body):
+                self._take(msgspec.json.decode(body, type=Note))
+
+    def _take(self, note: Note) -> None:
+        self._lines += 1
+        if note.space:
+            self.spaces[scope_of(note.space.tenant) + note.space.space.digest] = note.space
+        if note.rule:
+            self.rules.append(note.rule)
+        if note.pin:
+            self.pins[note.pin.key, note.pin.version] = note.pin
+
+    def add(self, note: Note) -> None:
+        with self._lock:
+            self._write(self._path, os.O_APPEND, _line(note), sync=note.rule is not None)
+            self._take(note)
+
+    def needs_compacting(self) -> bool:
+        return self._lines > max(_LEAST_LINES_TO_COMPACT, 2 * self._compacted_lines)
+
+    def compact(self, live_spaces: Container[bytes]) -> None:
+        with self._lock:
+            spaces = {key: space for key, space in self.spaces.items() if key in live_spaces}
+            pins = {key: pin for key, pin in self.pins.items() if pin.until > time.time()}
+            notes = [
+                *map(Note, spaces.values()),
+                *(Note(rule=r) for r in self.rules),
+                *(Note(pin=p) for p in pins.values()),
+            ]
+            self._compacted_lines = self._lines  # After a failure, not again at once.
+            if len(notes) < self._lines:
+                fresh = self._path.with_suffix(".new")
+                try:
+                    self._write(fresh, os.O_TRUNC, b"".join(map(_line, notes)), sync=True)
+                    fresh.replace(self._path)
+                except OSError:
+                    return  # A longer log does no harm.
+            self.spaces, self.pins = spaces, pins
+            self._lines = self._compacted_lines = len(notes)
+
+    @staticmethod
+    def _write(path: Path, mode: int, data: bytes, sync: bool) -> None:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o600), "wb") as file:
+            file.write(data)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())

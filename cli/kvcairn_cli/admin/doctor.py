@@ -1,0 +1,134 @@
+"""`kvcairn doctor`"""
+
+import ssl
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import typer
+
+from kvcairn._admin import NodeState
+from kvcairn._peer import Peer
+from kvcairn_cli.admin.explain import differences
+from kvcairn_cli.admin.remote import DEFAULT_CACHE, AsJson, CacheAddress, print_json, printable, reach
+from kvcairn_cli.admin.status import engines_of
+from kvcairn_cli.common import CaFile, CredentialFile, Failure
+from kvcairn_node import probes
+
+CLOCK_SECONDS = 5
+CERTIFICATE_DAYS = 14
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "error"]
+    about: str
+    text: str
+
+
+def _try_node(peer: Peer) -> Iterator[Finding]:
+    address = str(peer.address)
+    try:
+        probes.check_ready(peer)
+        yield Finding("ok", address, "stores, finds and loads a page")
+        with peer.connection() as connection:
+            certificate = (
+                connection.socket.getpeercert() if isinstance(connection.socket, ssl.SSLSocket) else None
+            )
+    except (probes.Unhealthy, OSError) as error:
+        yield Finding("error", address, f"a trial store and load failed: {error}")
+        return
+    if certificate:
+        days = (ssl.cert_time_to_seconds(str(certificate["notAfter"])) - time.time()) / 86400
+        if days < CERTIFICATE_DAYS:
+            yield Finding(
+                "warning", address, f"its certificate expires in {days:.0f} days; replace its files"
+            )
+
+
+def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Iterator[Finding]:
+    redis = state.redis
+    errors = [
+        (not state.disk_healthy, "its disk fails or hangs; see its log"),
+        (redis and not redis.up, redis and f"it cannot use Redis at {redis.url}: {redis.error}"),
+        *((True, f"it cannot reach its peer {peer}") for peer in state.unreachable_peers),
+    ]
+    damage = sum(state.errors.get(kind, 0) for kind in ("checksum", "disk_read", "header"))
+    warnings = [
+        (state.progress.state != "serving", f"it is {state.progress.state}, and takes no writes"),
+        (damage, f"it has dropped damaged entries {damage:.0f} times; check its memory and disk"),
+        (state.errors.get("unauthorized"), "it has refused clients with a wrong credential or none"),
+        (
+            abs(state.time - now) > CLOCK_SECONDS,
+            f"its clock is {state.time - now:+.0f} s from this one; purges go by time",
+        ),
+        (
+            not (state.loopback_only or state.credentials),
+            "anyone who reaches it can read and purge; give it --tenants",
+        ),
+        (not (state.loopback_only or state.tls), "pages cross the network unencrypted; give it --tls-cert"),
+        (nodes > 1 and not state.peers, "it has no --peers, so SIGTERM cannot hand its sequences over"),
+        (nodes > 16 and not redis, "past 16 nodes, lookups need the directory; give it --redis"),
+        (
+            redis and redis.up and not redis.eviction_policy.startswith("allkeys"),
+            "Redis will not evict old pages when it is full; set maxmemory-policy to allkeys-lru",
+        ),
+    ]
+    yield from (Finding("error", address, str(text)) for found, text in errors if found)
+    yield from (Finding("warning", address, text) for found, text in warnings if found)
+
+
+def _check_together(states: dict[str, NodeState]) -> Iterator[Finding]:
+    for what, values in [
+        ("versions", {state.version for state in states.values()}),
+        ("Redis servers", {state.redis.url if state.redis else "none" for state in states.values()}),
+    ]:
+        if len(values) > 1:
+            yield Finding(
+                "warning", "cluster", f"the nodes have different {what}: {', '.join(sorted(values))}"
+            )
+    by_model = defaultdict(list)
+    for engine in engines_of(states):
+        if engine["level"] != "exact":
+            yield Finding(
+                "warning", engine["engine"], f"it has fallen back to {engine['level']}: {engine['why']}"
+            )
+        for space in engine["spaces"][:1]:
+            by_model[engine["tenant"], space.model.rpartition("@")[0] or space.model].append(space)
+    for (_, model), (first, *others) in by_model.items():
+        fields = {name for other in others for name in differences(first, other)} - {"salt", "adapter"}
+        if fields and model != "local":
+            yield Finding(
+                "warning", model, f"its engines share nothing, as they differ in {', '.join(sorted(fields))}"
+            )
+
+
+def doctor(
+    cache: CacheAddress = DEFAULT_CACHE,
+    as_json: AsJson = False,
+    credential_file: CredentialFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Try each node, and say what is wrong and how to mend it. Exits with 1 on an error."""
+    findings: list[Finding] = []
+    with reach(cache, credential_file, ca_file) as remote:
+        try:
+            states = remote.states()
+        except Failure:
+            states = {}
+        now = time.time()
+        findings += [
+            Finding("error", address, f"cannot be used: {why}") for address, why in remote.errors.items()
+        ]
+        for peer in remote.cluster.all_peers():
+            if state := states.get(str(peer.address)):
+                findings += [*_try_node(peer), *_check_node(str(peer.address), state, len(states), now)]
+    findings += _check_together(states)
+    healthy = all(finding.level != "error" for finding in findings)
+    if as_json:
+        print_json({"healthy": healthy, "findings": [finding._asdict() for finding in findings]})
+    else:
+        for finding in findings:
+            print(printable(f"{finding.level:8} {finding.about}: {finding.text}"))
+    if not healthy:
+        raise typer.Exit(1)

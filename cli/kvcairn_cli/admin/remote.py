@@ -1,0 +1,126 @@
+"""A cache as an administrator reaches it."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from kvcairn import _admin
+from kvcairn import _protocol as wire
+from kvcairn._address import Address, parse_addresses
+from kvcairn._channel import M
+from kvcairn._client import dialer_for
+from kvcairn._cluster import Cluster
+from kvcairn._peer import Peer
+from kvcairn_cli.common import Failure, parsed
+
+TIMEOUT_SECONDS = 3.0
+DEFAULT_CACHE = "127.0.0.1:7480"
+
+CacheAddress = Annotated[
+    str,
+    typer.Option(
+        "--cache", metavar="ADDRESS", envvar="KVCAIRN_CACHE", help="Nodes. Their --peers are asked too."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Remote:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.errors: dict[str, str] = {}  # By address, for the nodes that did not answer the last question.
+
+    def ask(
+        self,
+        request: wire.Message,
+        expected: type[M],
+        seconds: float = TIMEOUT_SECONDS,
+        peers: Sequence[Peer] = (),
+    ) -> dict[Peer, M]:
+        """Every node's answer, or those of `peers`. Fails only if there is none."""
+        asked = peers or self.cluster.peers(2 * TIMEOUT_SECONDS)
+        answers = self.cluster.ask(asked, request, expected, seconds)
+        self.errors = {
+            str(name): f"the name does not resolve: {e.strerror}"
+            for name, e in self.cluster.unresolved.items()
+        }
+        self.errors |= {str(peer.address): str(peer.error) for peer in asked if peer not in answers}
+        if not answers:
+            raise Failure(
+                "no node answered: " + "; ".join(f"{node}: {why}" for node, why in self.errors.items())
+            )
+        # A node with two addresses is known to be one only once both have answered.
+        return dict({peer.incarnation: (peer, answer) for peer, answer in reversed(answers.items())}.values())
+
+    def states(self) -> dict[str, _admin.NodeState]:
+        answers = self.ask(_admin.Inspect(), _admin.NodeState)
+        return {str(peer.address): answers[peer] for peer in sorted(answers, key=lambda peer: peer.address)}
+
+
+@contextlib.contextmanager
+def reach(
+    address: str, credential_file: Path | None, ca_file: Path | None, and_peers: bool = True
+) -> Iterator[Remote]:
+    logging.getLogger("kvcairn").setLevel(
+        logging.CRITICAL
+    )  # Each command says itself what it could not reach.
+    addresses: list[Address] = parsed("--cache", parse_addresses, address)
+    try:
+        dialer = dialer_for("kvcairn-cli", None, credential_file, ca_file)
+    except ValueError as error:
+        raise Failure(str(error)) from error
+    with contextlib.ExitStack() as clusters:
+
+        def connect() -> Remote:
+            return Remote(
+                clusters.enter_context(contextlib.closing(Cluster(addresses, dialer, TIMEOUT_SECONDS)))
+            )
+
+        remote, named = connect(), list[Address]()
+        with contextlib.suppress(Failure):
+            states = remote.states() if and_peers else {}
+            named = [
+                peer for state in states.values() for text in state.peers for peer in parse_addresses(text)
+            ]
+        if set(named) - set(addresses):
+            remote.cluster.close()
+            addresses = list(dict.fromkeys([*addresses, *named]))
+            remote = connect()
+        yield remote
+
+
+def plain(value: Any) -> Any:
+    """As JSON takes it, with digests in hex."""
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return value.hex() if isinstance(value, bytes) else value
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(plain(value)), flush=True)
+
+
+def printable(text: str) -> str:
+    """Names come from clients, and must not steer a terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def table(headings: str, rows: Sequence[Sequence[object]]) -> str:
+    cells = [headings.split(), *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def when(time: float) -> str:
+    return datetime.fromtimestamp(time).astimezone().isoformat(" ", "seconds")

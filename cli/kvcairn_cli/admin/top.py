@@ -1,0 +1,87 @@
+"""`kvcairn top`"""
+
+import contextlib
+import itertools
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+from rich.live import Live
+from rich.text import Text
+
+from kvcairn._admin import NodeState
+from kvcairn_cli.admin.remote import DEFAULT_CACHE, AsJson, CacheAddress, print_json, reach, table, when
+from kvcairn_cli.admin.status import fill, rate
+from kvcairn_cli.common import CaFile, CredentialFile, Failure
+from kvcairn_node.config import format_size
+
+
+def _rates(now: NodeState, before: NodeState | None) -> dict[str, Any]:
+    """Each second's, since the last look or else since the node started."""
+    if before and before.incarnation != now.incarnation:
+        before = None
+    seconds = max(1e-3, now.uptime_seconds - (before.uptime_seconds if before else 0))
+    rates = {
+        f"{n}_per_s": (count - (before.counters[n] if before else 0)) / seconds
+        for n, count in now.counters.items()
+    }
+    return rates | {"state": now.progress.state, "tiers": now.tiers, "leases": now.leases}
+
+
+def _screen(nodes: dict[str, dict[str, Any]], errors: dict[str, str]) -> str:
+    rows = [
+        [
+            address,
+            node["state"],
+            f"{node['lookups_per_s']:.1f}",
+            rate(node["hit_tokens_per_s"], node["asked_tokens_per_s"]),
+            format_size(round(node["loaded_bytes_per_s"])),
+            format_size(round(node["received_bytes_per_s"])),
+            f"{node['evictions_per_s']:.1f}",
+            node["leases"],
+            fill(node["tiers"]["host"]),
+            fill(node["tiers"].get("disk")),
+        ]
+        for address, node in nodes.items()
+    ]
+    lines = [
+        when(time.time()),
+        table("NODE STATE LOOKUPS/S HITS LOAD/S STORE/S EVICT/S LEASES HOST DISK", rows),
+    ]
+    return "\n".join([*lines, *(f"{address}  unreachable: {why}" for address, why in errors.items())])
+
+
+def top(
+    cache: CacheAddress = DEFAULT_CACHE,
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between looks.")] = 1.0,
+    count: Annotated[
+        int | None,
+        typer.Option(min=0, help="Looks to take; 0 for no end.  [default: 0 on a terminal, else 1]"),
+    ] = None,
+    as_json: AsJson = False,
+    credential_file: CredentialFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Watch each node's traffic, live."""
+    on_terminal = sys.stdout.isatty() and not as_json
+    count = (0 if on_terminal else 1) if count is None else count
+    with reach(cache, credential_file, ca_file) as remote, contextlib.ExitStack() as screen:
+        last = remote.states()
+        live = screen.enter_context(Live(auto_refresh=False)) if on_terminal else None
+        screen.enter_context(contextlib.suppress(KeyboardInterrupt))
+        for _ in range(count) if count else itertools.count():
+            time.sleep(interval)
+            states = {}
+            with contextlib.suppress(Failure):  # They may come back.
+                states = remote.states()
+            nodes, last = (
+                {address: _rates(state, last.get(address)) for address, state in states.items()},
+                last | states,
+            )
+            if as_json:
+                print_json({"time": time.time(), "nodes": nodes, "unreachable": remote.errors})
+            elif live:
+                live.update(Text(_screen(nodes, remote.errors), no_wrap=True), refresh=True)
+            else:
+                print(_screen(nodes, remote.errors), flush=True)

@@ -1,0 +1,155 @@
+"""The protocol's administrative messages. A node with credentials takes them from an administrator only."""
+
+from typing import Literal
+
+import msgspec
+
+from kvcairn._protocol import (
+    Candidates,
+    Digest,
+    EngineInfo,
+    Label,
+    Message,
+    Origin,
+    Report,
+    SpaceInfo,
+    Text,
+    names_model,
+)
+
+
+class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A purge: what matches every field that is given, and was computed up to `time`, is gone for good."""
+
+    time: float
+    tenant: Label = ""
+    model: Text = ""  # With its revision, or without for all revisions.
+    origin: Label = ""  # A run, an engine or a pod.
+
+    def covers(self, tenant: str, model: str, origin: Origin) -> bool:
+        return (
+            origin.time <= self.time
+            and self.tenant in ("", tenant)
+            and names_model(self.model, model)
+            and self.origin in ("", origin.run, origin.engine, origin.pod)
+        )
+
+
+class Purge(Message):
+    """Adopt these rules. With none, it only asks for the node's."""
+
+    rules: tuple[Rule, ...] = ()
+
+
+class Purged(Message):
+    rules: list[Rule]
+    entries: int = 0
+    redis_entries: int = 0
+    warning: str = ""
+
+
+class Drain(Message):
+    """Answered with `Progress` at once; the work goes on in the background."""
+
+    action: Literal["hand-over", "flush", "cancel", "watch"]
+    peers: tuple[Text, ...] = ()  # Besides those that the node knows.
+
+
+class Progress(Message):
+    state: Literal["serving", "draining", "drained"] = "serving"
+    sequences: int = 0
+    moved: int = 0
+    failed: int = 0
+    sent_bytes: int = 0
+    why: str = ""  # Of the last failure.
+
+
+class Inspect(Message):
+    pass
+
+
+class Usage(msgspec.Struct):
+    used_bytes: int
+    capacity_bytes: int | None
+    pinned_bytes: int = 0
+
+
+class TenantSpace(msgspec.Struct):
+    tenant: str
+    space: SpaceInfo
+
+
+class TenantEngine(msgspec.Struct):
+    tenant: str
+    engine: EngineInfo
+
+
+class RedisState(msgspec.Struct):
+    url: str  # Without its password.
+    up: bool
+    error: str
+    listed: bool
+    queued: int
+    eviction_policy: str
+
+
+class NodeState(Message):
+    incarnation: str
+    version: str
+    time: float
+    uptime_seconds: float
+    zone: str
+    progress: Progress
+    tiers: dict[str, Usage]
+    disk_healthy: bool
+    pages: int
+    checkpoints: int
+    leases: int
+    counters: dict[str, float]
+    errors: dict[str, float]
+    tenants: dict[str, Usage]
+    engines: list[TenantEngine]
+    spaces: list[TenantSpace]
+    peers: list[str]  # As they were given to the node.
+    unreachable_peers: list[str]
+    redis: RedisState | None
+    purges: list[Rule]
+    credentials: bool
+    tls: bool
+    loopback_only: bool
+
+
+class Recall(Message):
+    """The recent lookups with this request id."""
+
+    request_id: Text
+
+
+class PastLookup(msgspec.Struct):
+    time: float
+    tenant: str
+    engine: str
+    report: Report
+
+
+class Recalled(Message):
+    lookups: list[PastLookup]
+
+
+class Trace(Message):
+    """What became of these keys before `time`, and in which spaces prompts with this opening were stored."""
+
+    tenant: Label
+    keys: Candidates
+    opening: Digest
+    time: float
+
+
+class Loss(msgspec.Struct):
+    cause: str  # "evicted", "purged" or "damaged"
+    time: float
+
+
+class Traced(Message):
+    losses: list[Loss]
+    spaces: list[SpaceInfo]

@@ -1,0 +1,85 @@
+"""Opening a connection to a node: TLS, the protocol version, and the proof of a credential."""
+
+import select
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvcairn import _digests
+from kvcairn import _protocol as wire
+from kvcairn._address import Address
+from kvcairn._channel import Channel, ProtocolError
+from kvcairn._files import Reloading, read_secret
+
+
+@dataclass(frozen=True)
+class Dialer:
+    """Who a client is. The credential and the trusted authorities may change from one call to the next."""
+
+    engine: str = ""
+    credential: Callable[[], str] = lambda: ""
+    tls: Callable[[], ssl.SSLContext | None] = lambda: None
+    refresh: Callable[[], object] = lambda: None
+
+
+def trust(ca_file: Path) -> Reloading[ssl.SSLContext]:
+    def load() -> ssl.SSLContext:
+        try:
+            return ssl.create_default_context(cafile=ca_file)
+        except OSError as error:
+            raise ValueError(f"cannot read certificates from {ca_file}: {error.strerror}") from error
+
+    return Reloading(load, ca_file)
+
+
+def dialer_from(engine: str, credential: str, credential_file: Path | None, ca_file: Path | None) -> Dialer:
+    secret = Reloading(lambda: read_secret(credential_file), credential_file) if credential_file else None
+    context = trust(ca_file) if ca_file else None
+    return Dialer(
+        engine,
+        lambda: secret.value if secret else credential,
+        lambda: context.value if context else None,
+        lambda: [watched.refresh() for watched in (secret, context) if watched],
+    )
+
+
+class Connection(Channel):
+    """To a numeric address. A certificate must be for `name`, the host as the user gave it."""
+
+    def __init__(self, address: Address, name: str, dialer: Dialer, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        super().__init__(socket.create_connection(address, seconds))
+        self.deadline = deadline
+        self.last_used = 0.0
+        self._dialer = dialer
+        self._credential = dialer.credential()
+        try:
+            if context := dialer.tls():
+                self.socket.settimeout(self._seconds_left())
+                self.socket = context.wrap_socket(self.socket, server_hostname=name)
+            self.welcome = self._greet()
+        except OSError:
+            self.socket.close()
+            raise
+
+    def _greet(self) -> wire.Welcome:
+        self.send(wire.Hello(list(wire.VERSIONS), self._dialer.engine), preamble=wire.MAGIC)
+        answer = self.receive(wire.Welcome, wire.Challenge)
+        if isinstance(answer, wire.Challenge):
+            if not self._credential:
+                raise ProtocolError("the node wants a credential, and none was given", "unauthorized")
+            answer = self.ask(wire.Proof(_digests.proof(self._credential, answer.nonce)), wire.Welcome)
+        assert isinstance(answer, wire.Welcome)
+        if answer.version not in wire.VERSIONS:
+            raise ProtocolError("the node chose a protocol version that was not offered", "incompatible")
+        return answer
+
+    def is_usable(self) -> bool:
+        """An idle connection with something to read was closed by the node."""
+        poller = select.poll()
+        poller.register(self.socket, select.POLLIN)
+        fresh = time.monotonic() - self.last_used < wire.IDLE_SECONDS / 2
+        return fresh and self._credential == self._dialer.credential() and not poller.poll(0)

@@ -1,0 +1,50 @@
+"""Secrets that change on disk while a process runs."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+log = logging.getLogger("kvcairn")
+
+T = TypeVar("T")
+
+
+class Reloading(Generic[T]):
+    """What `load` makes of some files. At first its errors are raised; later the last good value stays."""
+
+    def __init__(self, load: Callable[[], T], *paths: Path) -> None:
+        self._load = load
+        self._paths = paths
+        self._seen = self._stamp()
+        self.value = load()
+
+    def _stamp(self) -> object:
+        try:
+            return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in map(os.stat, self._paths)]
+        except OSError:
+            return None
+
+    def refresh(self) -> bool:
+        """Returns whether there is a new value."""
+        stamp = self._stamp()
+        if stamp == self._seen:
+            return False
+        self._seen = stamp
+        try:
+            self.value = self._load()
+        except (OSError, ValueError) as error:
+            log.error("keeping what %s held before: %s", self._paths[0], error)
+            return False
+        return True
+
+
+def read_secret(path: Path) -> str:
+    try:
+        secret = path.read_text("utf-8-sig").strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}") from error
+    if not secret:
+        raise ValueError(f"{path} is empty")
+    return secret

@@ -1,0 +1,164 @@
+"""Plain objects under opaque keys, for caches that bring their own format. Each is a sequence of one page."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvcairn_kernels as kernels
+from kvcairn import _digests, _pages, _placement
+from kvcairn import _protocol as wire
+from kvcairn._cluster import Cluster
+from kvcairn._counters import Counters
+from kvcairn._dialer import Connection
+from kvcairn._load import Load, Ticket
+from kvcairn._peer import Peer
+from kvcairn._store import write
+from kvcairn._survey import chance
+
+
+class _Copy(NamedTuple):
+    time: float
+    size: int
+    peer: Peer
+    in_redis: bool
+
+
+def _memory(name: str, value: Any, writable: bool = False) -> NDArray[np.uint8]:
+    try:
+        view = memoryview(value)
+        memory = np.frombuffer(view.cast("B") if view.nbytes else bytearray(), np.uint8)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be contiguous bytes or an array, not {type(value).__name__}") from error
+    if writable and view.readonly:
+        raise ValueError(f"{name} is read-only")
+    return memory
+
+
+class Objects:
+    """One namespace of objects, from `Cache.objects`. Calls wait, and a sick cache only gives False or None."""
+
+    def __init__(
+        self,
+        namespace: str,
+        cluster: Cluster,
+        zone: str,
+        origin: Callable[[], wire.Origin],
+        counters: Counters,
+    ) -> None:
+        digest = _digests.digest(b"kvcairn objects 1" + _digests.encode(namespace))
+        self._space = wire.SpaceInfo(digest, wire.text(namespace), 1, strict=True, objects=True)
+        self._cluster = cluster
+        self._zone = zone
+        self._origin = origin
+        self._counters = counters
+
+    def put(self, keys: Sequence[str | bytes], values: Sequence[Any]) -> list[bool]:
+        """Whether each value was stored. It replaces what its key held."""
+        digests = self._digests(keys, values)
+        memories = [_memory(f"values[{number}]", value) for number, value in enumerate(values)]
+        copies = self._find(digests, redis=False)
+        return list(map(self._put, digests, memories, copies))
+
+    def get(self, keys: Sequence[str | bytes], out: Sequence[Any] | None = None) -> list[memoryview | None]:
+        """Each verified object, or None. With `out`, it lies at the start of its buffer, if it fits there."""
+        digests = self._digests(keys, keys if out is None else out)
+        buffers = [
+            None if out is None else _memory(f"out[{n}]", out[n], writable=True) for n in range(len(keys))
+        ]
+        return list(map(self._get, digests, buffers, self._find(digests)))
+
+    def exists(self, keys: Sequence[str | bytes]) -> list[bool]:
+        return [copy is not None for copy in self._find(self._digests(keys, keys))]
+
+    def delete(self, keys: Sequence[str | bytes]) -> bool:
+        """Whether every node, and Redis, confirmed it. One that did not may still have the objects."""
+        peers = self._cluster.peers(self._cluster.timeout)
+        answers = [
+            self._cluster.ask(peers, wire.Delete(batch), wire.Done, self._cluster.timeout)
+            for batch in _batches(self._digests(keys, keys))
+        ]
+        return bool(peers) and all(len(answered) == len(peers) for answered in answers)
+
+    def _digests(self, keys: Sequence[str | bytes], others: Sequence[Any]) -> list[bytes]:
+        if isinstance(keys, str | bytes) or not all(isinstance(key, str | bytes) for key in keys):
+            raise TypeError("keys must be a list of text or bytes")
+        if len(others) != len(keys):
+            raise ValueError(f"there are {len(keys)} keys for {len(others)} buffers")
+        return [
+            _digests.object_key(self._space.digest, k.encode() if isinstance(k, str) else k) for k in keys
+        ]
+
+    def _find(self, keys: list[bytes], redis: bool = True) -> list[_Copy | None]:
+        """The newest copy of each, wherever it is."""
+        cluster, newest = self._cluster, list[_Copy | None]()
+        for batch in _batches(keys):
+            peers = cluster.peers(cluster.timeout / 2)
+            nodes = cluster.ask(peers, wire.Find(batch), wire.Have, cluster.timeout / 2)
+            answers = [(peer, False, have) for peer, have in nodes.items()]
+            if redis and (able := [peer for peer in nodes if (status := peer.status) and status.redis]):
+                tier = cluster.ask(
+                    [chance.choice(able)], wire.Find(batch, True), wire.Have, cluster.timeout / 2
+                )
+                answers += [(peer, True, have) for peer, have in tier.items()]
+            for at in range(len(batch) // _digests.DIGEST_BYTES):
+                copies = [
+                    _Copy(found[1], found[0], peer, in_redis)
+                    for peer, in_redis, have in answers
+                    for found in have.objects[at : at + 1]
+                    if found
+                ]
+                newest.append(max(copies, key=lambda copy: copy.time, default=None))
+        return newest
+
+    def _put(self, key: bytes, memory: NDArray[np.uint8], old: _Copy | None) -> bool:
+        def send(connection: Connection, _first: int, _count: int) -> list[bytes]:
+            slices, sums = _pages.entries(kernels.slice_of(memory), 1)
+            connection.send_bulk(slices, sums)
+            self._counters.add("bytes_sent", size)
+            return _pages.seals(sums)
+
+        open_peers = _placement.takers(self._cluster.peers())
+        if not open_peers:
+            return False
+        peer = (
+            old.peer
+            if old and old.peer in open_peers
+            else _placement.for_a_new_conversation(open_peers, self._zone)
+        )
+        size = memory.size + _pages.SUM_BYTES
+        try:
+            return not write(
+                peer, wire.Prepare(self._space, self._space.digest + key, size, [(1, self._origin())]), send
+            ).cut
+        except OSError as error:
+            self._cluster.note_failure(peer, error)
+            return False
+
+    def _get(self, key: bytes, buffer: NDArray[np.uint8] | None, copy: _Copy | None) -> memoryview | None:
+        if copy is None or (buffer is not None and buffer.size < copy.size - _pages.SUM_BYTES):
+            return None
+        size, peer = copy.size - _pages.SUM_BYTES, copy.peer
+        memory = np.empty(size, np.uint8) if buffer is None else buffer[:size]
+        request = wire.Acquire(b"", key, False, self._space.digest + key if copy.in_redis else None)
+        leased = self._cluster.ask([peer], request, wire.Leased, self._cluster.timeout).get(peer)
+        if not (leased and leased.lease):
+            return None
+        try:
+            # If it was replaced since it was found, its size may be another.
+            if leased.origins[-1][1].time == copy.time:
+                ticket = Ticket(
+                    str(peer.address), peer.incarnation, leased.lease, 1, self._space.digest, key, 0
+                )
+                with contextlib.suppress(OSError):
+                    Load(peer, ticket, self._counters).read([(kernels.slice_of(memory), 1, copy.size)])
+                    return memory.data
+            return None
+        finally:
+            peer.tell(wire.Release(leased.lease))
+
+
+def _batches(keys: list[bytes]) -> list[bytes]:
+    return [b"".join(keys[at : at + wire.MAX_CANDIDATES]) for at in range(0, len(keys), wire.MAX_CANDIDATES)]

@@ -1,0 +1,62 @@
+"""Which node gets a sequence. It lives whole on one, so a lost node costs only its own conversations."""
+
+from collections.abc import Callable
+
+from kvcairn import _protocol as wire
+from kvcairn._peer import Peer
+from kvcairn._survey import Survey, chance, near
+
+# Always taking the less loaded of two would give an empty newcomer twice its share; this gives it 1.5 times.
+LESS_LOADED_ODDS = 0.75
+ATTEMPTS = 2
+_WORTH_ANOTHER_NODE = ("unreachable", "draining", "no_room", "too_large")
+
+
+def takers(peers: list[Peer]) -> list[Peer]:
+    return [peer for peer in peers if (status := peer.status) and not status.draining]
+
+
+def for_a_new_conversation(peers: list[Peer], zone: str) -> Peer:
+    nearby = near(peers, zone)
+    pair = chance.sample(nearby, min(2, len(nearby)))
+    pair.sort(key=lambda peer: status.load if (status := peer.status) else 1.0)
+    return pair[0] if chance.random() < LESS_LOADED_ODDS else pair[-1]
+
+
+def failure_reason(peers: list[Peer]) -> str:
+    """Why none of these could be used."""
+    if any((status := peer.status) and status.draining for peer in peers):
+        return "draining"
+    return next((code for peer in peers if (code := getattr(peer.error, "code", ""))), "unreachable")
+
+
+def _home(survey: Survey, open_peers: list[Peer]) -> Peer | None:
+    """The node where this sequence's own conversation ends, and not just a prefix that many share."""
+    sought = survey.sought
+
+    def holds_it(found: wire.Found) -> bool:
+        nothing_to_copy = found.pages == sought.pages and (found.pages or sought.length in found.lengths)
+        return bool(nothing_to_copy or (found.pages and not found.shared))
+
+    answers = {peer: found for peer, found in survey.answers.items() if peer in open_peers}
+    deepest = max((found.pages for found in answers.values()), default=0)
+    homes = [peer for peer, found in answers.items() if found.pages == deepest and holds_it(found)]
+    return max(homes, key=lambda peer: survey.promise(answers[peer]), default=None)
+
+
+def place(survey: Survey, send: Callable[[Peer, wire.Found], wire.Stored], avoid: str = "") -> wire.Stored:
+    """Store through `send`, on any node but the incarnation `avoid`, with a copy of what that node lacks."""
+    open_peers = [peer for peer in takers(survey.peers) if peer.incarnation != avoid]
+    stored = wire.Stored(0, failure_reason(survey.peers))
+    for _ in range(min(ATTEMPTS, len(open_peers))):
+        peer = _home(survey, open_peers) or for_a_new_conversation(open_peers, survey.zone)
+        open_peers.remove(peer)
+        try:
+            request = wire.Match(b"".join(survey.sought.chain), False, tenant=survey.tenant)
+            stored = send(peer, survey.answers.get(peer) or peer.ask(request, wire.Found))
+        except OSError as error:
+            survey.cluster.note_failure(peer, error)
+            stored = wire.Stored(0, "unreachable")
+        if stored.length or stored.cut not in _WORTH_ANOTHER_NODE:
+            break
+    return stored

@@ -1,0 +1,156 @@
+"""Which nodes hold how much of a sequence: by the directory's hints, or else by asking many."""
+
+import random
+import time
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from kvcairn import _depths
+from kvcairn import _protocol as wire
+from kvcairn._channel import M
+from kvcairn._cluster import Cluster
+from kvcairn._peer import Peer
+
+MAX_PARALLEL_ASKS = 16
+chance = random.SystemRandom()  # Not the caller's seeded generator.
+
+
+class Sought(Protocol):
+    """A sequence by its keys."""
+
+    space: wire.SpaceInfo
+    length: int
+    pages: int
+
+    @property
+    def chain(self) -> list[bytes]: ...
+    def checkpoints(self, lengths: Iterable[int]) -> bytes: ...
+
+
+class _Lead(NamedTuple):
+    """What one of the directory's entries suggests."""
+
+    tokens: int
+    hint: wire.Hint
+
+
+def near(peers: list[Peer], zone: str) -> list[Peer]:
+    """Those in this zone, if there are any."""
+    return [peer for peer in peers if zone and (status := peer.status) and status.zone == zone] or peers
+
+
+class Survey:
+    """Each step takes only a part of the time that is left, so that a silent node leaves some for the next."""
+
+    def __init__(
+        self, cluster: Cluster, sought: Sought, deadline: float, zone: str = "", tenant: str = ""
+    ) -> None:
+        self.cluster = cluster
+        self.sought = sought
+        self.zone = zone
+        self.tenant = tenant
+        self.answers: dict[Peer, wire.Found] = {}
+        self.locator: Peer | None = None
+        self.requests = 0
+        self._deadline = deadline
+        self._chain = b"".join(sought.chain)
+        self._failed: list[Peer] = []
+        self._leads: list[_Lead] = []
+        self.peers = cluster.peers(self.seconds_left() / 2)
+        epoch = self._locate()
+        self._has_directory = bool(epoch)
+        # A node that is not wholly in the directory could hold anything.
+        unlisted = [peer for peer in self.peers if not (epoch and (s := peer.status) and s.listed == epoch)]
+        chance.shuffle(unlisted)
+        unlisted.sort(key=lambda peer: (peer.silent, -peer.last_useful))
+        by_incarnation = {peer.incarnation: peer for peer in self.peers}
+        hinted = [
+            (lead.tokens, known)
+            for lead in self._leads
+            if (known := [by_incarnation[node] for node in lead.hint.nodes if node in by_incarnation])
+        ]
+        self.ask([*unlisted[:MAX_PARALLEL_ASKS], *(hinted[0][1] if hinted else [])])
+        if hinted and max(map(self.promise, self.answers.values()), default=0) < hinted[0][0]:
+            others = dict.fromkeys(peer for _, peers in hinted for peer in peers if not self._was_asked(peer))
+            self.ask(list(others)[: wire.HINTED_NODES])
+
+    def seconds_left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
+    def request(
+        self, peers: list[Peer], request: wire.Message, expected: type[M], seconds: float
+    ) -> dict[Peer, M]:
+        self.requests += len(peers)
+        return self.cluster.ask(peers, request, expected, seconds)
+
+    def promise(self, found: wire.Found) -> int:
+        """The longest hit that this answer can lead to."""
+        paged = 0 if self.sought.space.recurrent else found.pages * self.sought.space.page_tokens
+        return max([paged, *(length for length in found.lengths if length <= self.sought.length)])
+
+    def _was_asked(self, peer: Peer) -> bool:
+        return peer in self.answers or peer in self._failed
+
+    def ask(self, peers: list[Peer]) -> None:
+        peers = [peer for peer in dict.fromkeys(peers) if not self._was_asked(peer)]
+        share = 0.9 if len(self.peers) == 1 else 0.5
+        answers = self._match(peers, share * self.seconds_left(), redis=False)
+        self.answers |= answers
+        self._failed += [peer for peer in peers if peer not in answers]
+
+    def note_unanswered(self, peer: Peer) -> None:
+        self._failed.append(peer)
+
+    def _match(self, peers: list[Peer], seconds: float, redis: bool) -> dict[Peer, wire.Found]:
+        request = wire.Match(self._chain, self.sought.space.recurrent, redis, tenant=self.tenant)
+        answers = self.request(peers, request, wire.Found, seconds)
+        return {peer: found for peer, found in answers.items() if found.pages <= self.sought.pages}
+
+    def ask_redis(self, beyond: int) -> wire.Found | None:
+        """What the locator finds in the Redis tier, if the directory suggests more than `beyond` tokens."""
+        if not self.locator or not any(
+            lead.hint.in_redis and self._reach(lead) > beyond for lead in self._leads
+        ):
+            return None
+        return self._match([self.locator], self.seconds_left() / 2, redis=True).get(self.locator)
+
+    def _reach(self, lead: _Lead) -> int:
+        lengths = (lead.tokens + tail for tail in lead.hint.tails)
+        return max([lead.tokens, *(length for length in lengths if length <= self.sought.length)])
+
+    def unreachable(self, beyond: int) -> list[Peer]:
+        """The nodes that did not answer, and may hold more than `beyond` tokens."""
+        suspects = {node for lead in self._leads if self._reach(lead) > beyond for node in lead.hint.nodes}
+        return [peer for peer in self._failed if not self._has_directory or peer.incarnation in suspects]
+
+    def _locate(self) -> str:
+        """Gather the leads, best first, and return the directory's epoch. Engines never talk to Redis."""
+        sought, page_tokens = self.sought, self.sought.space.page_tokens
+        able = near([peer for peer in self.peers if (status := peer.status) and status.redis], self.zone)
+        depths = _depths.to_ask(sought.pages)
+        # A node that has just died refuses at once, which leaves time for another.
+        for locator in chance.sample(able, min(2, len(able))):
+            self.locator = locator
+            if located := self._look_up(b"".join([sought.chain[depth] for depth in depths])):
+                break
+        else:
+            self.locator = None
+            return ""
+        self._leads = [
+            _Lead(depths[h.position] * page_tokens, h) for h in located.hints if 0 <= h.position < len(depths)
+        ]
+        if self._leads and len(self._leads[0].hint.nodes) == wire.HINTED_NODES:
+            # More conversations may end on this page than it can list, so ask about ours by its own key.
+            start, hint = self._leads[0]
+            lengths = [start + tail for tail in hint.tails if 0 < start + tail <= sought.length]
+            keys = sought.checkpoints(lengths)
+            if keys and (exact := self._look_up(keys)):
+                self._leads[:0] = [
+                    _Lead(lengths[h.position], h) for h in exact.hints if 0 <= h.position < len(lengths)
+                ]
+        return located.epoch
+
+    def _look_up(self, keys: bytes) -> wire.Located | None:
+        assert self.locator
+        request = wire.Locate(self.sought.space.digest, keys, tenant=self.tenant)
+        return self.request([self.locator], request, wire.Located, self.seconds_left() / 3).get(self.locator)
