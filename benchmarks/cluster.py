@@ -47,7 +47,8 @@ def lookups(nodes: int, with_redis: bool, folder: Path) -> None:
             hit.close()
         requests = (cache.stats()["lookup_requests"] - before) / LOOKUPS
     print(
-        f"  {nodes:2} nodes, {'directory' if with_redis else 'no Redis ':9}  median {statistics.median(seconds):5.2f} ms"
+        f"  {nodes:2} nodes, {'directory' if with_redis else 'no Redis ':9}"
+        f"  median {statistics.median(seconds):5.2f} ms"
         f"  90th percentile {statistics.quantiles(seconds, n=10)[-1]:5.2f} ms  {requests:4.1f} requests"
         f"  {exact / LOOKUPS:4.0%} found",
         flush=True,
@@ -111,9 +112,7 @@ def main() -> None:
         print(f"A match on {TOKENS} tokens, {NEW} of them new, hashing included; {LOOKUPS} lookups.")
         for nodes, with_redis in [(1, False), (3, False), (3, True), (24, True), (24, False)]:
             lookups(nodes, with_redis, Path(folder))
-        print(
-            f"\nThree nodes and three client processes, with a timeout of {TIMEOUT_SECONDS} s; bytes verified."
-        )
+        print(f"\nThree nodes and three client processes, with a timeout of {TIMEOUT_SECONDS} s.")
         faults(Path(folder))
 
 

@@ -90,7 +90,9 @@ def check_invariants(index):
             own = [
                 at for first, count in RUN.iter_unpack(column[entry]) for at in range(first, first + count)
             ]
-            assert len(own) in (0, extents_for(tree.size[entry]))
+            assert not own or len(own) == extents_for(tree.size[entry]) + (
+                column is residency.disk_runs and len(column[entry]) > 64
+            )
             taken += own
         assert len(taken) == len(set(taken)), "two entries share an extent"
         return len(taken)

@@ -1,4 +1,4 @@
-"""A node that is leaving or restarting: it takes no more writes, and saves its most valuable sequences first."""
+"""A node that is to stop takes no more writes, and saves its most valuable sequences first."""
 
 import contextlib
 import logging

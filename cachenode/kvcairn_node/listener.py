@@ -17,7 +17,7 @@ def bind(address: Address, flag: str, beyond_loopback: bool = True) -> socket.so
         numeric = resolve(address)[0]
         if not (beyond_loopback or ipaddress.ip_address(numeric.host).is_loopback):
             raise StartError(
-                f"{flag} {address} is not loopback, and anyone who reaches it could read and purge the cache. "
+                f"{flag} {address} is not loopback, and whoever reaches it could read the cache. "
                 "Give --tenants with credentials, or say --allow-anonymous"
             )
         family = socket.AF_INET6 if ":" in numeric.host else socket.AF_INET

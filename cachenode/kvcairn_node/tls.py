@@ -46,7 +46,7 @@ class ServerTls:
 
     @contextlib.contextmanager
     def accept(self, connection: socket.socket) -> Iterator[socket.socket]:
-        """The connection with TLS if the client starts it. A plain client is left to be told what is wrong."""
+        """The connection with TLS if the client starts it. A plain client is told later what is wrong."""
         connection.settimeout(HANDSHAKE_SECONDS)
         if self._context and connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
             connection = self._context.value.wrap_socket(connection, server_side=True)

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from kvcairn._address import parse_address, parse_addresses
-from kvcairn_cli.common import DiskDirectory, DiskSize, HostMemory, disk_bytes, file_option, parsed
+from kvcairn_cli.common import DiskDirectory, DiskSize, Failure, HostMemory, disk_bytes, file_option, parsed
 from kvcairn_node.config import Config, OnStop, WritePolicy, parse_size
 from kvcairn_node.node import Node
 
@@ -74,6 +74,8 @@ def node(
     grace_seconds: Annotated[float, typer.Option(min=0, help="How long that may take.")] = 25.0,
 ) -> None:
     """Run a cache node."""
+    if write_policy != Config.write_policy and not (disk or redis):
+        raise Failure(f"--write-policy {write_policy} needs a tier to write to: give --disk or --redis")
     config = Config(
         listen=parsed("--listen", parse_address, listen),
         http=parsed("--http", partial(parse_address, default_port=HTTP_PORT), http),

@@ -29,8 +29,6 @@ from kvcairn_node.node import Node
 
 log = logging.getLogger("kvcairn.engine")
 
-SHUTDOWN_SECONDS = 10
-
 
 class Dtype(enum.StrEnum):
     AUTO = "auto"
@@ -98,9 +96,8 @@ def serve(
             client = parts.enter_context(parsed("--cache", connect, cache))
 
         import transformers
-        import uvicorn
 
-        from kvcairn_engine.api import create_app
+        from kvcairn_engine.api import Server
         from kvcairn_engine.engine import Engine
         from kvcairn_engine.errors import ModelError
         from kvcairn_engine.model import Model
@@ -109,14 +106,13 @@ def serve(
             transformers.logging.disable_progress_bar()
         try:
             loaded = Model.load(model, revision, dtype.value, device)
+            engine = parts.enter_context(
+                contextlib.closing(Engine(loaded, client, page_tokens, capture_slots))
+            )
         except ModelError as error:
             raise Failure(str(error)) from error
-        engine = parts.enter_context(contextlib.closing(Engine(loaded, client, page_tokens, capture_slots)))
         caching = (
             f"{'an embedded node' if embed else 'the cache'} at {cache}" if engine.checkpoints else "no cache"
         )
         log.info("listening on http://%s, serving %s with %s", address, model, caching)
-        settings = uvicorn.Config(
-            create_app(engine, model), log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS
-        )
-        uvicorn.Server(settings).run([listener])
+        Server(engine, model).run([listener])

@@ -14,6 +14,7 @@ class Refused(Failure):
 
 
 class Answer(NamedTuple):
+    id: str
     text: str
     tokens: list[int]
     token_seconds: list[float]  # When each token came, from the start of the request.
@@ -45,7 +46,7 @@ def ask(url: str, route: str, body: dict[str, Any]) -> Answer:
                     raise Failure(chunk["error"]["message"])
                 if usage := chunk["usage"]:
                     cached = usage["prompt_tokens_details"]["cached_tokens"]
-                    return Answer(text, tokens, seconds, usage["prompt_tokens"], cached)
+                    return Answer(chunk["id"], text, tokens, seconds, usage["prompt_tokens"], cached)
                 (choice,) = chunk["choices"]
                 text += choice["delta"]["content"] if "delta" in choice else choice["text"]
                 tokens += choice["token_ids"]

@@ -59,6 +59,7 @@ class Cache:
         self._pod = wire.label(os.environ.get("POD_NAME") or socket.gethostname())
         self._run = secrets.token_hex(8)
         self._zone = zone
+        self._process = os.getpid()
         self._spaces: tuple[wire.SpaceInfo, ...] = ()  # Those in use, the latest first.
         self._level = ("exact", "")
         self._counters = Counters()
@@ -83,6 +84,9 @@ class Cache:
         self, space: Space, ticket: Ticket, out: Any = None, *, as_torch: bool = False
     ) -> tuple[Any, dict[str, Any]]:
         """`Hit.load`, for a hit that another process holds open."""
+        if not isinstance(ticket, Ticket):
+            raise TypeError(f"ticket must be a kvcairn.Ticket, not {type(ticket).__name__}; a miss has none")
+        self._keys(space, [])
         peers = self._cluster.peers(self._cluster.timeout)
         for peer in [
             p for p in peers if p.incarnation == ticket.incarnation or str(p.address) == ticket.node
@@ -159,11 +163,17 @@ class Cache:
         return time.monotonic() + self._cluster.timeout
 
     def _origin(self, run: str | None = None) -> wire.Origin:
-        return wire.Origin(wire.label(run or self._run), self._engine, self._pod, time.time())
+        return wire.Origin(
+            wire.label(self._run if run is None else str(run)), self._engine, self._pod, time.time()
+        )
 
     def _keys(self, space: Space, tokens: Any) -> Keys:
         if not isinstance(space, Space):
             raise TypeError(f"space must be a kvcairn.Space, not {type(space).__name__}")
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "a cache's threads do not survive a fork: call kvcairn.connect in this process"
+            )
         others = (info for info in self._spaces if info.digest != space.digest)
         self._spaces = (space._info, *others)[: wire.MAX_ANNOUNCED_SPACES]
         return Keys(space._info, tokens)
@@ -228,6 +238,8 @@ def connect(
         raise TypeError(f"address must be text such as '127.0.0.1:7480', not {type(address).__name__}")
     if not 0 < timeout <= 3600:
         raise ValueError(f"timeout must be above 0 and at most 3600 seconds, not {timeout!r}")
+    if not isinstance(queue_bytes, int) or queue_bytes < 0:
+        raise ValueError(f"queue_bytes must be a number of bytes, not {queue_bytes!r}")
     dialer = dialer_for(engine, credential, credential_file, ca_file)
     zone = os.environ.get("KVCAIRN_ZONE", "") if zone is None else zone
     return Cache(parse_addresses(address), dialer, timeout, queue_bytes, shared_memory, zone)

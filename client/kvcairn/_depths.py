@@ -1,9 +1,9 @@
 """Which of a sequence's pages the directory lists, and which a lookup asks it about.
 
-A lookup does not know where the stored sequence ends. It asks about its last 32 pages, then about every 4th of
-its last 128, every 16th of its last 512, and so on; and a writer lists its end rounded down to each of those
-steps. So they meet within an eighth of the pages that the lookup must compute anyway. Both also use the powers
-of two, where prompts meet that share only a start.
+A lookup does not know where the stored sequence ends. It asks about its last 32 pages, then about every 4th
+of its last 128, every 16th of its last 512, and so on; and a writer lists its end rounded down to each of
+those steps. So they meet within about an eighth of the pages that the lookup must compute anyway. Both also
+use the powers of two, where prompts meet that share only a start.
 """
 
 _SAMPLES = 32

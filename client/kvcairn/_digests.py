@@ -1,10 +1,15 @@
 """Every digest that names something in the cache. They are part of the stored format (docs/formats.md)."""
 
 import struct
+from itertools import accumulate
 
+import numpy as np
 from blake3 import blake3
 
+from kvcairn_kernels import chain_keys
+
 DIGEST_BYTES = 16
+_KERNEL_PAGE_BYTES = 1007
 
 
 def digest(data: bytes) -> bytes:
@@ -43,6 +48,19 @@ def encode(value: object) -> bytes:
 
 def page_key(previous_key: bytes, tokens: bytes) -> bytes:
     return digest(b"P" + previous_key + tokens)
+
+
+def page_keys(space: bytes, tokens: bytes, page_bytes: int) -> list[bytes]:
+    """The space's digest, then each whole page's key."""
+    pages = len(tokens) // page_bytes
+    if page_bytes > _KERNEL_PAGE_BYTES:
+        contents = (tokens[page * page_bytes : (page + 1) * page_bytes] for page in range(pages))
+        return list(accumulate(contents, page_key, initial=space))
+    keys = np.empty(pages + 1, f"V{DIGEST_BYTES}")
+    keys[0] = space
+    chain_keys(keys, tokens, page_bytes)
+    chain: list[bytes] = keys.tolist()
+    return chain
 
 
 def checkpoint_key(last_page_key: bytes, tail_tokens: bytes) -> bytes:

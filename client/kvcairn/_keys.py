@@ -33,13 +33,7 @@ class Keys:
     @cached_property
     def chain(self) -> list[bytes]:
         """The space's digest, then each whole page's key: `chain[n]` names the first n pages."""
-        step = self.space.page_tokens * TOKEN_BYTES
-        key = self.space.digest
-        chain = [key]
-        for start in range(0, self.pages * step, step):
-            key = _digests.page_key(key, self._tokens[start : start + step])
-            chain.append(key)
-        return chain
+        return _digests.page_keys(self.space.digest, self._tokens, self.space.page_tokens * TOKEN_BYTES)
 
     @property
     def opening(self) -> bytes:

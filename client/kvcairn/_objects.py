@@ -38,7 +38,7 @@ def _memory(name: str, value: Any, writable: bool = False) -> NDArray[np.uint8]:
 
 
 class Objects:
-    """One namespace of objects, from `Cache.objects`. Calls wait, and a sick cache only gives False or None."""
+    """One namespace of objects, from `Cache.objects`. Calls wait; a sick cache gives False or None."""
 
     def __init__(
         self,

@@ -35,8 +35,7 @@ def _home(survey: Survey, open_peers: list[Peer]) -> Peer | None:
     sought = survey.sought
 
     def holds_it(found: wire.Found) -> bool:
-        nothing_to_copy = found.pages == sought.pages and (found.pages or sought.length in found.lengths)
-        return bool(nothing_to_copy or (found.pages and not found.shared))
+        return found.pages > 0 and (found.pages == sought.pages or not found.shared)
 
     answers = {peer: found for peer, found in survey.answers.items() if peer in open_peers}
     deepest = max((found.pages for found in answers.values()), default=0)

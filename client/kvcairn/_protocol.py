@@ -63,7 +63,7 @@ Origins: TypeAlias = list[tuple[Count, Origin]]
 
 
 class SpaceInfo(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a node knows of a space: enough to derive its keys, to purge it, and to say how another differs."""
+    """What a node knows of a space: enough to derive its keys, purge it, and say how another differs."""
 
     digest: Digest
     model: Text

@@ -75,6 +75,8 @@ class Layout:
             groups = [Group(layers, kv_heads, head_size, dtype)]
         elif any(value is not None for value in (layers, kv_heads, head_size, dtype)):
             raise ValueError("give either groups or layers, kv_heads, head_size and dtype, not both")
+        if not all(isinstance(group, Group) for group in groups):
+            raise TypeError("groups must be a list of kvcairn.Group")
         if not groups and not recurrent:
             raise ValueError("a layout with no groups must be recurrent, or there is nothing to store")
         object.__setattr__(self, "groups", tuple(groups))

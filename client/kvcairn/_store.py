@@ -24,7 +24,7 @@ _REPLY_SECONDS = 2 * wire.NODE_WAIT_SECONDS
 def write(
     peer: Peer, prepare: wire.Prepare, send_entries: Callable[[Connection, int, int], list[bytes]]
 ) -> wire.Stored:
-    """`send_entries(connection, first, count)` sends the bytes that the node asks for, and gives their seals."""
+    """`send_entries(connection, first, count)` sends what the node asks for, and gives its seals."""
     pages = len(prepare.chain) // _digests.DIGEST_BYTES - 1
     with peer.connection(_REPLY_SECONDS) as connection:
         connection.send(prepare)

@@ -40,7 +40,7 @@ def near(peers: list[Peer], zone: str) -> list[Peer]:
 
 
 class Survey:
-    """Each step takes only a part of the time that is left, so that a silent node leaves some for the next."""
+    """Each step takes only a part of the time that is left, so a silent node leaves some for the next."""
 
     def __init__(
         self, cluster: Cluster, sought: Sought, deadline: float, zone: str = "", tenant: str = ""

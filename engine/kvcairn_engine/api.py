@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import json
 import logging
+import signal
 import time
 from collections.abc import AsyncGenerator
+from types import FrameType
 
+import uvicorn
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from fastapi.exceptions import RequestValidationError
@@ -15,11 +18,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvcairn_engine.bodies import Body, ChatBody, CompletionBody
 from kvcairn_engine.engine import Engine
-from kvcairn_engine.errors import BadRequest
+from kvcairn_engine.errors import BadRequest, ShuttingDown
 from kvcairn_engine.generation import Request
 from kvcairn_engine.replies import Json, Reply
 
 log = logging.getLogger("kvcairn.engine")
+
+SHUTDOWN_SECONDS = 10
 
 
 def _error(message: str, kind: str = "invalid_request_error") -> Json:
@@ -27,7 +32,8 @@ def _error(message: str, kind: str = "invalid_request_error") -> Json:
 
 
 def _failure(error: Exception) -> Json:
-    log.error("a generation failed", exc_info=error)
+    if not isinstance(error, ShuttingDown):
+        log.error("a generation failed", exc_info=error)
     return _error(f"the generation failed: {error}", "server_error")
 
 
@@ -117,3 +123,19 @@ def create_app(engine: Engine, model_name: str) -> FastAPI:
         return JSONResponse(_error("; ".join(problems)), 400)
 
     return app
+
+
+class Server(uvicorn.Server):
+    """At a signal, requests get some time to finish, and are then ended with an error that says why."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        super().__init__(
+            uvicorn.Config(create_app(engine, model_name), log_level="warning", timeout_graceful_shutdown=60)
+        )
+        self._engine = engine
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._engine.stop_at = min(
+            self._engine.stop_at, time.monotonic() + SHUTDOWN_SECONDS * (sig != signal.SIGINT)
+        )
+        super().handle_exit(sig, frame)

@@ -146,6 +146,8 @@ class ChatBody(Body):
     top_logprobs: Alternatives = 0
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none"] = "auto"
+    function_call: Literal["auto", "none"] = "auto"
+    modalities: list[Literal["text"]] = []
     response_format: TextFormat | None = None
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
 

@@ -40,6 +40,8 @@ def _normalised(number: int, message: Message, knows_tools: bool) -> Message:
     if not isinstance(message.get("role"), str):
         raise BadRequest(f"messages[{number}] has no role")
     content = _text(number, message.get("content"))
+    if not isinstance(message.get("tool_calls") or [], list):
+        raise BadRequest(f"the tool_calls of messages[{number}] must be a list")
     calls = [_call(number, call) for call in message.get("tool_calls") or []]
     plain = {name: value for name, value in message.items() if value is not None and name != "tool_calls"}
     if calls and knows_tools:

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 import kvcairn
 from kvcairn_engine.checkpoints import Checkpoints
-from kvcairn_engine.errors import Uncacheable
+from kvcairn_engine.errors import ShuttingDown, Uncacheable
 from kvcairn_engine.generation import Generation, Request, Step
 from kvcairn_engine.metrics import ClientCollector, Metrics
 from kvcairn_engine.model import Model
@@ -28,7 +30,9 @@ class Engine:
         self.metrics = Metrics()
         self.checkpoints: Checkpoints | None = None
         self._thread = ThreadPoolExecutor(1, "model")
-        self._running = asyncio.Semaphore(MAX_RUNNING)
+        # Such a rope keeps the length on the model, where requests that took turns would share it.
+        self._running = asyncio.Semaphore(1 if model.rope_follows_length else MAX_RUNNING)
+        self.stop_at = math.inf  # On the monotonic clock, once the server is shutting down.
         self._thread.submit(model.forward, [0, 0], 0, None).result()  # The first pass is slow.
         if cache:
             try:
@@ -57,6 +61,8 @@ class Engine:
             await asyncio.wait([asyncio.wrap_future(generation.last_capture)], timeout=LAST_CAPTURE_SECONDS)
 
     async def step(self, generation: Generation) -> Step:
+        if time.monotonic() > self.stop_at:
+            raise ShuttingDown("the engine is shutting down")
         return await asyncio.wrap_future(self._thread.submit(generation.step))
 
     def close(self) -> None:

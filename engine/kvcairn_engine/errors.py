@@ -11,3 +11,7 @@ class Uncacheable(Exception):
 
 class BadRequest(Exception):
     """The request cannot be served as it is."""
+
+
+class ShuttingDown(Exception):
+    """The request was broken off so that the engine can stop."""

@@ -54,6 +54,9 @@ class Model:
         configured = module.generation_config.eos_token_id
         ends = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
         self.end_tokens = {token for token in ends if token is not None}
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
+        self.rope_follows_length = bool(kinds & {"dynamic", "longrope"})
         self._arguments = set(inspect.signature(module.forward).parameters)
         if "cache" not in self._arguments:
             raise ModelError(
@@ -105,6 +108,10 @@ class Model:
             use_cache=True,
             **{name: value for name, value in optional.items() if name in self._arguments},
         )
+        if getattr(output, "cache", None) is None:
+            raise ModelError(
+                f"{type(self.module).__name__} returns no cache, so it cannot be run a token at a time"
+            )
         body, self._body_output = self._body_output, None
         # A model that calls past its base model gives no hidden vectors, and is served uncached.
         hidden = torch.empty(0) if body is None else body[0][0]

@@ -47,7 +47,8 @@ class Snapshots:
     """Takes and restores one model's snapshots. Raises Uncacheable unless a trial restore is exact."""
 
     def __init__(self, model: Model) -> None:
-        _check_rope(model.config)
+        if model.rope_follows_length:
+            raise Uncacheable("with dynamic rope or longrope, a token's KV depends on how many follow it")
         self._device = model.module.device
         trial = [token % model.vocabulary for token in range(3, 11)]
         first = model.forward(trial, 0, None)
@@ -68,10 +69,19 @@ class Snapshots:
         self.layout = self._layout(hasattr(model.config, "kv_lora_rank"))
 
         snapshot = self.take(first.cache, len(trial), first.hidden[-1])
+        # The two runs below agree on a wrong result if the model ignores its state, as Mamba-1's code does.
+        disturbed = {
+            kind: model.forward(trial, len(trial), self.restore(_disturbed(snapshot, kind))).logits
+            for kind in ("recurrent", "conv")
+            if any(f".{kind}." in name for name in snapshot.state)
+        }
         restored = model.forward(trial, len(trial), self.restore(snapshot))
         continued = model.forward(trial, len(trial), first.cache)
         if not torch.equal(restored.logits, continued.logits):
             raise Uncacheable("a trial restore did not continue bit for bit, so it keeps state elsewhere")
+        for kind, logits in disturbed.items():
+            if torch.equal(logits, continued.logits):
+                raise Uncacheable(f"its code ignores the {kind} state in a pass over several tokens")
         # Not bit for bit: a matrix product may round by where its input lies in memory.
         if not torch.allclose(model.head(snapshot.state[HIDDEN]), first.logits, rtol=1e-2, atol=1e-3):
             raise Uncacheable("its output head does not work from the last hidden vector alone")
@@ -135,13 +145,12 @@ class Snapshots:
         return cache
 
 
-def _check_rope(config: Any) -> None:
-    parameters = getattr(config, "rope_parameters", None) or {}
-    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
-        if rope.get("rope_type") in ("dynamic", "longrope"):
-            raise Uncacheable(
-                f"with {rope['rope_type']} rope, a token's KV depends on how many tokens follow it"
-            )
+def _disturbed(snapshot: Snapshot, kind: str) -> Snapshot:
+    state = {
+        name: tensor + 10 if f".{kind}." in name else tensor.clone()
+        for name, tensor in snapshot.state.items()
+    }
+    return snapshot._replace(state=state)
 
 
 def _is_used(layer: Any) -> bool:

@@ -14,12 +14,23 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcairn_kernels._cpu import checksum, crc32c, gather, instruction_sets, receive, scatter, send, use
+from kvcairn_kernels._cpu import (
+    chain_keys,
+    checksum,
+    crc32c,
+    gather,
+    instruction_sets,
+    receive,
+    scatter,
+    send,
+    use,
+)
 
 __all__ = [
     "NO_SUMS",
     "Slices",
     "Sums",
+    "chain_keys",
     "checksum",
     "crc32c",
     "from_page",

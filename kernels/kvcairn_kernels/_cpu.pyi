@@ -19,6 +19,9 @@ def checksum(slices: NDArray[np.int64], sums: NDArray[np.uint32], /) -> None: ..
 def crc32c(data: Any, /) -> int:
     """The checksum of a small buffer. This call alone keeps the GIL."""
 
+def chain_keys(keys: Any, tokens: bytes, page_bytes: int, /) -> None:
+    """Fill in all of `keys` after the first. A page can have up to 1007 bytes."""
+
 def map_over(place: memoryview, fd: int, protection: int, /) -> None:
     """Map the start of a file in place of part of an anonymous mapping."""
 

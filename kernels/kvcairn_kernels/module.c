@@ -1,10 +1,11 @@
-/* Python's view of move.h. Every call releases the GIL while it moves bytes. */
+/* Python's view of move.h and keys.h. Every call releases the GIL while it moves bytes. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
 
+#include "keys.h"
 #include "move.h"
 
 static crc_kernel kernels[CRC_MAX_KERNELS];
@@ -94,6 +95,20 @@ static PyObject *py_crc32c(PyObject *self, PyObject *args) {
     return PyLong_FromUnsignedLong(crc);
 }
 
+static PyObject *py_chain_keys(PyObject *self, PyObject *args) {
+    Py_buffer b[2]; /* keys, tokens */
+    Py_ssize_t page_bytes;
+    if (!PyArg_ParseTuple(args, "w*y*n", &b[0], &b[1], &page_bytes)) return NULL;
+    if (page_bytes < 1 || page_bytes > MAX_PAGE_BYTES || b[0].len != (b[1].len / page_bytes + 1) * KEY_BYTES) {
+        PyErr_SetString(PyExc_ValueError, "expected small pages, and room for one key more than there are");
+    } else {
+        Py_BEGIN_ALLOW_THREADS
+        chain_keys(b[0].buf, b[1].buf, (size_t)page_bytes, (size_t)(b[1].len / page_bytes));
+        Py_END_ALLOW_THREADS
+    }
+    return finish(b, 2);
+}
+
 static PyObject *py_map_over(PyObject *self, PyObject *args) {
     Py_buffer place;
     int fd, protection;
@@ -130,6 +145,7 @@ static PyMethodDef methods[] = {
     {"receive", py_receive, METH_VARARGS, NULL},
     {"checksum", py_checksum, METH_VARARGS, NULL},
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
+    {"chain_keys", py_chain_keys, METH_VARARGS, NULL},
     {"map_over", py_map_over, METH_VARARGS, NULL},
     {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
     {"use", py_use, METH_VARARGS, NULL},

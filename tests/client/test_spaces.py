@@ -3,8 +3,10 @@ import os
 import subprocess
 import sys
 
+import msgspec
 import numpy as np
 import pytest
+from blake3 import blake3
 
 import kvcairn
 from kvcairn._keys import Keys
@@ -28,6 +30,15 @@ def test_keys_are_the_same_in_every_process(seed):
         [sys.executable, "-c", DERIVE], env=os.environ | {"PYTHONHASHSEED": seed}
     )
     assert printed.decode().split() == DERIVED.split()
+
+
+def test_page_keys_are_blake3_s_own_at_every_page_size():
+    tokens = np.random.default_rng(0).integers(0, 1 << 32, 1000, np.uint32)
+    for size in range(1, 260):
+        expected = [ATTENTION.digest]
+        for end in range(size, 1001, size):
+            expected.append(blake3(b"P" + expected[-1] + tokens[end - size : end].tobytes()).digest(16))
+        assert Keys(msgspec.structs.replace(ATTENTION._info, page_tokens=size), tokens).chain == expected
 
 
 def test_every_field_makes_another_space():

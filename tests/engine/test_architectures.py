@@ -131,6 +131,14 @@ def test_a_rope_that_depends_on_the_total_length_is_served_uncached(tmp_path, no
     assert "dynamic rope" in caplog.text
 
 
+def test_a_model_whose_code_ignores_its_state_in_a_longer_pass_is_served_uncached(
+    tmp_path, node, connect, caplog
+):
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1}
+    assert not Engine(Model.load(models.save("jamba", tmp_path, **layers)), connect(node)).checkpoints
+    assert "ignores the recurrent state" in caplog.text
+
+
 def test_a_model_that_keeps_state_outside_its_cache_is_served_uncached(folder_of, node, connect, caplog):
     model, passes = Model.load(folder_of("llama")), iter(range(100))
     model.module.model.norm.register_forward_hook(lambda _module, _inputs, output: output + next(passes))

@@ -167,6 +167,7 @@ def test_a_client_that_leaves_aborts_its_generation(client, engine, stream):
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"echo": True}, "echo"),
+        ({"messages": [{"role": "user", "tool_calls": 5}]}, "must be a list"),
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "x"}]}, r"messages\[0\] has no role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "must be text"),

@@ -3,11 +3,12 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import kvcairn
 from kvcairn_node.tiers.headers import HEADER_BYTES
-from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
+from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, same, wait_for
 
 POLICIES = ["write-through", "write-through-selective", "write-back"]
 
@@ -122,6 +123,30 @@ def test_past_every_tier_the_longest_usable_prefix_is_kept(node_process, connect
     assert small.resumes_at(cache, HYBRID) == 20
     assert large.store(cache, ATTENTION) == large.resumes_at(cache, ATTENTION) == 160
     assert cache.stats()["stores_dropped_too_large"] == cache.stats()["stores_cut_too_large"] == 1
+
+
+def test_a_sequence_whose_state_cannot_fit_the_disk_leaves_the_disk_alone(restart, connect):
+    cache, small, large = connect(restart("--disk-size", "2Mi")), Run(200), Run(3000, seed=1)
+    small.store(cache, HYBRID)
+    assert large.store(cache, HYBRID) == large.resumes_at(cache, HYBRID) == 3000
+    Run(20, seed=2).store(cache, HYBRID)
+    restart()
+    assert small.resumes_at(cache, HYBRID) == 200
+
+
+def test_a_large_checkpoint_takes_only_what_it_needs_of_a_fragmented_disk(restart, connect):
+    node = restart("--disk-size", "4Mi")
+    cache, runs = connect(node), [Run(16, seed) for seed in range(110)]
+    for run in runs:
+        run.store(cache, ATTENTION)
+    for run in runs[::2]:
+        run.resumes_at(cache, ATTENTION)
+    state = {"large": np.random.default_rng(0).integers(0, 256, 30 * PAGE_BYTES, np.uint8)}
+    assert cache.store(HYBRID, [1], runs[0].kv[..., :1, :], state).result() == 1
+    assert metric(node, "evictions_total", budget="disk") <= 31
+    restart()
+    with cache.match(HYBRID, [1]) as hit:
+        assert same(hit.load()[1]["large"], state["large"])
 
 
 def test_the_checkpoint_budget_holds_in_all_tiers(restart, connect):

@@ -118,6 +118,16 @@ def test_checkpoints_before_a_branch_s_last_two_turns_go_first_except_forks():
     assert kept == ["z", "s", "saaa", "saaaa", "saaaaa"]
 
 
+def test_one_conversation_never_supersedes_another_s_newest_checkpoint():
+    index = Index(config(100, max_checkpoints=5))
+    for name in ("z", "sa", "sb", "sc"):
+        store(index, name, 1)
+    for name in ("sc", "scc", "sccc"):
+        hit(index, name)
+        store(index, name + "c", 1)
+    assert all(index.tree.newest(scope_of("a") + end_key(name)) != NONE for name in ("z", "sa", "sb"))
+
+
 def test_a_hot_system_prompt_does_not_make_every_conversation_hot():
     index = Index(config(100, write_policy=WritePolicy.SELECTIVE), Stock(100, 100))
     store(index, "s", 1)

@@ -2,10 +2,11 @@
 
 import heapq
 
-from kvcairn_node.index.extents import Extents, Runs, extents_for
+from kvcairn_node.index.extents import EXTENT_BYTES, RUN, Extents, Runs, extents_for
 
-# A header on disk has room for this many.
-MAX_DISK_RUNS = 8
+# A header has room for this many runs. An entry with more gets one last extent, which lists them all.
+RUNS_IN_HEADER = 8
+MAX_RUNS = EXTENT_BYTES // RUN.size
 
 
 class DiskSpace:
@@ -21,7 +22,12 @@ class DiskSpace:
     def take(self, size: int) -> tuple[int, Runs] | None:
         if not self._free_slots and self._next_slot >= self.slots:
             return None
-        runs = self.extents.take(extents_for(size), MAX_DISK_RUNS)
+        runs = self.extents.take(extents_for(size), MAX_RUNS - 1)
+        if runs and len(runs) > RUNS_IN_HEADER * RUN.size:
+            listing = self.extents.take(1)
+            if not listing:
+                self.extents.give_back(runs)
+            runs = listing and runs + listing
         if runs is None:
             return None
         if self._free_slots:

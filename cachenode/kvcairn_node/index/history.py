@@ -29,11 +29,13 @@ class History:
         _remember(self._losses, key, (cause, self.now), MAX_LOSSES)
 
     def lost_checkpoint(self, page_key: bytes, length: int) -> None:
-        others = [other for other in self.lost_lengths(page_key) if other != length]
+        others = [other for other in self._lost_lengths.get(page_key, ()) if other != length]
         _remember(self._lost_lengths, page_key, (length, *others)[:_PER_KEY], MAX_OPENINGS)
 
-    def lost_lengths(self, page_key: bytes) -> tuple[int, ...]:
-        return self._lost_lengths.get(page_key, ())
+    def lost_lengths(self, page_keys: list[bytes]) -> list[int]:
+        return [
+            length for lengths in filter(None, map(self._lost_lengths.get, page_keys)) for length in lengths
+        ]
 
     def losses(self, keys: list[bytes], before: float) -> list[Loss]:
         return [Loss(*loss) for key in keys if (loss := self._losses.get(key)) and loss[1] <= before]

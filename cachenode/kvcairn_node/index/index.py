@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import islice, pairwise
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from kvcairn import _protocol as wire
@@ -109,7 +109,6 @@ class Index:
         if tree.kind[entry] == ROOT:
             del self.spaces[entry]
             return
-        self.conversations.forget(entry)
         self.outbox.forget(entry)
         self.pins.until.pop(entry, None)
         if not self.is_probe(entry):
@@ -138,15 +137,14 @@ class Index:
         # A page outlives its descendants, so the keys that are present come first.
         present = bisect_left(chain, True, key=lambda key: tree.newest(key) == NONE)
         pages = max(present - 1, 0)
+        usable = chain[0 if recurrent else pages : pages + 1][::-1]
         lengths: list[int] = []
-        gone: list[int] = []
-        for key in reversed(chain[0 if recurrent else pages : pages + 1]):
-            gone += self.history.lost_lengths(key)
-            if here := tree.checkpoint_lengths(key):
-                lengths += here
-                # A checkpoint with no tail fits for certain, so none before it can be the longest.
-                if here[-1] == tree.length[tree.newest(key)] or len(lengths) >= wire.MAX_CANDIDATES:
-                    break
+        for key in tree.with_checkpoints(usable):
+            lengths += tree.checkpoint_lengths(key)
+            # A checkpoint with no tail fits for certain, so none before it can be the longest.
+            if lengths[-1] == tree.length[tree.newest(key)] or len(lengths) >= wire.MAX_CANDIDATES:
+                break
+        gone = self.history.lost_lengths(usable)
         children = tree.children(tree.newest(chain[pages])) if present else iter(())
         kinds = [tree.kind[child] for child in islice(children, _OWN_CHECKPOINTS + _OWN_BRANCHES + 1)]
         shared = kinds.count(PAGE) > _OWN_BRANCHES or kinds.count(CHECKPOINT) > _OWN_CHECKPOINTS
@@ -192,9 +190,8 @@ class Index:
         self.outbox.consider(entry, hits)
 
     def origins(self, chain: list[int]) -> wire.Origins:
-        origin, length = self.tree.origin, self.tree.length
-        ends = [entry for entry, after in pairwise(chain) if origin[entry] != origin[after]]
-        return [(length[entry], origin[entry]) for entry in [*ends, chain[-1]]]
+        runs = groupby(chain, self.tree.origin.__getitem__)
+        return [(self.tree.length[list(entries)[-1]], origin) for origin, entries in runs]
 
     def renew(self, tenant: str | None, lease: int, now: float) -> list[int]:
         """The entries of a lease, whose time starts again."""
@@ -262,7 +259,7 @@ class Index:
             entries[r.scope + r.version] = entry
         for r in sorted(stock.records, key=lambda record: record.sequence):
             entry = entries[r.scope + r.version]
-            self.enrol(entry, self.conversations.begin(r.hits))
+            self.enrol(entry, Heritage(r.hits))
             self.residency.add_to_disk(entry, r.slot, r.runs)
         for share in self.shares.by_tenant.values():
             self.residency.trim_checkpoints(share, self.config.max_checkpoints)

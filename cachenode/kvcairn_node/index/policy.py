@@ -30,9 +30,10 @@ class LeastRecentlyUsed:
 
     def touch(self, chain: Sequence[int]) -> None:
         # A sequence loses its end before its start.
-        for clock, entry in enumerate(reversed(chain), self._clock + 1):
-            self._last_use[entry] = clock
         self._clock += len(chain)
+        last_use = self._last_use
+        for entry, clock in zip(chain, range(self._clock, 0, -1), strict=False):
+            last_use[entry] = clock
 
     def supersede(self, checkpoint: int) -> None:
         if self._last_use[checkpoint] > 0:

@@ -59,6 +59,7 @@ class Residency:
         self._on_remove = on_remove
         self._disk_children = tree.numbers("i")
         self._save_failed = tree.numbers("b")
+        self._host_only = tree.numbers("b")
         self._shares = shares
         self._outbox = outbox
         self._host_victims = Victims(tree, policy, shares.owner, self._may_leave_host)
@@ -71,7 +72,8 @@ class Residency:
     def add_root(self, entry: int) -> None:
         self._move(entry, ROOT)
 
-    def add_to_host(self, entry: int, reserved: Runs) -> None:
+    def add_to_host(self, entry: int, reserved: Runs, host_only: bool) -> None:
+        self._host_only[entry] = host_only
         self.incoming -= extents_for(self._tree.size[entry])
         self.host_runs[entry] = reserved
         self._save_failed[entry] = False
@@ -80,7 +82,7 @@ class Residency:
     def add_to_disk(self, entry: int, slot: int, runs: Runs) -> None:
         self.slot[entry], self.disk_runs[entry] = slot, runs
         self._shares.of(entry).used += extents_for(self._tree.size[entry])
-        self._save_failed[entry] = False
+        self._save_failed[entry] = self._host_only[entry] = False
         self._move(entry, DISK)
 
     def remove(self, entry: int, cause: str) -> None:
@@ -217,7 +219,9 @@ class Residency:
         return victims.first(taker.number) if victim == NONE else victim
 
     def _can_be_saved(self, entry: int) -> bool:
-        return self.disk_works and not self._save_failed[entry]
+        return self.disk_works and not (
+            self._save_failed[entry] or (self._host_only[entry] and self.state[entry] == HOST)
+        )
 
     def _is_loose_end(self, entry: int) -> bool:
         return self._tree.first_child[entry] == NONE and entry not in self.held
@@ -234,8 +238,10 @@ class Residency:
 
     def save(self, entry: int) -> None:
         """Queue `entry` for the disk, after those of its ancestors that are not there."""
+        if not self.disk or self._host_only[entry]:
+            return
         missing = []
-        while self.disk and self.state[entry] == HOST:
+        while self.state[entry] == HOST:
             missing.append(entry)
             entry = self._tree.parent[entry]
         for entry in reversed(missing):

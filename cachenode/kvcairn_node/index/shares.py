@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from kvcairn import _digests
 from kvcairn_node.index.extents import EXTENT_BYTES
 from kvcairn_node.index.tree import Tree
 
 SCOPE_BYTES = 8
+_SCOPED_KEY = np.dtype([("scope", f"V{SCOPE_BYTES}"), ("digest", f"V{_digests.DIGEST_BYTES}")])
 
 
 def scope_of(tenant: str) -> bytes:
@@ -14,7 +17,12 @@ def scope_of(tenant: str) -> bytes:
 
 
 def scoped(scope: bytes, digests: bytes) -> list[bytes]:
-    return [scope + digests[at : at + 16] for at in range(0, len(digests), _digests.DIGEST_BYTES)]
+    """Each digest with the scope in front. A lookup may have thousands."""
+    count = len(digests) // _digests.DIGEST_BYTES
+    keys = np.empty(count, _SCOPED_KEY)
+    keys["scope"], keys["digest"] = scope, np.frombuffer(digests, _SCOPED_KEY["digest"], count)
+    joined: list[bytes] = keys.view(f"V{_SCOPED_KEY.itemsize}").tolist()
+    return joined
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ objects would make every garbage collection slow. Ids are reused; a generation t
 """
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kvcairn._protocol import Origin
@@ -65,16 +65,18 @@ class Tree:
             entry = self._older[entry]
         return entry
 
+    def with_checkpoints(self, page_keys: Iterable[bytes]) -> Iterator[bytes]:
+        return filter(self._checkpoint_lengths.__contains__, page_keys)
+
     def checkpoint_lengths(self, page_key: bytes) -> list[int]:
-        lengths = self._checkpoint_lengths.get(page_key)
-        return sorted(lengths, reverse=True) if lengths else []
+        return sorted(self._checkpoint_lengths[page_key], reverse=True)
 
     def chain(self, entry: int) -> list[int]:
         """From the first page down to `entry`."""
-        chain, parent = [], self.parent
-        while parent[entry] != NONE:
+        chain, parents = [], self.parent
+        while (parent := parents[entry]) != NONE:
             chain.append(entry)
-            entry = parent[entry]
+            entry = parent
         chain.reverse()
         return chain
 

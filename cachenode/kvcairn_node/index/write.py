@@ -35,14 +35,12 @@ class Write:
         self._residency.hold(root)
         self._skip_existing(_digests.split(request.seals))
         self.first_new = self.next
-        self._heritage, self._to_disk = Heritage(0, 0), False
+        self._heritage, self._to_disk, self._host_only = Heritage(), False, False
         if self.next < self.end:
             self._fit()
             earlier = index.first_present(scoped(self.share.scope, request.earlier))
             continued = self.tip if earlier == NONE else earlier
-            heritage = (
-                index.conversations.begin() if continued == root else index.conversations.claim(continued)
-            )
+            heritage = Heritage() if continued == root else index.conversations.claim(continued)
             self._heritage = heritage._replace(hits=max(heritage.hits, request.hits))
             self._to_disk |= index.config.write_policy.copies(self._heritage.hits, index.config.hit_threshold)
         if request.opening:
@@ -83,7 +81,7 @@ class Write:
             version = _digests.version(tree.version[self.tip], key[SCOPE_BYTES:], seal)
             entry = tree.add(kind, self.tip, key, version, seal, length, size, origin)
             index.enrol(entry, self._heritage)
-            self._residency.add_to_host(entry, reserved)
+            self._residency.add_to_host(entry, reserved, self._host_only)
         if entry != NONE:
             self._advance(entry)
             self.next += 1
@@ -153,7 +151,10 @@ class Write:
             return self.end if whole else min(self.pages, room // page)
 
         in_host = fitting(host)
-        count = max(in_host, min(disk.slots, fitting(disk.extents.capacity)) if disk else 0)
+        on_disk = min(disk.slots, fitting(disk.extents.capacity)) if disk else 0
+        count = max(in_host, on_disk)
+        # Pages whose state could never follow them would only push what is resumable off the disk.
+        self._host_only = self.request.space.recurrent and on_disk < self.end
         if self.share.quota is not None:
             count = min(count, fitting(self.share.quota))
         if count < self.end:

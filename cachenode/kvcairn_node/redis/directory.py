@@ -110,11 +110,15 @@ class Directory:
         except RedisFailed:
             self._failures += 1
             self.listed = ""
+            # A full Redis still deletes, and that tells every client at once.
+            with contextlib.suppress(RedisFailed):
+                self._link.run([("DEL", _EPOCH)], LOOKUP_SECONDS)
 
     def keep_listed(self, stopping: Callable[[], bool]) -> None:
         with contextlib.suppress(RedisFailed):
             (epoch,) = self._link.run([("GET", _EPOCH)])
             if epoch is None:
+                self.listed = ""
                 _, epoch = self._link.run([("SET", _EPOCH, secrets.token_hex(8), "NX"), ("GET", _EPOCH)])
             epoch = (epoch or b"").decode("ascii", "replace")
             if epoch == self.listed and time.monotonic() < self._relist_at:

@@ -29,6 +29,7 @@ class SharedRedis:
         self.tier = Tier(link, storage.purges, metrics)
         # They hold nothing in Redis, only what a match found there. The index's lock guards them.
         self.leases = Leases[list[Entry]](lease_seconds)
+        self.swept = 0  # Entries that purges have removed from Redis.
         self._storage = storage
         self._rules_lock = threading.Lock()
 
@@ -40,8 +41,8 @@ class SharedRedis:
         with contextlib.suppress(RedisFailed, OSError):
             self.share_rules()
 
-    def share_rules(self) -> int:
-        """Learn the rules in Redis, and add ours. Whoever adds one sweeps the tier; returns what that removed."""
+    def share_rules(self) -> None:
+        """Learn the rules that are in Redis, and add ours. Whoever adds one sweeps the tier."""
         with self._rules_lock:
             (stored,) = self.link.run([("HVALS", _RULES)])
             known = []
@@ -51,14 +52,13 @@ class SharedRedis:
             self._storage.purge(known)
             missing = [rule for rule in self._storage.purges.rules if rule not in known]
             if not missing:
-                return 0
-            removed = self.tier.sweep()  # First, so that a sweep that is cut short is done again.
+                return
+            self.swept += self.tier.sweep()  # First, so that a sweep that is cut short is done again.
             selectors = [_digests.encode((rule.tenant, rule.model, rule.origin)) for rule in missing]
             self.link.run(
                 ("HSET", _RULES, name, msgspec.json.encode(r))
                 for name, r in zip(selectors, missing, strict=True)
             )
-            return removed
 
     def copy_next(self, wait_seconds: float) -> None:
         """Write one sequence behind, if one is waiting or comes."""
@@ -82,3 +82,4 @@ class SharedRedis:
             with self._storage.locked() as index:
                 commands = listing(index, end, "")
         self.link.run(commands)
+        self.link.error = ""  # If it was full, it no longer is.

@@ -111,7 +111,7 @@ class Tier:
                 yield [entry for entry in entries if next(whole)], [int(n) for n in lengths if n.isdigit()]
 
     def _walk(self, chain: list[bytes]) -> tuple[dict[bytes, Entry], list[list[int]]]:
-        """The pages whose ancestors are all there, by version, deepest last; and the lengths at each depth."""
+        """The pages whose ancestors are all there, by version, deepest last; and each depth's lengths."""
         pages: dict[bytes, Entry] = {}
         lengths: list[list[int]] = []
         parents = {chain[0][-_digests.DIGEST_BYTES :]}
@@ -223,9 +223,9 @@ class Tier:
                     ]
                 )
 
-    def remove(self, entries: Sequence[Entry]) -> None:
-        if entries:
-            self._link.run(_removal(entries))
+    def remove(self, entries: Sequence[Entry]) -> int:
+        """Returns how many were still there."""
+        return sum(self._link.run(_removal(entries))[: len(entries)]) if entries else 0
 
     def _versions(self, keys: list[bytes]) -> list[Entry]:
         hashes = self._link.run([("HGETALL", _hash(key)) for key in keys])
@@ -242,9 +242,6 @@ class Tier:
         ]
         removed = 0
         for at in range(0, len(keys), _KEYS_AT_ONCE):
-            purged = [
-                entry for entry in self._versions(keys[at : at + _KEYS_AT_ONCE]) if self.is_purged(entry)
-            ]
-            self.remove(purged)
-            removed += len(purged)
+            entries = self._versions(keys[at : at + _KEYS_AT_ONCE])
+            removed += self.remove([entry for entry in entries if self.is_purged(entry)])
         return removed

@@ -20,11 +20,14 @@ def inspect(client: Caller, _request: _admin.Inspect) -> None:
 def purge(client: Caller, request: _admin.Purge) -> None:
     storage, answer = client.node.storage, _admin.Purged([])
     if request.rules:
+        redis = client.node.redis
+        swept = redis.swept if redis else 0
         try:
             answer.entries = storage.purge(request.rules)
             log.info("purged %d entries for %s", answer.entries, request.rules)
-            if client.node.redis:
-                answer.redis_entries = client.node.redis.share_rules()
+            if redis:
+                redis.share_rules()
+                answer.redis_entries = redis.swept - swept
         except OSError as error:
             answer.warning = f"the rule could not be written to its disk: {error.strerror}"
         except RedisFailed as error:

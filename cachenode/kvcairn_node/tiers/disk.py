@@ -5,6 +5,7 @@ loses only the entry in hand. Nothing is synced: what a power cut tears fails it
 """
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -12,6 +13,7 @@ import re
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from kvcairn_node.config import StartError, format_size
@@ -24,6 +26,7 @@ from kvcairn_node.tiers.notes import Notes
 FORMAT = 1
 # The part of the budget that is kept for headers: one for each 12 KiB.
 _TABLE_SHARE = 32
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 _MAX_BUFFERS = 1024  # IOV_MAX
 
 
@@ -91,7 +94,7 @@ class Disk:
         records, blank = [], bytes(HEADER_BYTES)
         with open(self._table, "rb", buffering=1 << 20, closefd=False) as table:
             for slot, header in enumerate(iter(lambda: table.read(HEADER_BYTES), b"")):
-                if record := headers.unpack(slot, header):
+                if record := headers.unpack(slot, header, partial(os.pread, self._data)):
                     records.append(record)
                 elif header != blank:
                     self.damaged_headers += 1
@@ -121,6 +124,7 @@ class Disk:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         try:
             os.posix_fallocate(self._data, old_bytes, size - old_bytes)
+            _reserve_past_end(self._table, self.slots * HEADER_BYTES)
         except OSError:
             os.ftruncate(self._data, old_bytes)
             raise
@@ -128,6 +132,8 @@ class Disk:
     def write(self, record: Record, source: list[memoryview]) -> None:
         """One thread at a time may write and erase."""
         _transfer(os.pwritev, self._data, spans(record.runs, record.size), source)
+        if (listing := headers.listing_offset(record.runs)) is not None:
+            _transfer(os.pwritev, self._data, [(listing, len(record.runs))], [memoryview(record.runs)])
         self._sequence += 1
         record.sequence = self._sequence
         self._put_header(record.slot, headers.pack(record))
@@ -146,13 +152,21 @@ class Disk:
         self._files.close()
 
 
+def _reserve_past_end(fd: int, size: int) -> None:
+    """Where the file system can. The table stays as short as what it holds, which a restart reads."""
+    fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+    failed = fallocate(fd, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
+    if failed and (number := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
+        raise OSError(number, os.strerror(number))
+
+
 def _intact(records: list[Record], extents: int) -> list[Record]:
     """Those that lie inside the data file, and whose extents no later write has taken."""
     taken = bytearray(extents)
     kept = []
     for record in sorted(records, key=lambda r: r.sequence, reverse=True):
         runs = [(first, first + count) for first, count in RUN.iter_unpack(record.runs)]
-        whole = sum(end - first for first, end in runs) == extents_for(record.size)
+        whole = sum(end - first for first, end in runs) >= extents_for(record.size)
         if whole and all(end <= extents and taken.find(1, first, end) < 0 for first, end in runs):
             for first, end in runs:
                 taken[first:end] = b"\1" * (end - first)

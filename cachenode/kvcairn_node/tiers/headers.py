@@ -1,21 +1,32 @@
 """A record as one slot of the disk's table; docs/formats.md gives the layout."""
 
 import struct
+from collections.abc import Callable
 from functools import lru_cache
 
 from kvcairn._protocol import Origin, label
 from kvcairn_kernels import crc32c
-from kvcairn_node.index.extents import RUN
+from kvcairn_node.index.diskspace import RUNS_IN_HEADER
+from kvcairn_node.index.extents import EXTENT_BYTES, RUN, Runs
 from kvcairn_node.index.records import Record
 
 _MAGIC = b"KVH1"
-_BODY = struct.Struct("<4s??BxIIQQ24s16s16s16s64s200s12x")
+_BODY = struct.Struct("<4s??HIIQQ24s16s16s16s64s200s12x")
 _ORIGIN = struct.Struct("<d64s64s64s")
+_LISTING = struct.Struct("<QI")
 HEADER_BYTES = _BODY.size + 4
 
 
+def listing_offset(runs: Runs) -> int | None:
+    """Where in the data file these runs are to be listed, if a header cannot hold them."""
+    first: int = RUN.unpack(runs[-RUN.size :])[0]
+    return first * EXTENT_BYTES if len(runs) > RUNS_IN_HEADER * RUN.size else None
+
+
 def pack(record: Record) -> bytes:
-    origin = record.origin
+    origin, runs = record.origin, record.runs
+    if (listing := listing_offset(runs)) is not None:
+        runs = _LISTING.pack(listing, crc32c(runs))
     body = _BODY.pack(
         _MAGIC,
         record.is_checkpoint,
@@ -29,7 +40,7 @@ def pack(record: Record) -> bytes:
         record.seal,
         record.version,
         record.parent_version,
-        record.runs,
+        runs,
         _ORIGIN.pack(
             origin.time, *(label(text).encode() for text in (origin.run, origin.engine, origin.pod))
         ),
@@ -44,13 +55,18 @@ def _origin(packed: bytes) -> Origin:
     return Origin(run, engine, pod, time)
 
 
-def unpack(slot: int, header: bytes) -> Record | None:
-    """None if the slot is empty or damaged."""
+def unpack(slot: int, header: bytes, read_data: Callable[[int, int], bytes]) -> Record | None:
+    """None if the slot is empty or damaged. `read_data` takes a size and an offset."""
     body = header[: _BODY.size]
     if not header.startswith(_MAGIC) or header[_BODY.size :] != crc32c(body).to_bytes(4, "little"):
         return None
     _, is_checkpoint, is_first, run_count, length, hits, size, sequence, *rest = _BODY.unpack(body)
     key, seal, version, parent, runs, origin = rest
+    if run_count > RUNS_IN_HEADER:
+        offset, checksum = _LISTING.unpack_from(runs)
+        runs = read_data(run_count * RUN.size, offset)
+        if crc32c(runs) != checksum:
+            return None
     runs = runs[: run_count * RUN.size]
     return Record(
         slot,

@@ -50,7 +50,10 @@ def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Itera
     redis = state.redis
     errors = [
         (not state.disk_healthy, "its disk fails or hangs; see its log"),
-        (redis and not redis.up, redis and f"it cannot use Redis at {redis.url}: {redis.error}"),
+        (
+            redis and (redis.error or not redis.up),
+            redis and f"it cannot use Redis at {redis.url}: {redis.error}",
+        ),
         *((True, f"it cannot reach its peer {peer}") for peer in state.unreachable_peers),
     ]
     damage = sum(state.errors.get(kind, 0) for kind in ("checksum", "disk_read", "header"))

@@ -43,9 +43,8 @@ def drain(
             raise Failure(f"{node} is several nodes; name one of {', '.join([*states, *remote.errors])}")
         (state,) = states.values()
         if not (cancel or state.redis or ("disk" in state.tiers if flush else state.peers or targets)):
-            raise Failure(
-                f"{node} has no {'disk and no Redis' if flush else 'peers: name some with --to, or use --flush'}"
-            )
+            lack = "no disk and no Redis" if flush else "no peers: name some with --to, or use --flush"
+            raise Failure(f"{node} has {lack}")
         request = _admin.Drain("cancel" if cancel else "flush" if flush else "hand-over", targets)
         (progress,), printed = remote.ask(request, _admin.Progress).values(), time.monotonic()
         while progress.state == "draining":

@@ -46,10 +46,7 @@ def _cause(remote: Remote, past: _admin.PastLookup) -> tuple[str, str]:
     ).values()
     if losses := [loss for trace in traces for loss in trace.losses]:
         loss = max(losses, key=lambda loss: loss.time)
-        return (
-            loss.cause,
-            f"more was stored, and was {'dropped as ' * (loss.cause == 'damaged')}{loss.cause} at {when(loss.time)}",
-        )
+        return loss.cause, f"more was stored, and was lost at {when(loss.time)}"
     if leased.other_history:
         return "another_history", (
             f"pages go on to {report.paged_tokens} tokens, but another run computed them, and a strict space "

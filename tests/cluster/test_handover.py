@@ -1,0 +1,99 @@
+import itertools
+
+from kvcairn._address import parse_address
+from kvcairn_node import handover
+from tests.cluster import certificates
+from tests.cluster.conftest import A, B, cli
+from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, http_get, metric, wait_for
+
+
+def test_a_draining_node_serves_reads_and_takes_writes_only_after_a_cancel(nodes, client):
+    cluster, run = nodes(2), Run(100)
+    alone = client(cluster.addresses[0])
+    run.store(alone, HYBRID, 50)
+    assert "1 of 1 sequences saved" in cli("drain", cluster.addresses[0])
+    assert run.store(alone, HYBRID) == 0
+    assert alone.stats()["stores_dropped_draining"] == 1
+    assert run.resumes_at(alone, HYBRID) == 50
+    assert http_get(f"{cluster[0].url}/readyz") == "ok\n"
+    run.turn(client(cluster.address), HYBRID, 100, expect=50)
+    assert metric(cluster[1], "checkpoints") == 2
+    cli("drain", cluster.addresses[0], "--cancel")
+    wait_for(lambda: run.store(alone, HYBRID) == 100)
+
+
+def test_tenants_origins_pins_and_objects_move_over_tls_also_from_disk(nodes, client, tenants, tls):
+    cluster = nodes(2, "--tenants", tenants, "--host-memory", "1Mi", *certificates.flags(tls), disks=True)
+    access = ("--credential-file", tenants.with_name("admin"), "--ca-file", tls / "ca.pem")
+    old, new, stranger = (
+        client(cluster.addresses[n], credential=c, ca_file=tls / "ca.pem")
+        for n, c in [(0, A), (1, A), (1, B)]
+    )
+    run = Run(2005)  # Four times the host tier.
+    run.store(old, HYBRID, 40, run="first")
+    run.turn(old, HYBRID, 2005, expect=40)
+    assert old.pin(HYBRID, run.tokens[:50], 600) == 40
+    assert old.objects("things").put(["key"], [b"value"]) == [True]
+    assert cli("drain", cluster.addresses[0], *access, "--json")["moved"] == 3
+    with old.match(HYBRID, run.tokens) as before, new.match(HYBRID, run.tokens) as after:
+        assert (after.length, after.origins) == (2005, before.origins)
+        run.check(after, HYBRID)
+    assert new.objects("things").get(["key"]) == [b"value"]
+    assert run.resumes_at(stranger, HYBRID) == 0
+    state = cli("status", "--cache", cluster.address, *access, "--json")["nodes"][cluster.addresses[1]]
+    assert state["tenants"]["a"]["pinned_bytes"] > 2 * PAGE_BYTES
+
+
+def test_the_most_valuable_sequences_go_first(local_node, node_process, connect, monkeypatch):
+    peer = node_process()
+    node, runs, order, send = (
+        local_node(peers=(parse_address(peer.address),)),
+        [Run(n, n) for n in (20, 30, 40, 50)],
+        [],
+        handover._send,
+    )
+    cache = connect(node)
+    for run in runs:
+        run.store(cache, HYBRID)
+    cache.pin(HYBRID, runs[1].tokens, 2)
+    runs[0].resumes_at(cache, HYBRID)
+    monkeypatch.setattr(
+        handover, "_send", lambda parcel, *rest: order.append(parcel.length) or send(parcel, *rest)
+    )
+    node.prepare_to_stop("hand-over", 60)
+    assert order == [30, 20, 50, 40]
+
+
+def test_sigterm_flushes_to_the_disk_what_fits_of_the_most_valuable(nodes, client):
+    cluster = nodes(1, "--write-policy", "write-back", "--disk-size", "1Mi", disks=True)
+    cache, runs = client(cluster.address), [Run(160, seed) for seed in range(5)]
+    for run in runs:
+        run.store(cache, ATTENTION)
+    runs[0].resumes_at(cache, ATTENTION)
+    cluster[0].stop()
+    assert "saved 2 of 5 sequences: the disk is full" in "".join(cluster[0].log)
+    cluster.restart(0)
+    assert [run.resumes_at(cache, ATTENTION) == 160 for run in runs] == [True, False, False, False, True]
+
+
+def test_the_last_node_leaves_its_sequences_to_redis(nodes, redis, client):
+    cluster, run = nodes(1, "--redis", redis.url, "--write-policy", "write-back"), Run(100)
+    run.store(client(cluster.address), HYBRID)
+    cluster[0].stop()
+    cluster.restart(0)
+    assert run.resumes_at(client(cluster.address), HYBRID) == 100
+
+
+def test_a_drain_that_cannot_work_says_so_and_loses_nothing(nodes, node_process, client):
+    lone, pair = node_process(), nodes(2)
+    assert "has no peers" in cli("drain", lone.address, fails=True)
+    assert "several nodes" in cli("drain", pair.address, fails=True)
+    runs, cache = [Run(40, seed) for seed in range(3)], client(pair.addresses[0])
+    for run in runs:
+        run.store(cache, HYBRID)
+    pair[1].kill()
+    assert "3 not saved: no other node takes writes" in cli("drain", pair.addresses[0], fails=True)
+    cli("drain", pair.addresses[0], "--to", lone.address)
+    assert {
+        run.resumes_at(c, HYBRID) for run, c in itertools.product(runs, [cache, client(lone.address)])
+    } == {40}
