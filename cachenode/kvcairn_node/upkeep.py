@@ -9,7 +9,7 @@ from kvcairn_node.services import Services
 
 log = logging.getLogger("kvcairn.node")
 
-TICK_SECONDS = 0.1
+TICK_SECONDS = 0.2
 REFRESH_SECONDS = 0.5
 
 
@@ -29,7 +29,7 @@ class Upkeep:
             redis.keep_connected()
             self._repeat(redis.keep_connected, REFRESH_SECONDS)
             self._repeat(lambda: redis.directory.keep_listed(self._closed.is_set), REFRESH_SECONDS)
-            self._repeat(lambda: redis.copy_next(TICK_SECONDS), 0)
+            self._repeat(lambda: redis.copy_next(REFRESH_SECONDS), 0)
         self._repeat(node.storage.keep_time, TICK_SECONDS)
         self._repeat(self.reload_files, REFRESH_SECONDS)
         self._repeat(self.learn_purges, REFRESH_SECONDS)

@@ -119,10 +119,10 @@ def test_checkpoints_before_a_branch_s_last_two_turns_go_first_except_forks():
 
 
 def test_one_conversation_never_supersedes_another_s_newest_checkpoint():
-    index = Index(config(100, max_checkpoints=5))
+    index = Index(config(100, max_checkpoints=6))
     for name in ("z", "sa", "sb", "sc"):
         store(index, name, 1)
-    for name in ("sc", "scc", "sccc"):
+    for name in ("sc", "scc", "sccc", "scccc"):
         hit(index, name)
         store(index, name + "c", 1)
     assert all(index.tree.newest(scope_of("a") + end_key(name)) != NONE for name in ("z", "sa", "sb"))
