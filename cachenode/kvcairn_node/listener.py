@@ -7,7 +7,8 @@ import socket
 import threading
 from collections.abc import Callable
 
-from kvcairn._address import Address, resolve
+from kvcairn._address import Address
+from kvcairn._dialer import resolve
 from kvcairn_node.config import StartError
 
 

@@ -10,9 +10,9 @@ from typing import Self
 
 from prometheus_client import ProcessCollector
 
-from kvcairn._address import Address, resolve
+from kvcairn._address import Address
 from kvcairn._cluster import Cluster
-from kvcairn._dialer import Dialer, trust
+from kvcairn._dialer import Dialer, resolve, trust
 from kvcairn._peer import Peer
 from kvcairn_node import web
 from kvcairn_node.config import Config, OnStop, StartError

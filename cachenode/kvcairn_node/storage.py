@@ -57,7 +57,7 @@ class Storage:
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)
         self._redis_work = threading.Condition(self._lock)
-        self.disk_io = disk and DiskIO(disk, arena, self._index, self._lock, self.locked, metrics)
+        self.disk_io = DiskIO(disk, arena, self._index, self._lock, self.locked, metrics) if disk else None
         if disk and self.disk_io:
             self._index.history.now = time.time()
             self.purge(disk.notes.rules, persist=False)

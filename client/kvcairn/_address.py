@@ -2,7 +2,6 @@
 
 import ipaddress
 import re
-import socket
 from typing import NamedTuple
 
 DEFAULT_PORT = 7480
@@ -41,13 +40,6 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
     if port > 65535:
         raise ValueError(f"{text!r} is not an address: ports end at 65535")
     return Address(parts[1] or parts[2], port)
-
-
-def resolve(address: Address) -> list[Address]:
-    """A name's IPv4 addresses, or else its IPv6 ones: a node with both must not count twice."""
-    found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
-    preferred = [entry for entry in found if entry[0] == socket.AF_INET] or found
-    return list(dict.fromkeys(Address(str(entry[4][0]), address.port) for entry in preferred))
 
 
 def parse_addresses(text: str) -> list[Address]:

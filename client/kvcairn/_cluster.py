@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from kvcairn import _protocol as wire
-from kvcairn._address import Address, resolve
+from kvcairn._address import Address
 from kvcairn._channel import M
-from kvcairn._dialer import Dialer
+from kvcairn._dialer import Dialer, resolve
 from kvcairn._peer import Peer
 
 log = logging.getLogger("kvcairn")

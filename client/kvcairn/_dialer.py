@@ -25,6 +25,13 @@ class Dialer:
     refresh: Callable[[], object] = lambda: None
 
 
+def resolve(address: Address) -> list[Address]:
+    """A name's IPv4 addresses, or else its IPv6 ones: a node with both must not count twice."""
+    found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+    preferred = [entry for entry in found if entry[0] == socket.AF_INET] or found
+    return list(dict.fromkeys(Address(str(entry[4][0]), address.port) for entry in preferred))
+
+
 def trust(ca_file: Path) -> Reloading[ssl.SSLContext]:
     def load() -> ssl.SSLContext:
         try:

@@ -45,7 +45,8 @@ def _home(survey: Survey, open_peers: list[Peer]) -> Peer | None:
 
 def place(survey: Survey, send: Callable[[Peer, wire.Found], wire.Stored], avoid: str = "") -> wire.Stored:
     """Store through `send`, on any node but the incarnation `avoid`, with a copy of what that node lacks."""
-    open_peers = [peer for peer in takers(survey.peers) if peer.incarnation != avoid]
+    # A status may be a ping old, so where none takes writes, the nodes get to say so themselves.
+    open_peers = [peer for peer in takers(survey.peers) or survey.answers if peer.incarnation != avoid]
     stored = wire.Stored(0, failure_reason(survey.peers))
     for _ in range(min(ATTEMPTS, len(open_peers))):
         peer = _home(survey, open_peers) or for_a_new_conversation(open_peers, survey.zone)
