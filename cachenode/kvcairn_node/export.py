@@ -48,6 +48,7 @@ class Parcel:
         self.records: list[Record] = list(map(index.record, self._entries))
         self.origins = index.origins(self._entries)
         self.pinned_until = index.pins.until.get(end.entry, 0.0)
+        self.idle_seconds = max(0.0, index.now - index.policy.last_use(end.entry))
         last = self.records[-1]
         self.length, self.pages = last.length, len(self.records) - last.is_checkpoint
         self.chain = [self.space.digest, *(record.key[SCOPE_BYTES:] for record in self.records[: self.pages])]

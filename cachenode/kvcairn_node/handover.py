@@ -156,6 +156,7 @@ def _send(parcel: Parcel, peer: Peer, progress: Progress) -> wire.Stored:
         seals=b"".join(record.seal for record in records[: parcel.pages]),
         checkpoint=parcel.checkpoint,
         hits=min(records[-1].hits, 0xFFFFFFFF),
+        idle_seconds=parcel.idle_seconds,
         pinned_until=parcel.pinned_until,
         tenant=parcel.tenant,
     )

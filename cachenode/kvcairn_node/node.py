@@ -154,7 +154,7 @@ class Node:
             how = OnStop.FLUSH
         elif how == OnStop.AUTO:
             how = OnStop.HAND_OVER if config.peers or config.redis else OnStop.NOTHING
-        if how != OnStop.NOTHING and handover.progress.state != "drained":
+        if how != OnStop.NOTHING and (handover.progress.state != "drained" or handover.progress.failed):
             handover.start(flush=how == OnStop.FLUSH)
             handover.wait(seconds)
             if (progress := handover.progress).state == "draining":

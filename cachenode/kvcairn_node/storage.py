@@ -59,7 +59,7 @@ class Storage:
         self._redis_work = threading.Condition(self._lock)
         self.disk_io = DiskIO(disk, arena, self._index, self._lock, self.locked, metrics) if disk else None
         if disk and self.disk_io:
-            self._index.history.now = time.time()
+            self._index.now = time.time()
             self.purge(disk.notes.rules, persist=False)
             self._restore_pins(list(disk.notes.pins.values()))
             self.disk_io.start()
@@ -67,7 +67,7 @@ class Storage:
     @contextlib.contextmanager
     def locked(self) -> Iterator[Index]:
         with self._lock:
-            self._index.history.now = time.time()
+            self._index.now = time.time()
             try:
                 yield self._index
             finally:

@@ -59,7 +59,6 @@ class Cache:
         self._pod = wire.label(os.environ.get("POD_NAME") or socket.gethostname())
         self._run = secrets.token_hex(8)
         self._zone = zone
-        self._process = os.getpid()
         self._spaces: tuple[wire.SpaceInfo, ...] = ()  # Those in use, the latest first.
         self._level = ("exact", "")
         self._counters = Counters()
@@ -116,12 +115,14 @@ class Cache:
         )
 
     def pin(self, space: Space, tokens: Any, seconds: float) -> int:
-        """Keep the longest stored prefix of `tokens` for `seconds` from now; 0 ends its pin.
+        """Keep the longest stored prefix of `tokens` for `seconds` from now.
 
         Returns that prefix's length, or 0 if there is none on a node, or the tenant has pinned too much.
         """
-        if not 0 <= seconds <= wire.MAX_PIN_SECONDS:
-            raise ValueError(f"a pin lasts from 0 to {wire.MAX_PIN_SECONDS} seconds, not {seconds!r}")
+        if not 0 < seconds <= wire.MAX_PIN_SECONDS:
+            raise ValueError(
+                f"a pin lasts more than 0 and at most {wire.MAX_PIN_SECONDS} seconds, not {seconds!r}"
+            )
         with self.match(space, tokens) as hit:
             if hit._peer and hit.ticket:
                 try:
@@ -130,6 +131,14 @@ class Cache:
                     log.warning("%d tokens were not pinned: %s", hit.length, error)
                     return 0
             return hit.length
+
+    def unpin(self, space: Space, tokens: Any) -> bool:
+        """End the pin on exactly these tokens, as many as `pin` returned. Returns whether there was one."""
+        keys, cluster = self._keys(space, tokens), self._cluster
+        whole_pages = keys.chain[-1] if keys.length % space.page_tokens == 0 else b""
+        request = wire.Unpin(keys.checkpoint(keys.length) + whole_pages)
+        answers = cluster.ask(cluster.peers(cluster.timeout), request, wire.Stored, cluster.timeout)
+        return any(answer.length for answer in answers.values())
 
     def objects(self, namespace: str) -> Objects:
         """Plain objects under opaque keys. A purge by model takes the namespace as the model."""
@@ -170,10 +179,7 @@ class Cache:
     def _keys(self, space: Space, tokens: Any) -> Keys:
         if not isinstance(space, Space):
             raise TypeError(f"space must be a kvcairn.Space, not {type(space).__name__}")
-        if os.getpid() != self._process:
-            raise RuntimeError(
-                "a cache's threads do not survive a fork: call kvcairn.connect in this process"
-            )
+        self._cluster.check_process()
         others = (info for info in self._spaces if info.digest != space.digest)
         self._spaces = (space._info, *others)[: wire.MAX_ANNOUNCED_SPACES]
         return Keys(space._info, tokens)

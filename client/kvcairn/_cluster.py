@@ -1,6 +1,7 @@
 """The nodes behind some addresses, kept fresh in the background, and asking several of them at once."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -50,6 +51,7 @@ class Cluster:
     ) -> None:
         self.timeout = timeout
         self.unresolved: dict[Address, OSError] = {}
+        self._process = os.getpid()
         self._addresses = addresses
         self._dialer = dialer
         self._announce = announce
@@ -71,11 +73,18 @@ class Cluster:
 
     def peers(self, seconds: float = 0.0) -> list[Peer]:
         """Each node once, however many addresses it has. A new client waits `seconds` to meet them."""
+        self.check_process()
         self._first_round.wait(seconds)
         distinct: dict[object, Peer] = {}
         for peer in self.all_peers():
             distinct.setdefault(peer.incarnation if peer.status else peer.address, peer)
         return list(distinct.values())
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "a cache's connections do not survive a fork: call kvcairn.connect in this process"
+            )
 
     def all_peers(self) -> list[Peer]:
         return [*self._fixed, *(peer for peers in self._peers.values() for peer in peers)]

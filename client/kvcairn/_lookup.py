@@ -9,7 +9,7 @@ from kvcairn._cluster import Cluster
 from kvcairn._keys import Keys
 from kvcairn._load import Ticket
 from kvcairn._peer import Peer
-from kvcairn._placement import failure_reason
+from kvcairn._placement import failure_reason, takers
 from kvcairn._survey import Survey, near
 
 MAX_LEASE_ATTEMPTS = 3
@@ -34,9 +34,11 @@ class Lookup:
         self._keys = keys
         self._peek = peek
         self._survey = survey = Survey(cluster, keys, deadline, zone, tenant)
-        nearby = near(list(survey.answers), zone)
+        nearby = near(takers(list(survey.answers)), zone)
         ranked = sorted(
-            survey.answers.items(), key=lambda a: (survey.promise(a[1]), a[0] in nearby), reverse=True
+            survey.answers.items(),
+            key=lambda a: (survey.promise(a[1]), a[0] in nearby, bool(takers([a[0]]))),
+            reverse=True,
         )
         for peer, found in ranked[:MAX_LEASE_ATTEMPTS]:
             self._try(peer, found, redis=False)

@@ -228,7 +228,13 @@ class Pin(Message):
     """Keep what a lease holds for this long from now. Answered with `Done`."""
 
     lease: int
-    seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_PIN_SECONDS)]
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=MAX_PIN_SECONDS)]
+
+
+class Unpin(Scoped):
+    """Answered with `Stored`, and the length of the one of these that was pinned."""
+
+    keys: Candidates
 
 
 class Release(Message):
@@ -282,8 +288,9 @@ class Prepare(Scoped):
     checkpoint: Checkpoint | None = None
     earlier: Candidates = b""  # Checkpoints that this sequence would continue, longest first.
     opening: Digest | None = None
-    # These two come with a hand-over, and count only from an administrator.
+    # These come with a hand-over, and count only from an administrator.
     hits: Count = 0
+    idle_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e10)] | None = None
     pinned_until: float = 0.0
 
 

@@ -139,6 +139,21 @@ def test_nothing_purged_returns_through_an_absent_node_an_old_disk_or_an_engine(
     assert run.resumes_at(alone, HYBRID) == 0
 
 
+def test_what_was_computed_on_a_purged_origin_does_not_return_with_a_new_prefix(nodes, redis, client):
+    cluster, run = nodes(1, "--redis", redis.url), Run(128)
+    bad, other, good = (client(cluster.address, engine=name) for name in ("bad", "other", "good"))
+    run.store(bad, ATTENTION, 64)
+    with other.match(ATTENTION, run.tokens) as hit:
+        hit.load()
+    run.store(other, ATTENTION, after=hit)
+    cluster.settle()
+    assert cli("purge", "--origin", "bad", "--cache", cluster.address, "--json")["redis_entries"] == 8
+    run.store(good, ATTENTION, 64)
+    assert run.store(other, ATTENTION, after=hit) == 64
+    cluster.settle()
+    assert run.resumes_at(good, ATTENTION) == 64
+
+
 def test_a_purge_must_say_what_to_purge():
     assert "say what to purge" in cli("purge", fails=True)
     assert "cannot be empty" in cli("purge", "--model", "m", "--tenant", "", fails=True)

@@ -64,6 +64,47 @@ def test_the_most_valuable_sequences_go_first(local_node, node_process, connect,
     assert order == [30, 20, 50, 40]
 
 
+def test_a_peer_that_is_short_of_room_keeps_the_most_recently_used(node_process, client):
+    peer = node_process("--host-memory", 24 * PAGE_BYTES)
+    leaving, runs = node_process("--peers", peer.address), [Run(64, seed) for seed in range(20)]
+    old, new = client(leaving.address), client(peer.address)
+    for number, run in enumerate(runs):
+        run.store(new if number in (0, 18) else old, ATTENTION)
+    cli("drain", leaving.address)
+    assert [run.resumes_at(new, ATTENTION) for run in runs[-5:]] == [64] * 5
+
+
+def test_a_pin_goes_to_the_node_that_stays(nodes, client):
+    cluster, runs = nodes(2), [Run(40, seed) for seed in range(8)]
+    for run in runs:
+        run.store(client(cluster.addresses[0]), HYBRID)
+    cli("drain", cluster.addresses[0])
+    cache = client(cluster.address)
+    assert {cache.pin(HYBRID, run.tokens, 600) for run in runs} == {40}
+    assert metric(cluster[1], "tenant_pinned_bytes") == metric(cluster[1], "tenant_used_bytes")
+
+
+def test_an_object_that_is_deleted_on_its_way_stays_deleted(local_node, node_process, client, monkeypatch):
+    peer, write = node_process(), handover.write
+    node = local_node(peers=(parse_address(peer.address),))
+    client(str(node.address)).objects("things").put(["key"], [b"value"])
+    at_peer = client(peer.address).objects("things")
+    monkeypatch.setattr(handover, "write", lambda *arguments: at_peer.delete(["key"]) and write(*arguments))
+    node.prepare_to_stop("hand-over", 60)
+    assert metric(peer, "received_bytes_total") > 0
+    assert at_peer.exists(["key"]) == [False]
+
+
+def test_sigterm_still_flushes_after_a_drain_that_failed(nodes, client):
+    cluster, run = nodes(2, "--write-policy", "write-back", disks=True), Run(40)
+    cluster[1].kill()
+    run.store(client(cluster.address), HYBRID)
+    cli("drain", cluster.addresses[0], fails=True)
+    cluster[0].stop()
+    cluster.restart(0)
+    assert run.resumes_at(client(cluster.address), HYBRID) == 40
+
+
 def test_sigterm_flushes_to_the_disk_what_fits_of_the_most_valuable(nodes, client):
     cluster = nodes(1, "--write-policy", "write-back", "--disk-size", "1Mi", disks=True)
     cache, runs = client(cluster.address), [Run(160, seed) for seed in range(5)]

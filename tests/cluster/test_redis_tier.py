@@ -93,6 +93,15 @@ def test_a_later_turn_writes_again_the_ancestors_that_redis_lost(nodes, redis, c
     assert run.resumes_at(client(cluster.address), HYBRID) == 200
 
 
+def test_a_hit_puts_a_sequence_back_into_an_emptied_redis(nodes, redis, client):
+    cluster, run = nodes(1, "--redis", redis.url), Run(40)
+    cache = client(cluster.address)
+    run.store(cache, HYBRID)
+    cluster.settle()
+    redis.client.flushall()
+    wait_for(lambda: run.resumes_at(cache, HYBRID) and len(chunks(redis)) == 3)
+
+
 def test_histories_stay_apart_in_redis_and_their_number_is_bounded(only_in_redis, redis):
     tokens = Run(80).tokens
     runs = [Run(80, seed, tokens) for seed in range(MAX_VERSIONS + 5)]
@@ -191,3 +200,4 @@ def test_a_password_never_goes_to_another_host_in_the_clear():
     # Refused before any connection is made.
     assert "in the clear" in cli("node", "--redis", "redis://:secret@redis.invalid", fails=True)
     assert "--redis" in cli("node", "--redis", "127.0.0.1:1", fails=True)
+    assert "database number" in cli("node", "--redis", "redis://127.0.0.1:1?foo=1", fails=True)

@@ -87,6 +87,25 @@ def test_a_quota_is_a_limit_and_a_guarantee(node_process, client, tenants, tmp_p
     wait_for(lambda: metric(node, "tenant_used_bytes", tenant="a") == 5 * PAGE_BYTES)
 
 
+@pytest.mark.parametrize("with_disk", [False, True])
+def test_another_tenant_s_open_hits_cost_a_tenant_nothing_of_its_quota(
+    node_process, client, tenants, tmp_path, with_disk
+):
+    replace(tenants, roster(a_quota=20 * PAGE_BYTES))
+    disk = ("--disk", tmp_path / "disk", "--disk-size", "1Mi") if with_disk else ()
+    node = node_process("--tenants", tenants, "--host-memory", "1Mi", *disk)
+    a, b, runs = (
+        client(node.address, credential=A),
+        client(node.address, credential=B),
+        [Run(64, s) for s in range(5)],
+    )
+    runs[0].store(a, ATTENTION)
+    for run in (Run(16, seed) for seed in range(10, 70)):
+        run.store(b, ATTENTION)
+        b.match(ATTENTION, run.tokens)  # And never closed.
+    assert {run.store(a, ATTENTION) for run in runs} == {run.resumes_at(a, ATTENTION) for run in runs} == {64}
+
+
 def test_a_pin_keeps_a_prefix_across_a_restart_until_it_ends(nodes, client):
     cluster = nodes(
         1, "--host-memory", "1Mi", "--disk-size", "1Mi", "--write-policy", "write-back", disks=True
@@ -109,7 +128,7 @@ def test_a_pin_keeps_a_prefix_across_a_restart_until_it_ends(nodes, client):
     assert survivors() == [70, 70]
     cache.pin(HYBRID, brief.tokens, 0.2)
     wait_for(lambda: survivors() == [70, 0])
-    cache.pin(HYBRID, pinned.tokens, 0)
+    assert [cache.unpin(HYBRID, tokens) for tokens in (pinned.tokens[:64], pinned.tokens)] == [False, True]
     assert survivors() == [0, 0]
 
 

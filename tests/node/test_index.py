@@ -46,7 +46,7 @@ def end_key(name):
 
 
 def store(index, name, checkpoint_bytes=0, tenant="a"):
-    write = Write(index, tenant, offer(name, checkpoint_bytes), 0)
+    write = Write(index, tenant, offer(name, checkpoint_bytes))
     while write.next < write.end:
         write.publish(index.residency.reserve(write.size(write.next), write.share), SEAL)
     write.finish()
@@ -153,7 +153,7 @@ class Traffic:
 
     def writer(self):
         request = offer(self.name(), self.random.choice([0, 100, 10_000]))
-        write = Write(self.index, self.random.choice("aab"), request, 0)
+        write = Write(self.index, self.random.choice("aab"), request)
         while write.next < write.end and self.random.random() > 0.03:
             runs = self.residency.reserve(write.size(write.next), write.share)
             yield

@@ -20,13 +20,12 @@ def _remember(table: OrderedDict[bytes, Any], key: bytes, value: object, most: i
 
 class History:
     def __init__(self) -> None:
-        self.now = 0.0  # The wall clock, as its owner last set it.
         self._losses: OrderedDict[bytes, tuple[str, float]] = OrderedDict()
         self._lost_lengths: OrderedDict[bytes, tuple[int, ...]] = OrderedDict()
         self._openings: OrderedDict[bytes, tuple[SpaceInfo, ...]] = OrderedDict()
 
-    def lost(self, key: bytes, cause: str) -> None:
-        _remember(self._losses, key, (cause, self.now), MAX_LOSSES)
+    def lost(self, key: bytes, cause: str, now: float) -> None:
+        _remember(self._losses, key, (cause, now), MAX_LOSSES)
 
     def lost_checkpoint(self, page_key: bytes, length: int) -> None:
         others = [other for other in self._lost_lengths.get(page_key, ()) if other != length]

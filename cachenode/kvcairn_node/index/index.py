@@ -49,6 +49,7 @@ class Index:
         self, config: Config, stock: Stock | None = None, policy: Callable[[Tree], Policy] = LeastRecentlyUsed
     ) -> None:
         self.config = config
+        self.now = 0.0  # The wall clock, as its owner last set it.
         self.tree = tree = Tree()
         self.policy = policy(tree)
         self.conversations = Conversations(tree)
@@ -67,7 +68,15 @@ class Index:
             disk = DiskSpace(Extents(stock.extents, used), stock.slots, {r.slot for r in stock.records})
         write_back = config.write_policy == WritePolicy.BACK
         self.residency = Residency(
-            tree, self.policy, host, disk, write_back, self.shares, self.outbox, self._on_remove
+            tree,
+            self.policy,
+            host,
+            disk,
+            write_back,
+            self.shares,
+            self.outbox,
+            self._on_remove,
+            self._revoke_lease,
         )
         # What can be guaranteed: entries that the host tier evicts must fit the disk.
         self.capacity = stock.extents if stock else host.capacity
@@ -99,7 +108,7 @@ class Index:
         """Do the books for an entry that is new in the tree, before it is given a tier."""
         self.shares.owner[entry] = self.shares.owner[self.tree.root[entry]]
         self.shares.of(entry).checkpoints += self.tree.kind[entry] == CHECKPOINT
-        self.policy.touch([entry])
+        self.policy.touch([entry], self.now)
         for superseded in self.conversations.add(entry, heritage):
             self.policy.supersede(superseded)
             self.residency.reconsider(superseded)
@@ -112,7 +121,7 @@ class Index:
         self.outbox.forget(entry)
         self.pins.until.pop(entry, None)
         if not self.is_probe(entry):
-            self.history.lost(tree.key[entry], cause)
+            self.history.lost(tree.key[entry], cause, self.now)
         if tree.kind[entry] == CHECKPOINT:
             self.shares.of(entry).checkpoints -= 1
             self.history.lost_checkpoint(tree.key[tree.parent[entry]], tree.length[entry])
@@ -166,7 +175,7 @@ class Index:
             if not lease:
                 return wire.Leased()
             residency.hold(entry)
-            self.policy.touch(chain)
+            self.policy.touch(chain, self.now)
             self.conversations.hit(entry)
             self.copy_down(entry, self.conversations.hits(entry))
         return wire.Leased(
@@ -207,6 +216,11 @@ class Index:
         return len(ended)
 
     # Budgets and purges
+
+    def _revoke_lease(self) -> bool:
+        return bool(
+            self.let_go(self.leases.end_oldest(lambda tenant: self.shares.named(tenant).quota is None))
+        )
 
     def set_quotas(self, quota_bytes: dict[str, int]) -> float:
         scale = self.shares.set_quotas(quota_bytes, self.capacity)

@@ -1,6 +1,7 @@
 """What keeps a sequence findable: a reader's lease, or a tenant's pin."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -49,7 +50,7 @@ class Leases(Generic[T]):
     def renew(self, tenant: str | None, lease: int, now: float) -> T:
         found = self._leases.get(lease)
         if found is None or found.deadline <= now or tenant not in (None, found.tenant):
-            raise Gone("the lease has expired or was given back")
+            raise Gone("the lease has expired, was revoked or was given back")
         found.deadline = now + self._seconds
         self._leases[lease] = self._leases.pop(lease)
         return found.held
@@ -57,6 +58,11 @@ class Leases(Generic[T]):
     def end(self, tenant: str | None, lease: int) -> list[T]:
         found = self._leases.get(lease)
         return [self._leases.pop(lease).held] if found and tenant in (None, found.tenant) else []
+
+    def end_oldest(self, of_tenant: Callable[[str], bool]) -> list[T]:
+        return self.end(
+            None, next((lease for lease, found in self._leases.items() if of_tenant(found.tenant)), 0)
+        )
 
     def expire(self, now: float) -> list[T]:
         expired = []

@@ -19,7 +19,8 @@ class Outbox:
         self._hit_threshold = hit_threshold
         self._is_private = is_private
         self._waiting: OrderedDict[int, None] = OrderedDict()
-        self._tried = tree.numbers("b")
+        self._tried_in = tree.numbers("i")  # An era, or 0.
+        self._era = 1
 
     def __len__(self) -> int:
         return len(self._waiting) + (self.in_hand != NONE)
@@ -28,7 +29,12 @@ class Outbox:
         return self.works and len(self) > 0
 
     def add(self, entry: int) -> None:
-        if self._policy and not self._tried[entry] and entry != self.in_hand and not self._is_private(entry):
+        if (
+            self._policy
+            and self._tried_in[entry] != self._era
+            and entry != self.in_hand
+            and not self._is_private(entry)
+        ):
             self._waiting[entry] = None
 
     def consider(self, entry: int, hits: int) -> None:
@@ -52,10 +58,14 @@ class Outbox:
             self._waiting[entry] = None
         elif entry != NONE:
             for member in self._tree.chain(entry):
-                self._tried[member] = True
+                self._tried_in[member] = self._era
+
+    def doubt_all(self) -> None:
+        """Redis may have lost anything, so each sequence is checked again at its next use."""
+        self._era += 1
 
     def forget(self, entry: int) -> None:
-        self._tried[entry] = False
+        self._tried_in[entry] = 0
         self._waiting.pop(entry, None)
         if self.in_hand == entry:
             self.in_hand = NONE

@@ -11,11 +11,18 @@ _ID_BITS = 32
 
 
 class Policy(Protocol):
-    def touch(self, chain: Sequence[int]) -> None:
+    """Times are in seconds, on the index's clock."""
+
+    def touch(self, chain: Sequence[int], now: float) -> None:
         """These entries of one sequence, first page first, were just stored or matched."""
 
+    def backdate(self, chain: Sequence[int], last_use: float) -> None:
+        """These came from another node, where they were last used then. It may lower their ranks."""
+
     def supersede(self, checkpoint: int) -> None:
-        """Its conversation has moved on. Only this call may lower a rank."""
+        """Its conversation has moved on. It may lower its rank."""
+
+    def last_use(self, entry: int) -> float: ...
 
     def rank(self, entry: int) -> int:
         """The lowest goes first."""
@@ -23,24 +30,34 @@ class Policy(Protocol):
 
 class LeastRecentlyUsed:
     _SUPERSEDED = 1 << 60
+    _TICKS_A_SECOND = 10**8
 
     def __init__(self, tree: Tree) -> None:
-        self._last_use = tree.numbers("q")
+        self._ticks = tree.numbers("q")
         self._clock = 0
 
-    def touch(self, chain: Sequence[int]) -> None:
+    def touch(self, chain: Sequence[int], now: float) -> None:
+        self._clock = max(self._clock + len(chain), int(now * self._TICKS_A_SECOND))
+        self._stamp(chain, self._clock)
+
+    def backdate(self, chain: Sequence[int], last_use: float) -> None:
+        self._stamp(chain, max(len(chain), int(last_use * self._TICKS_A_SECOND)))
+
+    def _stamp(self, chain: Sequence[int], first: int) -> None:
+        ticks = self._ticks
         # A sequence loses its end before its start.
-        self._clock += len(chain)
-        last_use = self._last_use
-        for entry, clock in zip(chain, range(self._clock, 0, -1), strict=False):
-            last_use[entry] = clock
+        for entry, tick in zip(chain, range(first, 0, -1), strict=False):
+            ticks[entry] = tick
 
     def supersede(self, checkpoint: int) -> None:
-        if self._last_use[checkpoint] > 0:
-            self._last_use[checkpoint] -= self._SUPERSEDED
+        if self._ticks[checkpoint] > 0:
+            self._ticks[checkpoint] -= self._SUPERSEDED
+
+    def last_use(self, entry: int) -> float:
+        return max(0, self._ticks[entry]) / self._TICKS_A_SECOND
 
     def rank(self, entry: int) -> int:
-        return self._last_use[entry]
+        return self._ticks[entry]
 
 
 class Victims:

@@ -41,7 +41,10 @@ class Residency:
         shares: Shares,
         outbox: Outbox,
         on_remove: Callable[[int, str], None],
+        revoke_lease: Callable[[], bool],
     ) -> None:
+        """`revoke_lease` ends one lease of a tenant without a quota, if there is one."""
+        self._revoke_lease = revoke_lease
         self.host = host
         self.disk = disk
         self.disk_works = disk is not None  # While it does not, nothing waits for it.
@@ -191,13 +194,20 @@ class Residency:
                 self._shares.of(entry).quota is None or self.state[entry] == BOTH or self._can_be_saved(entry)
             )
 
-        victim = self._victim(self._host_victims, spare, taker)
+        victim = self._host_victims.first_of_all(spare)
         if victim == NONE:
-            # All that is left is in use, and can stay findable only by going down a tier.
+            # All that is left is in use or guaranteed. What is in use can stay findable by going down a tier.
             for entry in self.held:
                 if self._can_be_saved(entry):
                     self.save(entry)
-            return False
+            if self.disk_works and self.in_motion():
+                return False
+            if taker.quota is not None and self._revoke_lease():
+                return True
+            # Only a disk that fails to keep its part of a guarantee makes a tenant lose its own.
+            victim = self._host_victims.first(taker.number) if self.disk else NONE
+            if victim == NONE:
+                return False
         state, guaranteed = self.state[victim], self._shares.of(victim).quota is not None
         bound_for_redis = self._outbox.wants_before_eviction(victim)
         if state == BOTH:
@@ -212,11 +222,6 @@ class Residency:
             self.remove(victim, "evicted")
         self.evictions["host"] += 1
         return True
-
-    def _victim(self, victims: Victims, spare: Callable[[int], bool], taker: Share) -> int:
-        """What is within a quota is lost only to its own tenant, and only when nothing else can go."""
-        victim = victims.first_of_all(spare)
-        return victims.first(taker.number) if victim == NONE else victim
 
     def _can_be_saved(self, entry: int) -> bool:
         return self.disk_works and not (
@@ -276,10 +281,10 @@ class Residency:
         if extents_for(size) > self.disk.extents.capacity:
             return False
         while (place := self.disk.take(size)) is None:
-            victim = self._victim(
-                self._disk_victims, lambda e: self._shares.of(e).quota is None, self._shares.of(entry)
-            )
+            victim = self._disk_victims.first_of_all(lambda other: self._shares.of(other).quota is None)
             if victim == NONE:
+                if self._shares.of(entry).quota is not None and self._revoke_lease():
+                    continue
                 return False
             if self.state[victim] == BOTH:
                 self._free_disk(victim)

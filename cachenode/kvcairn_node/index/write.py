@@ -18,11 +18,13 @@ from kvcairn_node.index.tree import CHECKPOINT, NONE, PAGE
 class Write:
     """Making one skips what is here already. It must be finished."""
 
-    def __init__(self, index: Index, tenant: str, request: wire.Prepare, now: float) -> None:
+    def __init__(self, index: Index, tenant: str, request: wire.Prepare) -> None:
         self.request = request
         self.share = index.shares.named(tenant)
         self._index, self._tree, self._residency = index, index.tree, index.residency
         self._keys = scoped(self.share.scope, request.chain)
+        now = index.now
+        self._cleared_by: bytes | None = None  # The digest of the purge rules that it has passed.
         # A clock that is ahead must not carry an entry past a purge.
         self._origins = [
             (end, o if o.time <= now else msgspec.structs.replace(o, time=now)) for end, o in request.origins
@@ -61,7 +63,7 @@ class Write:
         origin, entry = self._origins[span][1], NONE
         if tree.generation[self.tip] != self.generation:
             self.stop("damaged")
-        elif index.purges.cover(self.share.tenant, self.request.space.model, origin):
+        elif self._is_revoked(key):
             self.stop("purged")
         else:
             entry = self._existing(self.tip, seal)  # Another writer may have been faster.
@@ -93,7 +95,13 @@ class Write:
         if self._tree.generation[tip] != self.generation:
             return wire.Stored(0, "damaged")
         length = 0 if self.cut and self.request.space.recurrent else self._tree.length[tip]
-        index.policy.touch(self._tree.chain(tip))
+        chain = self._tree.chain(tip)
+        if self.request.idle_seconds is None:
+            index.policy.touch(chain, index.now)
+        else:  # Or the cold sequences that a leaving node sends last would evict the hot ones it sent first.
+            index.policy.backdate(chain[self.first_new :], index.now - self.request.idle_seconds)
+            for entry in chain[self.first_new :]:
+                self._residency.reconsider(entry)
         if length:
             index.copy_down(tip, index.conversations.hits(tip))
             if self.request.pinned_until and not self.cut:
@@ -101,6 +109,17 @@ class Write:
                     index.pins.pin(tip, self.request.pinned_until)
         self._residency.unhold(tip)
         return wire.Stored(length, self.cut)
+
+    def _is_revoked(self, key: bytes) -> bool:
+        """Whether it was computed on something purged, or is a deleted object that comes by hand-over."""
+        index, space = self._index, self.request.space
+        if self._cleared_by != index.purges.digest:
+            if any(index.purges.cover(self.share.tenant, space.model, origin) for _, origin in self._origins):
+                return True
+            self._cleared_by = index.purges.digest
+        handed_over = space.objects and self.request.idle_seconds is not None
+        losses = index.history.losses([key], index.now) if handed_over else []
+        return any(loss.cause == "deleted" and loss.time >= self._origins[-1][1].time for loss in losses)
 
     def _next_entry(self) -> tuple[int, bytes, int]:
         """Its kind, key and length."""

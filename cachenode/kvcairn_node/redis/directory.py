@@ -124,6 +124,8 @@ class Directory:
             if epoch == self.listed and time.monotonic() < self._relist_at:
                 return
             failures = self._failures
+            with self._storage.locked() as index:
+                index.outbox.doubt_all()
             waiting = ends(self._storage)
             while waiting and not stopping():  # The most valuable last, so that they are the ones named.
                 commands: list[Command] = []

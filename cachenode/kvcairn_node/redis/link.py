@@ -3,10 +3,11 @@
 import contextlib
 import ipaddress
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
@@ -26,6 +27,7 @@ LOOKUP_SECONDS = 0.2
 BULK_SECONDS = 2.0
 
 Command = Sequence[Any]
+_URL_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}
 _ERRORS = (redis.RedisError, RedisClusterException, OSError)
 
 
@@ -54,6 +56,10 @@ class Link:
         parts = urlsplit(url.strip())
         if parts.scheme not in ("redis", "rediss") or not parts.hostname:
             raise StartError("--redis: write redis://HOST:PORT, or rediss://HOST:PORT for TLS")
+        if not re.fullmatch(r"/?[0-9]*", parts.path) or not set(parse_qs(parts.query)) <= _URL_OPTIONS:
+            raise StartError(
+                f"--redis: after the port, give only a database number and {', '.join(sorted(_URL_OPTIONS))}"
+            )
         if (
             (password_file or self._options.get("password"))
             and parts.scheme == "redis"

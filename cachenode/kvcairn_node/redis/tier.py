@@ -235,13 +235,19 @@ class Tier:
         self.remove(self._versions(keys))
 
     def sweep(self) -> int:
-        """Remove what the purge rules cover. It cannot be read anyway, but it should not lie there."""
+        """Remove what the purge rules cover, and all that was computed on it."""
         keys = [
             bytes.fromhex(name.partition(b"{")[2][:-1].decode())
             for name in self._link.scan(PREFIX + b"h:{*}")
         ]
-        removed = 0
-        for at in range(0, len(keys), _KEYS_AT_ONCE):
-            entries = self._versions(keys[at : at + _KEYS_AT_ONCE])
-            removed += self.remove([entry for entry in entries if self.is_purged(entry)])
-        return removed
+        batches = [keys[at : at + _KEYS_AT_ONCE] for at in range(0, len(keys), _KEYS_AT_ONCE)]
+        entries = [entry for batch in batches for entry in self._versions(batch)]
+        purged: dict[tuple[str, bytes], Entry] = {}
+        for entry in sorted(entries, key=lambda entry: (entry.header.length, entry.header.is_checkpoint)):
+            if self.is_purged(entry) or (entry.header.tenant, entry.header.parent_version) in purged:
+                purged[entry.header.tenant, entry.version] = entry
+        # Descendants first, so that a sweep that is cut short still finds the rest.
+        doomed = list(reversed(purged.values()))
+        return sum(
+            self.remove(doomed[at : at + _KEYS_AT_ONCE]) for at in range(0, len(doomed), _KEYS_AT_ONCE)
+        )

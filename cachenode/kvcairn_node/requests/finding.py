@@ -81,14 +81,29 @@ def pin(client: Caller, request: wire.Pin) -> None:
     with storage.locked() as index:
         if client.node.redis and request.lease in client.node.redis.leases:
             raise Gone("it is only in Redis, which may evict it: store it again first")
+        if client.node.handover.draining:
+            raise Gone("its node is draining")
         entry = index.renew(client.lease_owner, request.lease, time.monotonic())[-1]
         generation = index.tree.generation[entry]
-        if request.seconds:
-            index.pins.pin(entry, time.time() + request.seconds)
-        else:
-            index.pins.unpin(entry)
+        index.pins.pin(entry, time.time() + request.seconds)
     storage.note_pin(entry, generation)
     client.reply(wire.Done())
+
+
+def unpin(client: Caller, request: wire.Unpin) -> None:
+    storage, keys, length = client.node.storage, client.keys(request, request.keys), 0
+    with storage.locked() as index:
+        ends = [
+            (entry, index.tree.generation[entry])
+            for entry in index.pins.until
+            if index.tree.key[entry] in keys
+        ]
+        for entry, _ in ends:
+            length = index.tree.length[entry]
+            index.pins.unpin(entry)
+    for end in ends:
+        storage.note_pin(*end)
+    client.reply(wire.Stored(length))
 
 
 def find_objects(client: Caller, request: wire.Find) -> None:

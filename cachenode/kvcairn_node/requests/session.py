@@ -43,6 +43,7 @@ _FOR_ALL: Handlers = {
     wire.Acquire: finding.acquire,
     wire.Report: finding.report,
     wire.Pin: finding.pin,
+    wire.Unpin: finding.unpin,
     wire.Release: finding.release,
     wire.Find: finding.find_objects,
     wire.Read: loading.read,

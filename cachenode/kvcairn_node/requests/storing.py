@@ -1,7 +1,5 @@
 """Taking a client's sequence in."""
 
-import time
-
 import msgspec
 
 from kvcairn import _digests
@@ -17,12 +15,12 @@ from kvcairn_node.requests.caller import Caller
 def store(client: Caller, request: wire.Prepare) -> None:
     _check(request)
     if not client.identity.is_admin:
-        request = msgspec.structs.replace(request, hits=0, pinned_until=0.0)
+        request = msgspec.structs.replace(request, hits=0, idle_seconds=None, pinned_until=0.0)
     node, write = client.node, None
     with node.storage.locked() as index:
         # A node that drains must stay ready, since engines still read from it.
         if client.is_probe or not node.handover.draining:
-            write = Write(index, client.tenant(request), request, time.time())
+            write = Write(index, client.tenant(request), request)
             node.handover.writes_under_way += 1
     stored = _receive(client, write) if write else wire.Stored(0, "draining")
     if write and stored.length:
@@ -88,9 +86,10 @@ def _check(request: wire.Prepare) -> None:
 def delete_objects(client: Caller, request: wire.Delete) -> None:
     storage, keys = client.node.storage, client.keys(request, request.keys)
     with storage.locked() as index:
-        for entry in map(index.tree.newest, keys):
-            if entry != NONE and index.tree.kind[entry] == PAGE:
+        for key in keys:
+            if (entry := index.tree.newest(key)) != NONE and index.tree.kind[entry] == PAGE:
                 index.residency.remove(entry, "deleted")
+            index.history.lost(key, "deleted", index.now)  # A copy may be on its way here.
     if client.node.redis:
         client.node.redis.tier.delete(keys)
     storage.wait_until_erased()

@@ -71,7 +71,10 @@ def _cause(remote: Remote, past: _admin.PastLookup) -> tuple[str, str]:
             for name, (ours, theirs) in min(others, key=len).items()
         )
         return "space_differs", f"a prompt with this start was stored in another space: {fields}"
-    return "never_stored", "nothing further was stored, as far back as the nodes remember"
+    return (
+        "never_stored",
+        "no further whole page or checkpoint of this prompt was stored, as far as nodes recall",
+    )
 
 
 def _describe(remote: Remote, past: _admin.PastLookup) -> dict[str, Any]:
@@ -138,8 +141,8 @@ def _look_up_now(
         if tenant in ("", owner) and space.is_of(model) and not space.objects
     }
     if not wanted:
-        known = ", ".join(sorted({space.model for _, space in homes})) or "none"
-        raise Failure(printable(f"the cache knows no such space. Its models are: {known}"))
+        known = ", ".join(sorted({f"{space.model} of tenant {owner}" for owner, space in homes})) or "none"
+        raise Failure(printable(f"the cache knows no such model or tenant, only: {known}"))
     lookups = []
     for (owner, _), space in list(wanted.items())[:_SPACES_TRIED]:
         keys, deadline = Keys(space, tokens_for(space.model)), time.monotonic() + remote.cluster.timeout

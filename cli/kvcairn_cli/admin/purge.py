@@ -1,5 +1,6 @@
 """`kvcairn purge`"""
 
+import sys
 import time
 from typing import Annotated
 
@@ -37,6 +38,9 @@ def purge(
         # A node stamps nothing later than its own clock, so the latest clock covers all that is stored.
         started, states = time.monotonic(), remote.states()
         now = max(state.time for state in states.values()) + time.monotonic() - started
+        known = {name for state in states.values() for name in state.tenants}
+        if tenant and tenant not in known:
+            print(f"No node knows a tenant {tenant!r}, only {', '.join(sorted(known))}.", file=sys.stderr)
         rule = _admin.Rule(now, wire.label(tenant or ""), wire.text(model or ""), wire.label(origin or ""))
         peers = [peer for peer in remote.cluster.peers() if peer.status]
         unreachable = remote.errors
