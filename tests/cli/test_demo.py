@@ -50,7 +50,7 @@ def test_the_demo_plays_a_user_s_dialogue_across_a_restart(tmp_path):
 @pytest.mark.parametrize(
     "data",
     [
-        f"{LINE}\n{LINE}".encode(),
+        f"{LINE}\n{LINE}".replace('"assistant"', '" Assistant"').encode(),
         f"\ufeff{LINE}\r\n\r\n\ufeff{LINE}\r\n".encode(),
         f"{LINE}\n{LINE}\n".encode("utf-16"),
         gzip.compress(f"{LINE}\n{LINE}\n".encode()),
@@ -72,6 +72,7 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, data):
         (f'{LINE}\n{{"text": "hi"}}'.encode(), 'line 2: expected .* "messages" or "traj"'),
         (b'{"messages": [{"content": "hi"}]}', 'line 1: message 1 has no "role"'),
         (b'{"messages": [{"role": "system", "content": "hi"}]}', "nothing to answer"),
+        (LINE.replace('"user"', '"human"').encode(), "line 1: message 2 has the role 'human'"),
         (LINE.encode("cp1252"), "line 1: not UTF-8"),
         (gzip.compress(LINE.encode())[:-9], "cannot read"),
     ],

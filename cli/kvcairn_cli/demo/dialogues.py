@@ -12,6 +12,7 @@ from kvcairn_cli.common import Failure
 Message = dict[str, Any]
 BUILT_IN = Path(__file__).with_name("on_call.jsonl")
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined have a byte-order mark in the middle.
 
 
@@ -68,6 +69,11 @@ def _dialogue(value: Any) -> Dialogue:
     for number, message in enumerate(messages, 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise ValueError(f'message {number} has no "role"')
+        message = message | {"role": message["role"].strip().lower()}
+        if message["role"] not in _ROLES:
+            raise ValueError(
+                f"message {number} has the role {message['role']!r}, not one of {', '.join(_ROLES)}"
+            )
         recorded = message.get("content") or message.get("tool_calls")
         if message["role"] == "assistant" and _awaits_reply(said):
             turns.append(Turn(said, message if recorded else None))
