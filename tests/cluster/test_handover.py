@@ -55,13 +55,14 @@ def test_the_most_valuable_sequences_go_first(local_node, node_process, connect,
     cache = connect(node)
     for run in runs:
         run.store(cache, HYBRID)
-    cache.pin(HYBRID, runs[1].tokens, 2)
+    cache.pin(HYBRID, runs[1].tokens, 600)
     runs[0].resumes_at(cache, HYBRID)
     monkeypatch.setattr(
         handover, "_send", lambda parcel, *rest: order.append(parcel.length) or send(parcel, *rest)
     )
     node.prepare_to_stop("hand-over", 60)
     assert order == [30, 20, 50, 40]
+    assert cache.unpin(HYBRID, runs[1].tokens)
 
 
 def test_a_peer_that_is_short_of_room_keeps_the_most_recently_used(node_process, client):

@@ -23,7 +23,8 @@ def wheel(scratch):
 
 
 def git(_scratch):
-    return f"git+{CHECKOUT.as_uri()}"
+    # Older pip wants a host in a named requirement's URL.
+    return CHECKOUT.as_uri().replace("file://", "git+file://localhost")
 
 
 @pytest.mark.timeout(1800)
