@@ -63,7 +63,7 @@ class Parcel:
 
     def exists(self) -> bool:
         with self._storage.locked() as index:
-            return index.tree.generation[self._end.entry] == self._end.generation
+            return index.tree.is_current(self._end.entry, self._end.generation)
 
     @contextlib.contextmanager
     def bytes_of(self, position: int) -> Iterator[list[memoryview]]:
@@ -92,7 +92,7 @@ class Parcel:
 
 
 def _check(index: Index, end: End) -> None:
-    if index.tree.generation[end.entry] != end.generation:
+    if not index.tree.is_current(end.entry, end.generation):
         raise Gone("it was dropped meanwhile")
 
 

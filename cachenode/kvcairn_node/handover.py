@@ -113,7 +113,7 @@ class Handover:
             self._redis.copy(end)
             return
         with storage.locked() as index:
-            if index.tree.generation[end.entry] == end.generation:
+            if index.tree.is_current(end.entry, end.generation):
                 index.residency.save(end.entry)
         storage.wait_until_saved(*end)
         with storage.locked() as index:

@@ -59,8 +59,7 @@ class Storage:
         self._redis_work = threading.Condition(self._lock)
         self.disk_io = DiskIO(disk, arena, self._index, self._lock, self.locked, metrics) if disk else None
         if disk and self.disk_io:
-            self._index.now = time.time()
-            self.purge(disk.notes.rules, persist=False)
+            self.purge(disk.notes.rules)
             self._restore_pins(list(disk.notes.pins.values()))
             self.disk_io.start()
 
@@ -186,7 +185,7 @@ class Storage:
 
         def settled(index: Index) -> bool:
             moving = index.residency.state[entry] in (states.QUEUED, states.SAVING)
-            return not (moving and index.tree.generation[entry] == generation and index.residency.disk_works)
+            return not (moving and index.tree.is_current(entry, generation) and index.residency.disk_works)
 
         self.wait_until(settled, wire.NODE_WAIT_SECONDS)
 
@@ -207,7 +206,7 @@ class Storage:
 
     def note_pin(self, entry: int, generation: int) -> None:
         with self.locked() as index:
-            if not self.disk or index.tree.generation[entry] != generation:
+            if not self.disk or not index.tree.is_current(entry, generation):
                 return
             pin = PinNote(index.tree.key[entry], index.tree.version[entry], index.pins.until.get(entry, 0.0))
         try:
@@ -222,7 +221,7 @@ class Storage:
                 if (entry := index.tree.find(pin.key, pin.version)) != NONE:
                     index.pins.pin(entry, pin.until)
 
-    def purge(self, rules: Iterable[Rule], persist: bool = True) -> int:
+    def purge(self, rules: Iterable[Rule]) -> int:
         """Adopt the rules and drop what they cover. Raises OSError, after that, if they cannot be written."""
         with self.locked() as index:
             news = index.purges.adopt(rules)
@@ -230,7 +229,7 @@ class Storage:
         for ids in self.id_ranges() if news else ():
             with self.locked() as index:
                 dropped += index.apply_purges(ids)
-        if self.disk and persist:
+        if self.disk:
             for rule in [rule for rule in self.purges.rules if rule not in self.disk.notes.rules]:
                 self.disk.notes.add(Note(rule=rule))
         return dropped

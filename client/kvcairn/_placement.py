@@ -52,8 +52,10 @@ def place(survey: Survey, send: Callable[[Peer, wire.Found], wire.Stored], avoid
         peer = _home(survey, open_peers) or for_a_new_conversation(open_peers, survey.zone)
         open_peers.remove(peer)
         try:
-            request = wire.Match(b"".join(survey.sought.chain), False, tenant=survey.tenant)
-            stored = send(peer, survey.answers.get(peer) or peer.ask(request, wire.Found))
+            found = survey.answers.get(peer) or peer.ask(
+                wire.Match(b"".join(survey.sought.chain), False, tenant=survey.tenant), wire.Found
+            )
+            stored = send(peer, found)
         except OSError as error:
             survey.cluster.note_failure(peer, error)
             stored = wire.Stored(0, "unreachable")

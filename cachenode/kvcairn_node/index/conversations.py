@@ -52,7 +52,7 @@ class Conversations:
         line = [entry]
         while len(line) < _LOOK_BACK and self._tree.kind[line[-1]] == CHECKPOINT:
             earlier = self._earlier[line[-1]]
-            if earlier == NONE or self._tree.generation[earlier] != self._earlier_generation[line[-1]]:
+            if earlier == NONE or not self._tree.is_current(earlier, self._earlier_generation[line[-1]]):
                 break
             line.append(earlier)
         return [

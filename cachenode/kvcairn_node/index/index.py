@@ -205,13 +205,13 @@ class Index:
     def renew(self, tenant: str | None, lease: int, now: float) -> list[int]:
         """The entries of a lease, whose time starts again."""
         held = self.leases.renew(tenant, lease, now)
-        if self.tree.generation[held.chain[-1]] != held.generation:
+        if not self.tree.is_current(held.chain[-1], held.generation):
             raise Gone("part of the sequence was damaged or purged, and has been dropped")
         return held.chain
 
     def let_go(self, ended: list[Held]) -> int:
         for held in ended:
-            if self.tree.generation[held.chain[-1]] == held.generation:
+            if self.tree.is_current(held.chain[-1], held.generation):
                 self.residency.unhold(held.chain[-1])
         return len(ended)
 

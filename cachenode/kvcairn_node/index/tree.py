@@ -170,6 +170,10 @@ class Tree:
         else:
             del self._newest[key]
 
+    def is_current(self, entry: int, generation: int) -> bool:
+        """Whether the id still stands for the entry that it did in that generation."""
+        return self.generation[entry] == generation
+
     def is_end(self, entry: int) -> bool:
         """Whether a sequence ends at this live entry."""
         return self.kind[entry] != ROOT and self.first_child[entry] == NONE

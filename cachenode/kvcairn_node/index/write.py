@@ -61,7 +61,7 @@ class Write:
         kind, key, length = self._next_entry()
         span = min(bisect_left(self._origins, length, key=lambda span: span[0]), len(self._origins) - 1)
         origin, entry = self._origins[span][1], NONE
-        if tree.generation[self.tip] != self.generation:
+        if not tree.is_current(self.tip, self.generation):
             self.stop("damaged")
         elif self._is_revoked(key):
             self.stop("purged")
@@ -92,7 +92,7 @@ class Write:
 
     def finish(self) -> wire.Stored:
         index, tip = self._index, self.tip
-        if self._tree.generation[tip] != self.generation:
+        if not self._tree.is_current(tip, self.generation):
             return wire.Stored(0, "damaged")
         length = 0 if self.cut and self.request.space.recurrent else self._tree.length[tip]
         chain = self._tree.chain(tip)

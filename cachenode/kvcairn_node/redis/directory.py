@@ -53,7 +53,7 @@ def _prefix(root_key: bytes) -> bytes:
 def listing(index: Index, end: End, node: str, fork: int = 0) -> list[Command]:
     """What lists a sequence for `node`, or with "" for the Redis tier. `fork` is one more depth to list."""
     tree = index.tree
-    if tree.generation[end.entry] != end.generation or not tree.length[end.entry]:
+    if not tree.is_current(end.entry, end.generation) or not tree.length[end.entry]:
         return []
     if index.is_probe(end.entry) or index.space_of(end.entry).space.objects:
         return []
