@@ -19,6 +19,7 @@ typedef struct {
         i64 in_ring, size;
     } copies[GPU_TASKS];
     uint32_t *sums[GPU_TASKS]; /* that each task adds to */
+    int sizes[GPU_TASKS];
     const int *last_ids;       /* Neighbouring slices mostly have the same. */
     i64 last_id_count;
     bool queued;
@@ -88,8 +89,9 @@ static void settle(mover *m, int turn) {
     if (work->queued) TRY(wait(slot->done));
     if (work->queued && goes_on(m)) {
         if (m->reach == OUT_OF_REACH && m->side->gather) packed_copy(m->side, &(span){(i64)slot->pinned, work->ring_bytes}, 1);
+        const shift *over = shift_over(m, work->sizes[0]);
         for (i64 i = 0; i < work->tasks; i++) {
-            const shift *over = shift_over(m, slice_bytes(&slot->control->tasks[i].slice));
+            if (over->bytes != work->sizes[i]) over = shift_over(m, work->sizes[i]);
             uint32_t before = *work->sums[i];
             *work->sums[i] = ~((before ? crc_times(~before, over->factor) : over->of_start) ^ slot->control->registers[i]);
         }
@@ -140,44 +142,62 @@ static bool add_ids(launch *work, gpu_control *control, paged_slice *part, const
 /* Takes the packed side's next bytes into the ring. */
 static void add_copy(launch *work, uint8_t *host, i64 size) {
     i64 last = work->copy_count - 1;
-    if (last < 0 || work->copies[last].host + work->copies[last].size != host) {
-        work->ring_bytes += (host - (uint8_t *)0 - work->ring_bytes) & 15; /* Aligned as it is stored. */
+    if (last < 0 || work->copies[last].host + work->copies[last].size != host)
         work->copies[++last].host = host, work->copies[last].in_ring = work->ring_bytes, work->copies[last].size = 0;
-    }
     work->copies[last].size += size, work->copy_count = last + 1;
 }
 
-/* Adds a task for some of the slice, or else starts a slot that is full. Returns the task's bytes. */
-static i64 add_task(mover *m, const piece *whole, const paged_slice *s, i64 page, i64 done, uint32_t *sum) {
+/* How many slices from this one on have its size and its block ids, up to `most`. */
+static i64 count_alike(const paged_slice *s, i64 most) {
+    i64 count = 1;
+    for (const paged_slice *other = s + 1; count < most; other++, count++)
+        if (other->first_row != s->first_row || other->rows != s->rows || other->row_bytes != s->row_bytes ||
+            other->block_rows != s->block_rows || other->table != s->table)
+            break;
+    return count;
+}
+
+/* Adds a task for some of the slice, or one each for it and its like, or else starts a slot that is full. Returns the
+ * tasks' bytes. */
+static i64 add_tasks(mover *m, const piece *whole, const paged_slice *s, i64 page, i64 done, uint32_t *sum) {
     const gpu_slot *slot = &m->device->slots[m->turn];
     launch *work = &m->launches[m->turn];
     packed *side = m->side;
     bool in_place = side->spans && m->reach != OUT_OF_REACH;
     if (in_place && side->at == side->end) m->span_bytes = packed_window(side);
-    i64 most = in_place && side->end - side->at < GPU_TASK_BYTES ? side->end - side->at : GPU_TASK_BYTES;
-    paged_slice part = part_of(s, page, done, most);
-    i64 size = slice_bytes(&part);
     bool by_ring = !in_place || (m->reach == REGISTERED && m->span_bytes >= m->device->least_copy);
-    if (work->tasks == GPU_TASKS || (by_ring && work->ring_bytes + size + 15 > m->device->slot_bytes) ||
-        !add_ids(work, slot->control, &part, whole->blocks)) {
+    i64 room = in_place ? side->end - side->at : INT64_MAX;
+    paged_slice part = part_of(s, page, done, least(room, GPU_TASK_BYTES));
+    i64 size = slice_bytes(&part), padding = in_place && by_ring ? ((i64)side->at - work->ring_bytes) & 15 : 0;
+    if (by_ring) room = least(room, m->device->slot_bytes - work->ring_bytes - padding);
+    if (work->tasks == GPU_TASKS || size > room || !add_ids(work, slot->control, &part, whole->blocks)) {
         start(m);
         return 0;
     }
-    if (in_place && by_ring) add_copy(work, side->at, size);
-    slot->control->tasks[work->tasks] = (task){part, (i64)(by_ring ? slot->ring + work->ring_bytes : side->at)};
-    work->sums[work->tasks++] = sum;
-    if (by_ring) work->ring_bytes += size;
-    if (in_place) side->at += size;
-    return size;
+    i64 most = least(least(room / size, GPU_TASKS - work->tasks), whole->slices + whole->count - s);
+    i64 count = size == slice_bytes(s) ? count_alike(s, most) : 1;
+    work->ring_bytes += padding; /* So that they are aligned as they are stored. */
+    if (in_place && by_ring) add_copy(work, side->at, count * size);
+    i64 address = (i64)(by_ring ? slot->ring + work->ring_bytes : side->at);
+    task *tasks = slot->control->tasks + work->tasks;
+    for (i64 i = 0; i < count; i++) {
+        tasks[i].slice = i ? s[i] : part, tasks[i].packed = address + i * size;
+        tasks[i].slice.first_row = part.first_row, tasks[i].slice.table = part.table;
+        work->sums[work->tasks + i] = sum + i, work->sizes[work->tasks + i] = (int)size;
+    }
+    work->tasks += count;
+    if (by_ring) work->ring_bytes += count * size;
+    if (in_place) side->at += count * size;
+    return count * size;
 }
 
 static void add_piece(mover *m, const piece *work) {
-    uint32_t *sum = work->sums;
-    for (size_t page = work->first_page; page < work->first_page + work->pages && goes_on(m); page++) {
-        for (const paged_slice *s = work->slices; s < work->slices + work->count; s++, sum++) {
-            *sum = 0;
-            for (i64 done = 0; done < slice_bytes(s) && goes_on(m);) done += add_task(m, work, s, (i64)page, done, sum);
-        }
+    for (size_t page = 0; page < work->pages && goes_on(m); page++) {
+        uint32_t *sums = memset(work->sums + page * work->count, 0, work->count * sizeof *sums);
+        i64 done = 0;
+        for (size_t i = 0; i < work->count; done -= slice_bytes(work->slices + i++))
+            while (done < slice_bytes(work->slices + i) && goes_on(m))
+                done += add_tasks(m, work, work->slices + i, (i64)(work->first_page + page), done, sums + i);
     }
 }
 

@@ -24,8 +24,6 @@
 #define MEMORY_CHUNK (4 << 20)
 #define LOOK_SECONDS 0.001
 
-static i64 least(i64 a, i64 b) { return a < b ? a : b; }
-
 double packed_clock(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);

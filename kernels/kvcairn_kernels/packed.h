@@ -40,6 +40,8 @@ typedef struct {
     uint8_t *at, *end;      /* The window: what is left of a span, or of the staging. */
 } packed;
 
+static inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
+
 double packed_clock(void);
 /* Returns false after an error, which the deadline is too, and so is memory that is no longer ours. */
 bool packed_in_time(packed *side);
