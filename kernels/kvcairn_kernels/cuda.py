@@ -8,6 +8,7 @@ import ctypes
 import functools
 import importlib
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from importlib import resources
@@ -119,15 +120,27 @@ class Gpu:
     """Any call may raise DeviceError."""
 
     def __init__(self, number: int) -> None:
-        self.number = number
+        self.number, self._thread = number, threading.local()
         self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", number))
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def _enter(self) -> Any:
         """In the relaxed mode, or a call here would spoil a graph that the engine is capturing meanwhile."""
         call("cuCtxPushCurrent", self._context)
         relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        before = call("cuThreadExchangeStreamCaptureMode", relaxed)
+        return call("cuThreadExchangeStreamCaptureMode", relaxed)
+
+    def adopt_thread(self) -> None:
+        """Stay current in this thread of ours, as each call of the driver hands the GIL over and back."""
+        with contextlib.suppress(DeviceError):  # Its first transfer will say why.
+            self._enter()
+            self._thread.is_adopted = True
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        if getattr(self._thread, "is_adopted", False):
+            yield
+            return
+        before = self._enter()
         try:
             yield
         finally:

@@ -175,9 +175,10 @@ class Index:
         shared = kinds.count(PAGE) > _OWN_BRANCHES or kinds.count(CHECKPOINT) > _OWN_CHECKPOINTS
         return wire.Found(pages, lengths[: wire.MAX_CANDIDATES], gone[: wire.MAX_CANDIDATES], shared)
 
-    def learn_from_lookup(self, chain: list[bytes], prints: Prints, found: wire.Found) -> None:
+    def learn_from_lookup(self, chain: list[bytes], prints: Prints) -> None:
         """`prints` are those of the pages."""
-        self.policy.looked_up(prints, found.pages, self.tree.newest(chain[found.pages]))
+        pages = max(self.tree.count_present(chain) - 1, 0)
+        self.policy.looked_up(prints, pages, self.tree.newest(chain[pages]))
         self.sizing.looked_up(prints)
 
     def acquire(

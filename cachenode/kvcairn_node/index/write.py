@@ -44,7 +44,7 @@ class Write:
         if not (request.space.strict or request.space.objects):
             self._skip_to_deepest_page()
         self._skip_existing(_digests.split(request.seals))
-        self.first_new = self.next
+        self.first_new, self._stored_chain = self.next, list[int]()
         self._heritage, self._to_disk, self._host_only = Heritage(), False, False
         if self.next < self.end:
             self._fit()
@@ -118,6 +118,7 @@ class Write:
             for entry in chain[self.first_new :]:
                 self._residency.reconsider(entry)
         if chain and not index.is_probe(tip):
+            self._stored_chain = chain
             self._learn(chain)
         if length:
             index.copy_down(tip, index.conversations.hits(tip))
@@ -130,19 +131,24 @@ class Write:
         return wire.Stored(length, self.cut, history)
 
     def _learn(self, chain: list[int]) -> None:
-        index, request, space = self._index, self.request, self.request.space
-        pages = min(len(chain), self.pages)
-        offered = prints_of(self.share.scope, request.chain)[1:]
-        prints = offered[:pages]
+        request, space, pages = self.request, self.request.space, min(len(chain), self.pages)
         if request.idle_seconds is None and not space.objects:
+            prints = prints_of(self.share.scope, request.chain)[1 : pages + 1]
             prompt = request.prompt_tokens or self._tree.length[self.tip]
             known = Request(prints, space.page_tokens, prompt, request.generated, min(self.first_new, pages))
-            index.policy.stored(chain, space, known)
-        if len(chain) > pages:
-            index.sizing.stored(index.print_of(self.tip), [self.tip], extents_for(self.size(pages)), 0)
-        if self.cut in ("too_large", "no_room"):  # A larger cache would have taken the rest too.
-            prints = offered
-        index.sizing.stored(prints, chain, extents_for(request.page_bytes), space.page_tokens)
+            self._index.policy.stored(chain, space, known)
+
+    def sample(self) -> None:
+        """Add a finished write to the estimates for other capacities. Its sender need not wait for that."""
+        index, request, chain = self._index, self.request, self._stored_chain
+        if not (chain and self._tree.is_current(self.tip, self.generation)):
+            return
+        if len(chain) > self.pages:
+            index.sizing.stored(index.print_of(self.tip), [self.tip], extents_for(self.size(self.pages)), 0)
+        prints = prints_of(self.share.scope, request.chain)[1:]
+        if self.cut not in ("too_large", "no_room"):  # Or a larger cache would have taken the rest too.
+            prints = prints[: len(chain)]
+        index.sizing.stored(prints, chain, extents_for(request.page_bytes), request.space.page_tokens)
 
     def _is_revoked(self, key: bytes) -> bool:
         """Whether it was computed on something purged, or is a deleted object that comes by hand-over."""

@@ -23,19 +23,19 @@ def locate(client: Caller, request: wire.Locate) -> None:
 
 
 def match(client: Caller, request: wire.Match) -> None:
-    chain, found = client.keys(request, request.chain), wire.Found()
+    node, chain, found = client.node, client.keys(request, request.chain), wire.Found()
     if not request.redis:
-        with client.node.storage.locked() as index:
+        with node.storage.locked() as index:
             found = index.match(chain, request.recurrent)
-            if request.is_use and not client.is_probe:
-                prints = prints_of(scope_of(client.tenant(request)), request.chain)[1:]
-                index.learn_from_lookup(chain, prints, found)
-        if request.is_use and client.node.recorder.is_on:
-            found.recorded = client.node.recorder.lengths_on(client.tenant(request), request.chain)
-    elif client.node.redis:
+        if request.is_use and node.recorder.is_on:
+            found.recorded = node.recorder.lengths_on(client.tenant(request), request.chain)
+    elif node.redis:
         with _as_a_miss:
-            found = client.node.redis.tier.match(chain, request.recurrent)
+            found = node.redis.tier.match(chain, request.recurrent)
     client.reply(found)
+    if request.is_use and not (request.redis or client.is_probe):  # While the answer is on its way.
+        with node.storage.locked() as index:
+            index.learn_from_lookup(chain, prints_of(scope_of(client.tenant(request)), request.chain)[1:])
 
 
 def acquire(client: Caller, request: wire.Acquire) -> None:

@@ -46,6 +46,9 @@ def store(client: Caller, request: wire.Prepare) -> None:
         node.storage.wait_until_saved(*end)
     client.metrics.stores.labels(stored.cut or "stored").inc()
     client.reply(stored)
+    if write:
+        with node.storage.locked():
+            write.sample()
 
 
 def _receive(client: Caller, write: Write) -> wire.Stored:

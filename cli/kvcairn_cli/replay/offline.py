@@ -33,7 +33,7 @@ def look_up(index: Index, use: Asked) -> int:
     scope = scope_of(use.tenant)
     chain = scoped(scope, use.chain)
     found = index.match(chain, use.recurrent)
-    index.learn_from_lookup(chain, prints_of(scope, use.chain)[1:], found)
+    index.learn_from_lookup(chain, prints_of(scope, use.chain)[1:])
     # A client derives a key for each length that fits. The trace has only those that may exist.
     checkpoints = [scope + use.checkpoints.get(end, _BLANK) for end in found.lengths if end <= use.length]
     leased = index.acquire(checkpoints, chain[found.pages], use.recurrent, index.now)
@@ -60,6 +60,7 @@ def store(index: Index, use: Wrote) -> None:
         else:
             write.stop("no_room")
     write.finish()
+    write.sample()
 
 
 def replay(uses: list[Use], capacity_bytes: int, policy: Eviction) -> Outcome:

@@ -173,6 +173,10 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
 
     # The workers'
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True  # A load that ends during a step is then reported with that step.
+
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         if self._worker:
             self._worker.declare(kv_caches)

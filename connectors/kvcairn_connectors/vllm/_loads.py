@@ -1,8 +1,8 @@
-"""From a waiting request to its load. vLLM asks again at each step, so nothing here waits."""
+"""From a waiting request to its load. vLLM asks again at each step, so no other request waits for it."""
 
 import time
 from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ HANDED_OVER = "kvcairn_tokens"
 _HAND_OVER_SECONDS = 5.0
 # A hit that has waited this long for room is looked up again, as its lease may have run out.
 _FRESH_SECONDS = 10.0
+# An engine with nothing else to do waits so long for an answer, where vLLM would sleep before it asked again.
+_IDLE_SECONDS = 0.005
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Loads:
         self._jobs: dict[str, Job] = {}
         self._closer = ThreadPoolExecutor(1, "kvcairn-release")  # Giving a lease back may have to dial.
 
-    def look_up(self, request: Any, tokens: Tokens, space: kvcairn.Space) -> kvcairn.Hit | None:
+    def look_up(self, request: Any, tokens: Tokens, space: kvcairn.Space, idle: bool) -> kvcairn.Hit | None:
         """None until there is an answer."""
         name, now = request.request_id, time.monotonic()
         lookup = self._lookups.get(name)
@@ -83,6 +85,8 @@ class Loads:
         known = tokens.first(request.num_tokens - 1)
         answer = self._cache.match_async(space, known, request_id=name, media=media_of(request))
         self._lookups[name] = _Lookup(space, lookup.first_asked if lookup else now, now, answer)
+        if idle and not lookup and wait([answer], _IDLE_SECONDS).done:
+            return self.look_up(request, tokens, space, False)
         return None
 
     def offer(self, request: Any, local: int) -> int:

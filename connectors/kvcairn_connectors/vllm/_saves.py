@@ -119,8 +119,6 @@ class Saves:
         if checkpoint or not run.space.layout.recurrent:
             run.reach = max(run.reach, length)
         self._runs[run] = None
-        if len(run.saves) == 1:
-            self._open(run, save)
         return True
 
     def _pin(self, save: _Save, blocks: Blocks) -> None:
@@ -155,8 +153,9 @@ class Saves:
         jobs: dict[int, Job] = {}
         for run in list(self._runs):
             save = run.saves[0]
-            assert save.write
-            if save.write.stored.done():
+            if not save.write:  # No sooner, or it would take the GIL from the step that gives a first token.
+                self._open(run, save)
+            elif save.write.stored.done():
                 self._finish(run, save, save.write)
             elif save.ranks_left:
                 continue

@@ -71,7 +71,7 @@ class Scheduler:
         self._followed: dict[str, _Followed] = {}
         self._prefilling: dict[str, _Followed] = {}
         self._logged: set[str] = set()
-        self._changes, self._registered = 0, False
+        self._changes, self._registered, self._computing = 0, False, False
 
     def _pass_over(self, gate: Gate) -> None:
         self._counts[f"gated_requests:{gate.name}"] += 1
@@ -127,7 +127,8 @@ class Scheduler:
             followed.space = self.spaces.of(adapter.result() if adapter else None, request.cache_salt)
             if not followed.may_load or local >= request.num_tokens - 1:
                 return 0
-            hit = self._loads.look_up(request, followed.tokens, followed.space)
+            idle = not self._computing and len(self._followed) == 1
+            hit = self._loads.look_up(request, followed.tokens, followed.space, idle)
         except Exception as error:  # noqa: BLE001
             self._pass_over(as_gate(error))
             self._forget(request.request_id)
@@ -149,6 +150,7 @@ class Scheduler:
 
     def jobs(self, step: Any) -> Jobs:
         jobs = Jobs(self._changes, None, self._loads.take_jobs(), self.saves.advance())
+        self._computing = bool(step.num_scheduled_tokens)
         if not self._registered and self.spaces.base.done() and not self.spaces.base.exception():
             jobs.registration, self._registered = (self.spaces.base.result(), self._arrangement), True
         for name in self._followed.keys() & (step.preempted_req_ids or ()):
