@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from kvcairn._protocol import MAX_FRAME_BYTES, SLOWEST_BYTES_PER_SECOND, Message, Refused
-from kvcairn_kernels import take_frame, tls
+from kvcairn_kernels import send_at_once, take_frame, tls
 from kvcairn_kernels.mover import UNSTAGED, Mover, Packed, Pieces, Spans, send_file, view_of
 
 _LENGTH_BYTES = 4
@@ -72,6 +72,8 @@ class Channel:
         self.write(memoryview(preamble + frame(message)))
 
     def write(self, data: memoryview) -> None:
+        if self._is_plain and self.seconds_left():  # This keeps the GIL, which Python's calls give up thrice.
+            data = data[send_at_once(self.socket.fileno(), data) :]
         while data:
             self.socket.settimeout(self.seconds_left())
             data = data[self.socket.send(data) :]

@@ -1,6 +1,5 @@
 """Opening a connection to a node: TLS, the protocol version, and the proof of a credential."""
 
-import select
 import socket
 import ssl
 import time
@@ -13,7 +12,7 @@ from kvcairn import _protocol as wire
 from kvcairn._address import Address
 from kvcairn._channel import Channel, ProtocolError
 from kvcairn._files import Reloading, read_secret
-from kvcairn_kernels import tls
+from kvcairn_kernels import has_input, tls
 
 
 def resolve(address: Address) -> list[Address]:
@@ -114,7 +113,5 @@ class Connection(Channel):
 
     def is_usable(self) -> bool:
         """An idle connection with something to read was closed by the node."""
-        poller = select.poll()
-        poller.register(self.socket, select.POLLIN)
         fresh = time.monotonic() - self.last_used < wire.IDLE_SECONDS / 2
-        return fresh and self._credential == self._dialer.credential() and not poller.poll(0)
+        return fresh and self._credential == self._dialer.credential() and not has_input(self.socket.fileno())

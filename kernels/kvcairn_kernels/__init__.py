@@ -7,12 +7,27 @@ cuda.py. mapping.py maps the arena, and tls.py lets the C code use Python's TLS 
 from kvcairn_kernels._native import (
     chain_keys,
     checksum,
+    count_equal,
+    count_vouched,
     crc32c,
+    has_input,
     instruction_sets,
     seal,
+    send_at_once,
     take_frame,
     use,
-    verify,
 )
 
-__all__ = ["chain_keys", "checksum", "crc32c", "instruction_sets", "seal", "take_frame", "use", "verify"]
+__all__ = [
+    "chain_keys",
+    "checksum",
+    "count_equal",
+    "count_vouched",
+    "crc32c",
+    "has_input",
+    "instruction_sets",
+    "seal",
+    "send_at_once",
+    "take_frame",
+    "use",
+]

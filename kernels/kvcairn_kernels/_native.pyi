@@ -20,6 +20,12 @@ def locate(
 def take_frame(socket: int, most_bytes: int, seconds: float, /) -> bytes | None:
     """Wait for a frame's body, and take it if it is small and has come whole."""
 
+def send_at_once(socket: int, data: Any, /) -> int:
+    """The bytes that the socket took without a wait, if they are few; or 0, whatever the reason."""
+
+def has_input(socket: int, /) -> bool:
+    """Whether it has something to read, or has ended."""
+
 def range_bytes(ranges: Any, size: int = ..., /) -> int:
     """The sum of their lengths, or -1 unless they lie in order within `size`."""
 
@@ -33,20 +39,16 @@ def chain_keys(keys: Any, tokens: bytes, page_bytes: int, /) -> None:
 def seal(sums: NDArray[np.uint32], seals: Any, /) -> None:
     """Fill in a seal for each row of `sums`."""
 
-def verify(
-    computed: NDArray[np.uint32],
-    numbers: NDArray[np.uint32],
-    stored: NDArray[np.uint32],
-    seals: Any,
-    keys: Any,
-    versions: Any,
-    /,
-) -> int:
-    """How many leading entries have the `computed` sums in those columns of `stored`.
+def count_vouched(stored: NDArray[np.uint32], seals: Any, keys: Any, versions: Any, /) -> int:
+    """How many leading rows of sums give these versions, of which the first is their parent's.
 
-    Unless `versions` is empty they must also have these versions, the first of which is their parent's, and
-    their `seals` are filled in.
+    Their `seals` are filled in.
     """
+
+def count_equal(
+    computed: NDArray[np.uint32], numbers: NDArray[np.uint32], stored: NDArray[np.uint32], entries: int, /
+) -> int:
+    """How many leading entries have the `computed` sums in those columns of `stored`."""
 
 def tls_start(library: str | None, /) -> bool: ...
 def tls_expect() -> None: ...

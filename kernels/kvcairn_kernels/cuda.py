@@ -8,7 +8,6 @@ import ctypes
 import functools
 import importlib
 import sys
-import threading
 import weakref
 from collections.abc import Iterator
 from importlib import resources
@@ -20,6 +19,8 @@ from numpy.typing import NDArray
 from kvcairn_kernels._native import GPU_REGISTERED_PIECE, gpu_constants
 
 _PORTABLE_AND_MAPPED = 3  # For every device, and within a kernel's reach.
+_RELAXED_CAPTURE = 2
+_BLOCKING_AND_UNTIMED = 3
 _API_VERSION = 12000
 _HIGHEST_PRIORITY = -100  # The driver takes its nearest.
 
@@ -65,6 +66,17 @@ def entry_point(name: str) -> int:
 
 def name_of(status: int) -> str:
     return str(_driver().CUresult(status).name)
+
+
+@functools.cache
+def _brief(name: str) -> Any:
+    """For the few calls that every transfer makes. cuda-bindings would give the GIL away at each."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int)(entry_point(name))
+
+
+def _call_briefly(name: str, *arguments: Any) -> None:
+    if status := _brief(name)(*arguments):
+        raise DeviceError(f"{name}: {name_of(status)}")
 
 
 def device_of(address: int) -> int:
@@ -120,32 +132,20 @@ class Gpu:
     """Any call may raise DeviceError."""
 
     def __init__(self, number: int) -> None:
-        self.number, self._thread = number, threading.local()
-        self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", number))
-
-    def _enter(self) -> Any:
-        """In the relaxed mode, or a call here would spoil a graph that the engine is capturing meanwhile."""
-        call("cuCtxPushCurrent", self._context)
-        relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        return call("cuThreadExchangeStreamCaptureMode", relaxed)
-
-    def adopt_thread(self) -> None:
-        """Stay current in this thread of ours, as each call of the driver hands the GIL over and back."""
-        with contextlib.suppress(DeviceError):  # Its first transfer will say why.
-            self._enter()
-            self._thread.is_adopted = True
+        self.number = number
+        self._context = ctypes.c_void_p(int(call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", number))))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        if getattr(self._thread, "is_adopted", False):
-            yield
-            return
-        before = self._enter()
+        """In the relaxed mode, or a call here would spoil a graph that the engine is capturing meanwhile."""
+        _call_briefly("cuCtxPushCurrent", self._context)
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        _brief("cuThreadExchangeStreamCaptureMode")(ctypes.byref(mode))
         try:
             yield
         finally:
-            _driver().cuThreadExchangeStreamCaptureMode(before)
-            _driver().cuCtxPopCurrent()
+            _brief("cuThreadExchangeStreamCaptureMode")(ctypes.byref(mode))
+            _brief("cuCtxPopCurrent")(ctypes.byref(ctypes.c_void_p()))
 
     def call(self, name: str, *arguments: Any) -> Any:
         with self.current():
@@ -215,19 +215,20 @@ class Event(Handle):
     """A thread that waits for it sleeps, where by default CUDA would spin."""
 
     def __init__(self, device: Gpu, after_stream: int | None = None) -> None:
-        flags = _driver().CUevent_flags
+        self._event = ctypes.c_void_p()
         with device.current():
-            made = call("cuEventCreate", flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING)
-            super().__init__(device, made, "cuEventDestroy")
+            _call_briefly("cuEventCreate", ctypes.byref(self._event), _BLOCKING_AND_UNTIMED)
+            super().__init__(device, self._event.value, "cuEventDestroy")
             if after_stream is not None:
-                call("cuEventRecord", self.value, after_stream)
+                _call_briefly("cuEventRecord", self._event, ctypes.c_void_p(after_stream))
 
     def has_happened(self) -> bool:
         with self.device.current():
-            return not _driver().cuEventQuery(self.value)[0]
+            return not _brief("cuEventQuery")(self._event)
 
     def wait(self) -> None:
-        self.device.call("cuEventSynchronize", self.value)
+        if not self.has_happened():
+            self.device.call("cuEventSynchronize", self.value)
 
 
 class Stream(Handle):

@@ -1,9 +1,11 @@
-/* Python's view of the C files; _native.pyi describes each call. None holds the GIL while it works through pages. */
+/* Python's view of the C files; _native.pyi describes each call. None holds the GIL for long. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include "gpu.h"
 #include "keys.h"
@@ -24,6 +26,15 @@ static PyObject *none(void) { return Py_NewRef(Py_None); }
 static bool require(bool condition, const char *otherwise) {
     if (!condition) PyErr_SetString(PyExc_ValueError, otherwise);
     return condition;
+}
+
+/* Work on fewer bytes keeps the GIL. It takes less time than two busy threads do to hand that over and back. */
+#define BRIEF_BYTES (64 << 10)
+
+static PyThreadState *release_for(i64 bytes) { return bytes > BRIEF_BYTES ? PyEval_SaveThread() : NULL; }
+
+static void retake(PyThreadState *thread) {
+    if (thread) PyEval_RestoreThread(thread);
 }
 
 /* ---- Moves */
@@ -96,10 +107,10 @@ static PyObject *py_move(PyObject *self, PyObject *args) {
         side.gather = gather, side.deadline = packed_clock() + seconds, side.tls = (void *)tls, side.lend = lend;
         side.base = (uint8_t *)base, side.spans = own[2].buf, side.staging = own[0].buf, side.staging_bytes = own[0].len;
         if (python.callable != Py_None) side.call = call_python, side.callee = &python;
-        python.thread = PyEval_SaveThread();
+        python.thread = release_for(device || side.call || !side.spans ? INT64_MAX : span_bytes(&own[2]));
         failure = move_all(pieces, b, count, &side, &own[2], device, (gpu_reach)reach);
         packed_close(&side);
-        PyEval_RestoreThread(python.thread);
+        retake(python.thread);
         if (require(failure >= 0, "the spans do not fit the slices") && !PyErr_Occurred() && (errno = side.error))
             PyErr_SetFromErrno(PyExc_OSError);
     }
@@ -145,6 +156,19 @@ static PyObject *py_take_frame(PyObject *self, PyObject *args) {
     return size ? PyBytes_FromStringAndSize((char *)frame + 4, (Py_ssize_t)size - 4) : none();
 }
 
+static PyObject *py_send_at_once(PyObject *self, PyObject *args) {
+    Py_buffer data;
+    int fd;
+    if (!PyArg_ParseTuple(args, "iy*", &fd, &data)) return NULL;
+    ssize_t sent = data.len > BRIEF_BYTES ? 0 : send(fd, data.buf, (size_t)data.len, MSG_DONTWAIT | MSG_NOSIGNAL);
+    return finish(&data, 1, PyLong_FromSsize_t(sent < 0 ? 0 : sent));
+}
+
+static PyObject *py_has_input(PyObject *self, PyObject *args) {
+    struct pollfd watched = {.events = POLLIN};
+    return PyArg_ParseTuple(args, "i", &watched.fd) ? PyBool_FromLong(poll(&watched, 1, 0) > 0) : NULL;
+}
+
 static PyObject *py_range_bytes(PyObject *self, PyObject *args) {
     Py_buffer ranges;
     i64 size = INT64_MAX;
@@ -159,9 +183,9 @@ static PyObject *py_locate(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*LLLy*Lw*", &b[0], &stride, &first, &entries, &b[1], &limit, &b[2])) return NULL;
     size_t runs = (size_t)b[0].len / sizeof(run), ranges = (size_t)b[1].len / sizeof(span);
     if (entries >= 0 && (size_t)b[2].len / sizeof(span) >= (size_t)entries * ranges + runs) {
-        Py_BEGIN_ALLOW_THREADS
+        PyThreadState *thread = release_for(b[2].len);
         count = locate(b[0].buf, runs, stride, first, entries, b[1].buf, ranges, limit, b[2].buf);
-        Py_END_ALLOW_THREADS
+        retake(thread);
     }
     require(count >= 0, "the extents and the ranges do not fit each other, or the tier");
     return finish(b, 3, PyLong_FromLongLong(count));
@@ -186,9 +210,9 @@ static PyObject *py_chain_keys(PyObject *self, PyObject *args) {
     Py_ssize_t page_bytes;
     if (!PyArg_ParseTuple(args, "w*y*n", &b[0], &b[1], &page_bytes)) return NULL;
     if (require(page_bytes > 0 && b[0].len == (b[1].len / page_bytes + 1) * DIGEST_BYTES, "expected one key more than pages")) {
-        Py_BEGIN_ALLOW_THREADS
+        PyThreadState *thread = release_for(b[1].len);
         chain_keys(b[0].buf, b[1].buf, (size_t)page_bytes, (size_t)(b[1].len / page_bytes));
-        Py_END_ALLOW_THREADS
+        retake(thread);
     }
     return finish(b, 2, none());
 }
@@ -197,36 +221,52 @@ static PyObject *py_seal(PyObject *self, PyObject *args) {
     Py_buffer b[2]; /* sums, seals */
     if (!PyArg_ParseTuple(args, "y*w*", &b[0], &b[1])) return NULL;
     size_t entries = (size_t)b[1].len / DIGEST_BYTES;
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *thread = release_for(b[0].len);
     seal_entries(b[0].buf, entries ? (size_t)b[0].len / sizeof(uint32_t) / entries : 0, entries, b[1].buf);
-    Py_END_ALLOW_THREADS
+    retake(thread);
     return finish(b, 2, none());
+}
+
+static PyObject *py_count_vouched(PyObject *self, PyObject *args) {
+    Py_buffer b[4]; /* stored, seals, keys, versions */
+    if (!PyArg_ParseTuple(args, "y*w*y*y*", &b[0], &b[1], &b[2], &b[3])) return NULL;
+    size_t entries = (size_t)b[1].len / DIGEST_BYTES, good = 0;
+    if (require(entries && b[2].len == b[1].len && b[3].len == b[1].len + DIGEST_BYTES, "expected a row of each for every entry")) {
+        PyThreadState *thread = release_for(b[0].len + b[3].len);
+        seal_entries(b[0].buf, (size_t)b[0].len / sizeof(uint32_t) / entries, entries, b[1].buf);
+        good = count_true_versions(b[2].buf, b[1].buf, b[3].buf, entries);
+        retake(thread);
+    }
+    return finish(b, 4, PyLong_FromSize_t(good));
 }
 
 static size_t count_equal(const uint32_t *stored, size_t slices, const uint32_t *numbers, size_t count,
                           const uint32_t *computed, size_t entries) {
-    for (size_t entry = 0; entry < entries; entry++, stored += slices)
-        for (size_t i = 0; i < count; i++)
-            if (numbers[i] >= slices || stored[numbers[i]] != *computed++) return entry;
+    bool whole = count == slices;
+    for (size_t i = 0; i < count; i++) {
+        if (numbers[i] >= slices) return 0;
+        whole &= numbers[i] == i;
+    }
+    for (size_t entry = 0; entry < entries; entry++, stored += slices, computed += count) {
+        if (whole && memcmp(stored, computed, count * sizeof *stored)) return entry;
+        for (size_t i = 0; i < count && !whole; i++)
+            if (stored[numbers[i]] != computed[i]) return entry;
+    }
     return entries;
 }
 
-static PyObject *py_verify(PyObject *self, PyObject *args) {
-    Py_buffer b[6]; /* computed, numbers, stored, seals, keys, versions */
-    if (!PyArg_ParseTuple(args, "y*y*y*w*y*y*", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5])) return NULL;
-    size_t entries = (size_t)b[3].len / DIGEST_BYTES, good = 0;
-    bool named = b[5].len == 0 || (b[4].len == b[3].len && b[5].len == b[3].len + DIGEST_BYTES);
-    if (require(entries && named && b[0].len == b[1].len * (Py_ssize_t)entries, "expected a row of each for every entry")) {
-        size_t slices = (size_t)b[2].len / sizeof(uint32_t) / entries;
-        Py_BEGIN_ALLOW_THREADS
-        good = count_equal(b[2].buf, slices, b[1].buf, (size_t)b[1].len / sizeof(uint32_t), b[0].buf, entries);
-        if (b[5].len) {
-            seal_entries(b[2].buf, slices, good, b[3].buf);
-            good = count_true_versions(b[4].buf, b[3].buf, b[5].buf, good);
-        }
-        Py_END_ALLOW_THREADS
+static PyObject *py_count_equal(PyObject *self, PyObject *args) {
+    Py_buffer b[3]; /* computed, numbers, stored */
+    Py_ssize_t entries;
+    if (!PyArg_ParseTuple(args, "y*y*y*n", &b[0], &b[1], &b[2], &entries)) return NULL;
+    size_t good = 0;
+    if (require(entries > 0 && b[0].len == b[1].len * entries, "expected a row of each for every entry")) {
+        PyThreadState *thread = release_for(b[0].len / 4); /* Comparing is quicker than hashing. */
+        good = count_equal(b[2].buf, (size_t)(b[2].len / entries) / sizeof(uint32_t), b[1].buf,
+                           (size_t)b[1].len / sizeof(uint32_t), b[0].buf, (size_t)entries);
+        retake(thread);
     }
-    return finish(b, 6, PyLong_FromSize_t(good));
+    return finish(b, 3, PyLong_FromSize_t(good));
 }
 
 /* ---- The rest */
@@ -280,13 +320,16 @@ static PyMethodDef methods[] = {
     {"checksum", py_checksum, METH_O, NULL},
     {"send_file", py_send_file, METH_VARARGS, NULL},
     {"take_frame", py_take_frame, METH_VARARGS, NULL},
+    {"send_at_once", py_send_at_once, METH_VARARGS, NULL},
+    {"has_input", py_has_input, METH_VARARGS, NULL},
     {"range_bytes", py_range_bytes, METH_VARARGS, NULL},
     {"locate", py_locate, METH_VARARGS, NULL},
     {"gpu_constants", py_gpu_constants, METH_NOARGS, NULL},
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
     {"chain_keys", py_chain_keys, METH_VARARGS, NULL},
     {"seal", py_seal, METH_VARARGS, NULL},
-    {"verify", py_verify, METH_VARARGS, NULL},
+    {"count_vouched", py_count_vouched, METH_VARARGS, NULL},
+    {"count_equal", py_count_equal, METH_VARARGS, NULL},
     {"tls_start", py_tls_start, METH_VARARGS, NULL},
     {"tls_expect", py_tls_expect, METH_NOARGS, NULL},
     {"tls_claim", py_tls_claim, METH_VARARGS, NULL},

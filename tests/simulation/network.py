@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import select
 import socket
 from collections import deque
 from types import SimpleNamespace
@@ -128,14 +127,6 @@ class Socket:
         self.close()
 
 
-class _Poll:
-    def register(self, watched, events):
-        self._watched = watched
-
-    def poll(self, milliseconds):
-        return self._watched.is_readable()
-
-
 def _move_on(connection, view, until, sends, copy=True):
     while view:
         if until <= Socket.world.now:
@@ -167,7 +158,7 @@ def _move(pieces, packed, gather, staging, gpu):
 def install(world):
     redis.connection.socket = SimpleNamespace(**vars(socket))  # Redis is real.
     Socket.world, socket.socket = world, Socket
-    _dialer.select = storing.select = SimpleNamespace(poll=_Poll, POLLIN=select.POLLIN)
+    _dialer.has_input = storing.has_input = lambda fd: Socket.numbered[fd].is_readable()
     arenas, start = {}, Arena.__init__
 
     def note(arena, size):

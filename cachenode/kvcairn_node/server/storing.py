@@ -5,7 +5,6 @@ they may send in any order, and the coordinator's connection holds the write ope
 """
 
 import secrets
-import select
 import time
 
 import msgspec
@@ -14,6 +13,7 @@ from kvcairn import _digests
 from kvcairn import _protocol as wire
 from kvcairn._channel import ProtocolError
 from kvcairn._pages import SUM_BYTES
+from kvcairn_kernels import has_input
 from kvcairn_node.index.tree import NONE, PAGE
 from kvcairn_node.index.write import Write
 from kvcairn_node.server import parts
@@ -96,9 +96,7 @@ def _seals(client: Caller, request: wire.Prepare, pending: PendingWrite) -> list
 
 def _has_gone(coordinator: Caller) -> bool:
     """It sends nothing while it waits, so anything to read is the end of its connection."""
-    poller = select.poll()
-    poller.register(coordinator.channel.socket, select.POLLIN)
-    return bool(poller.poll(0))
+    return has_input(coordinator.channel.socket.fileno())
 
 
 def _await_ranks(coordinator: Caller, pending: PendingWrite) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 import kvcairn_kernels as kernels
 from kvcairn import _protocol as wire
 from kvcairn._channel import ProtocolError, due
+from kvcairn._cluster import submit
 from kvcairn._counters import Counters
 from kvcairn._dialer import Connection
 from kvcairn._digests import DIGEST_BYTES
@@ -25,7 +26,10 @@ from kvcairn.transfer import transports
 from kvcairn.transfer.ticket import Ticket
 from kvcairn.transfer.transports import Transports
 from kvcairn.transfer.transports.base import Transport, TransportFailed, Worker
-from kvcairn_kernels.mover import Spans, Sums, range_bytes, spans_in
+from kvcairn_kernels.mover import Pieces, Spans, Sums, range_bytes, spans_in
+
+# So many stored checksums take longer to fetch and hash than another thread takes to wake.
+_HELPED_SUM_BYTES = 128 << 10
 
 
 class Load:
@@ -74,20 +78,19 @@ class Load:
     def stored_sums(self, taken: "_Taken") -> Sums:
         return self._stored[taken.selection.is_checkpoint][taken.start : taken.start + len(taken.entries)]
 
-    def verify(self, taken: "_Taken") -> None:
-        selection, batch, entries = taken.selection, taken.batch, taken.entries
-        first, count = selection.first + taken.start, len(entries)
-        keys = batch.keys[entries.start * DIGEST_BYTES : entries.stop * DIGEST_BYTES]
-        versions = batch.versions[entries.start * DIGEST_BYTES : (entries.stop + 1) * DIGEST_BYTES]
-        good = kernels.verify(
-            selection.piece.sums[taken.start : taken.start + count],
-            selection.numbers,
-            self.stored_sums(taken),
-            self.seals[first : first + count],
-            keys,
-            b"" if self.next_pass else versions,
-        )
+    def vouch(self, taken: "_Taken") -> int:
+        """How many of the entries have the stored checksums that their versions stand for."""
+        if self.next_pass:
+            return len(taken.entries)
+        seals = self.seals[taken.first : taken.first + len(taken.entries)]
+        return kernels.count_vouched(self.stored_sums(taken), seals, taken.keys, taken.versions)
+
+    def verify(self, taken: "_Taken", vouched: int) -> None:
+        selection, first, count = taken.selection, taken.first, len(taken.entries)
+        computed = selection.piece.sums[taken.start : taken.start + count]
+        good = min(vouched, kernels.count_equal(computed, selection.numbers, self.stored_sums(taken), count))
         if not self.next_pass:
+            keys, versions = taken.keys, taken.versions
             follows = versions.startswith(self._version if first else self.ticket._space)
             if not follows or (first + count == len(self.seals) and not keys.endswith(self.ticket._key)):
                 self.verified, self.error = 0, ProtocolError("the node sent another sequence")
@@ -108,6 +111,20 @@ class _Taken(NamedTuple):
     start: int
     batch: wire.Batch
     entries: range
+
+    @property
+    def first(self) -> int:
+        """In the sequence."""
+        return self.selection.first + self.start
+
+    @property
+    def keys(self) -> bytes:
+        return self.batch.keys[self.entries.start * DIGEST_BYTES : self.entries.stop * DIGEST_BYTES]
+
+    @property
+    def versions(self) -> bytes:
+        """After their parent's."""
+        return self.batch.versions[self.entries.start * DIGEST_BYTES : (self.entries.stop + 1) * DIGEST_BYTES]
 
 
 def run(peer: Peer, loads: Sequence[Load], worker: Worker) -> None:
@@ -167,7 +184,7 @@ def _count(batch: wire.Batch) -> int:
 
 def _take(transport: Transport, all_taken: list[_Taken]) -> int:
     """Move and verify them, all in one call of the transport. Returns their bytes."""
-    spans, size = [], 0
+    spans, sums, size = [], [], 0
     for taken in all_taken:
         load, selection, _, batch, entries = taken
         ranges = wanted = load.ranges(selection)
@@ -175,15 +192,32 @@ def _take(transport: Transport, all_taken: list[_Taken]) -> int:
             raise ProtocolError("the node sent other ranges than were asked for")
         place = batch.extents, batch.entry_bytes, entries
         if wanted[-1, 1]:
-            transport.read(load.stored_sums(taken), transport.locate(*place, ranges[-1:]))
+            sums.append((load.stored_sums(taken), transport.locate(*place, ranges[-1:])))
         spans.append(transport.locate(*place, ranges[:-1]))
         size += len(entries) * range_bytes(wanted)
-    pieces = [taken.selection.piece.pages(taken.start, len(taken.entries)) for taken in all_taken]
-    transport.load([*pieces], spans[0] if len(spans) == 1 else np.concatenate(spans))
-    transport.link.worker.counters.add(f"bytes_loaded_{transport.name}", size)
-    for taken in all_taken:
+
+    def vouch(unread: list[tuple[Sums, Spans]]) -> list[int]:
+        for each in unread:
+            transport.read(*each)
+        return [taken.load.vouch(taken) for taken in all_taken]
+
+    pieces: Pieces = [taken.selection.piece.pages(taken.start, len(taken.entries)) for taken in all_taken]
+    worker, places = transport.link.worker, spans[0] if len(spans) == 1 else np.concatenate(spans)
+    if worker.helper and sum(stored.nbytes for stored, _ in sums) >= _HELPED_SUM_BYTES:
+        while sums and not transport.reads_aside:
+            transport.read(*sums.pop(0))
+        vouching = submit(worker.helper, vouch, sums)
+        try:
+            transport.load(pieces, places)
+        finally:
+            vouched = vouching.result()
+    else:
+        vouched = vouch(sums)
+        transport.load(pieces, places)
+    worker.counters.add(f"bytes_loaded_{transport.name}", size)
+    for taken, count in zip(all_taken, vouched, strict=True):
         if not taken.load.error:
-            taken.load.verify(taken)
+            taken.load.verify(taken, count)
     return size
 
 

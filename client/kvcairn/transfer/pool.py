@@ -54,8 +54,7 @@ class Pool:
         fail: Callable[[Job, object], None],
     ) -> None:
         self._spare, self._run, self._fail = workers, run, fail
-        device = workers[0].device
-        self._threads = ThreadPoolExecutor(len(workers), f"kvcairn-{name}", device and device.adopt_thread)
+        self._threads = ThreadPoolExecutor(len(workers), f"kvcairn-{name}")
         self._lock, self._waiting = threading.Lock(), deque[Job]()
 
     def add(self, job: Job) -> None:

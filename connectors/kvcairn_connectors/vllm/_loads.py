@@ -10,7 +10,7 @@ import kvcairn
 from kvcairn._cluster import submit
 from kvcairn._pages import page_bytes
 from kvcairn_connectors.vllm._costs import Costs
-from kvcairn_connectors.vllm._messages import Job
+from kvcairn_connectors.vllm._messages import IDLE_SECONDS, Job
 from kvcairn_connectors.vllm._saves import Tokens, media_of
 from kvcairn_connectors.vllm._settings import Settings
 from kvcairn_connectors.vllm._tables import Tables
@@ -20,8 +20,6 @@ HANDED_OVER = "kvcairn_tokens"
 _HAND_OVER_SECONDS = 5.0
 # A hit that has waited this long for room is looked up again, as its lease may have run out.
 _FRESH_SECONDS = 10.0
-# An engine with nothing else to do waits so long for an answer, where vLLM would sleep before it asked again.
-_IDLE_SECONDS = 0.005
 
 
 @dataclass
@@ -85,7 +83,7 @@ class Loads:
         known = tokens.first(request.num_tokens - 1)
         answer = self._cache.match_async(space, known, request_id=name, media=media_of(request))
         self._lookups[name] = _Lookup(space, lookup.first_asked if lookup else now, now, answer)
-        if idle and not lookup and wait([answer], _IDLE_SECONDS).done:
+        if idle and not lookup and len(self._lookups) == 1 and wait([answer], IDLE_SECONDS).done:
             return self.look_up(request, tokens, space, False)
         return None
 

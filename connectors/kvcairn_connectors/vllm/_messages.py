@@ -17,6 +17,9 @@ from kvcairn_connectors.vllm._layers import Arrangement, Layer
 # For each of vLLM's groups, its block ids from token 0, or for a state its one block. A load skips -1.
 Blocks = list[list[int]]
 
+# An engine with nothing else to do waits so long for a lookup or a load, where vLLM would sleep.
+IDLE_SECONDS = 0.005
+
 
 @dataclass
 class Greeting(KVConnectorHandshakeMetadata):
@@ -43,6 +46,7 @@ class Jobs(KVConnectorMetadata):
     registration: tuple[Space, Arrangement] | None = None
     loads: dict[str, Job] = field(default_factory=dict)  # By request.
     saves: dict[int, Job] = field(default_factory=dict)
+    idle: bool = False  # The engine has nothing to do until a load ends.
 
 
 @dataclass

@@ -71,7 +71,8 @@ class Scheduler:
         self._followed: dict[str, _Followed] = {}
         self._prefilling: dict[str, _Followed] = {}
         self._logged: set[str] = set()
-        self._changes, self._registered, self._computing = 0, False, False
+        self._changes, self._registered = 0, False
+        self._idle = False  # The last step computed nothing, and no request has been admitted since.
 
     def _pass_over(self, gate: Gate) -> None:
         self._counts[f"gated_requests:{gate.name}"] += 1
@@ -127,8 +128,7 @@ class Scheduler:
             followed.space = self.spaces.of(adapter.result() if adapter else None, request.cache_salt)
             if not followed.may_load or local >= request.num_tokens - 1:
                 return 0
-            idle = not self._computing and len(self._followed) == 1
-            hit = self._loads.look_up(request, followed.tokens, followed.space, idle)
+            hit = self._loads.look_up(request, followed.tokens, followed.space, self._idle)
         except Exception as error:  # noqa: BLE001
             self._pass_over(as_gate(error))
             self._forget(request.request_id)
@@ -143,6 +143,7 @@ class Scheduler:
 
     def admitted(self, request: Any, tokens: int) -> None:
         """Called again when a load is done."""
+        self._idle = False
         if (followed := self._followed.get(request.request_id)) and followed.space and not followed.loaded:
             followed.found, followed.loaded = self._loads.start(request, tokens) or followed.found, tokens > 0
             if self._config.kv_transfer_config.is_kv_producer:
@@ -150,7 +151,9 @@ class Scheduler:
 
     def jobs(self, step: Any) -> Jobs:
         jobs = Jobs(self._changes, None, self._loads.take_jobs(), self.saves.advance())
-        self._computing = bool(step.num_scheduled_tokens)
+        # Data-parallel engines step together, so one that waited would hold up the others.
+        self._idle = not step.num_scheduled_tokens and self._config.parallel_config.data_parallel_size == 1
+        jobs.idle = self._idle and len(self._followed) == 1
         if not self._registered and self.spaces.base.done() and not self.spaces.base.exception():
             jobs.registration, self._registered = (self.spaces.base.result(), self._arrangement), True
         for name in self._followed.keys() & (step.preempted_req_ids or ()):

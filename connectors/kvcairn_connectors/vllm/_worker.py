@@ -4,7 +4,7 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import kvcairn
 from kvcairn_connectors.vllm._drafts import roll_back
 from kvcairn_connectors.vllm._gates import Gate, as_gate, log
 from kvcairn_connectors.vllm._layers import Arrangement, Layer, arrange, declare
-from kvcairn_connectors.vllm._messages import Greeting, Job, Jobs, Results
+from kvcairn_connectors.vllm._messages import IDLE_SECONDS, Greeting, Job, Jobs, Results
 from kvcairn_connectors.vllm._settings import Settings
 
 
@@ -98,6 +98,8 @@ class Worker:
             self._loads[request] = self._transfer(job, current, is_load=True)
         for number, job in jobs.saves.items():
             self._saves[number] = self._transfer(job, current, is_load=False)
+        if jobs.idle:
+            wait(self._loads.values(), IDLE_SECONDS)
 
     def _transfer(self, job: Job, current: bool, is_load: bool) -> Future[float | None]:
         started, outcome = time.monotonic(), Future[float | None]()

@@ -1,6 +1,7 @@
 """What a transport is, and what it has to work with."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -28,6 +29,7 @@ class Worker:
 
     def __init__(self, counters: Counters, device: Gpu | None = None, lasts: bool = False) -> None:
         self.counters, self.device, self.lasts = counters, device, lasts
+        self.helper = ThreadPoolExecutor(1, "kvcairn-vouch") if device else None  # While the GPU moves bytes.
         self._renew()
 
     def _renew(self) -> None:
@@ -78,6 +80,7 @@ class Transport:
     title: ClassVar[str]  # In the log.
     lends: ClassVar[bool] = False  # It reaches whole sequences where they lie.
     stores: ClassVar[bool] = False
+    reads_aside: ClassVar[bool] = False  # Another thread may `read` during a `load`.
 
     def __init__(self, link: Link, tier_bytes: int) -> None:
         self.link, self._tier_bytes = link, tier_bytes

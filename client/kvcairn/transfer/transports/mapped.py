@@ -10,7 +10,8 @@ from kvcairn_kernels.mover import UNSTAGED, Packed, Pieces, Reach, Spans
 
 
 class Mapped(Transport):
-    name, title, lends, stores = "shm", "shared memory", True, True
+    name, title = "shm", "shared memory"
+    lends = stores = reads_aside = True
 
     def __init__(self, link: Link, arena: SharedArena) -> None:
         super().__init__(link, arena.size)
