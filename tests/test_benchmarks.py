@@ -51,7 +51,7 @@ def test_a_rehearsal_has_its_rows_and_judges_none(python, tmp_path):
     said = python("-m", "benchmarks.gpu", *jobs, "--rehearse", "--rounds", "1", "--json", tmp_path / "json")
     rows = {row["name"]: row for row in json.loads((tmp_path / "json").read_text())["rows"]}
     assert "REHEARSAL" in said and {row["met"] for row in rows.values()} == {None}
-    assert len(rows) == 3 * 3 + 2 + 4
+    assert len(rows) == 3 * 3 + 2 + 6
     assert rows["hybrid-8k load"]["notes"]["bytes_loaded_shm"]
     assert rows["device-8k load"]["void"]
 

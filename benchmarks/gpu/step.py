@@ -15,12 +15,13 @@ from benchmarks.gpu.blocks import LLAMA_3_8B, shrunk
 from benchmarks.gpu.rank import Rank, Tier, byte_counts, is_from_the_device, start_rank
 from benchmarks.gpu.rows import Findings, Row, in_turn
 
-ROUNDS = 9
+ROUNDS = 15
 BYTES_A_SECOND = 10e9
 TOKENS = 4096  # Of Llama-3-8B in each transfer, which makes 19 transfers a second.
-TRANSFERS = 12  # In each turn.
+TRANSFERS = 6  # In each turn.
 TARGET = 1.03
 TIERS: dict[str, Tier] = {"loads": "host", "stores": "host", "device-tier loads": "device"}
+COPIES = {"plain copies to the GPU": False, "plain copies to the host": True}  # What the bus alone costs.
 
 
 class Turn(NamedTuple):
@@ -47,6 +48,23 @@ class Step:
         hidden.argmax().item()  # This waits for the step's own stream, and not for the transfers'.
 
 
+def _plain_copy(size: int, to_the_host: bool, device: str) -> Callable[[], object]:
+    near = torch.ones(size, dtype=torch.uint8, pin_memory=device == "cuda")
+    far = torch.ones(size, dtype=torch.uint8, device=device)
+    target, source = (near, far) if to_the_host else (far, near)
+    if device != "cuda":
+        return lambda: target.copy_(source)
+    stream, done = torch.cuda.Stream(), torch.cuda.Event(blocking=True)
+
+    def copy() -> None:
+        with torch.cuda.stream(stream):
+            target.copy_(source, non_blocking=True)
+            done.record()
+        done.synchronize()
+
+    return copy
+
+
 def _paced(transfer: Callable[[], object], interval: float) -> float:
     """Returns the time for each transfer: the interval, or more if they fell behind."""
     started = time.perf_counter()
@@ -66,9 +84,7 @@ def _beside(step: Step, transfer: Callable[[], object], interval: float) -> tupl
         return 1e3 * (time.perf_counter() - started) / steps, pace.result()
 
 
-def _turn(step: Step, name: str, rank: Rank | None, interval: float) -> Turn:
-    if rank is None:
-        return Turn(*_beside(step, lambda: None, interval), Counter())
+def _turn(step: Step, name: str, rank: Rank, interval: float) -> Turn:
     rank.blocks.renew() if name == "stores" else rank.blocks.poison()
     step()  # That is done after this.
     before = rank.cache.stats()
@@ -85,12 +101,12 @@ def _row(name: str, turns: list[Turn], alone: list[float], size: int, interval: 
     counted = sum((turn.counted for turn in turns), Counter[str]())
     if pace > 1.02 * interval:
         void = "the transfers fell behind"
-    elif TIERS[name] == "device" and not is_from_the_device(counted):
+    elif TIERS.get(name) == "device" and not is_from_the_device(counted):
         void = "the device tier did not serve them"
     notes = {"asked_gb_s": size / interval / 1e9, "reached_gb_s": size / pace / 1e9, "mib_each": size / 2**20}
-    ours = [turn.milliseconds for turn in turns]
+    ours, target = [turn.milliseconds for turn in turns], TARGET if name in TIERS else None
     return Row(
-        f"step beside {name}", "ms", ours, "alone", alone, None, TARGET, notes | byte_counts(counted), void
+        f"step beside {name}", "ms", ours, "alone", alone, None, target, notes | byte_counts(counted), void
     )
 
 
@@ -99,7 +115,8 @@ def measure(rounds: int | None, rehearsal: bool) -> Findings:
     size = tokens * sum(group.layers * group.kv_heads * 2 * group.head_size * 2 for group in groups)
     interval = 0.02 if rehearsal else size / BYTES_A_SECOND
     step, ranks, failures = Step(device), dict[str, Rank](), list[str]()
-    turns: dict[str, list[Turn]] = {name: [] for name in ("alone", *TIERS, "alone again")}
+    turns: dict[str, list[Turn]] = {name: [] for name in ("alone", *TIERS, "alone again", *COPIES)}
+    copies = {name: _plain_copy(size, to_the_host, device) for name, to_the_host in COPIES.items()}
 
     @contextlib.contextmanager
     def dropped_on_error(name: str) -> Iterator[None]:
@@ -120,7 +137,11 @@ def measure(rounds: int | None, rehearsal: bool) -> Findings:
         for number in range(1 + (rounds or ROUNDS)):  # The first warms up.
             for name in in_turn(list(turns), number):
                 with dropped_on_error(name):
-                    turns[name].append(_turn(step, name, ranks.get(name), interval))
+                    turns[name].append(
+                        _turn(step, name, ranks[name], interval)
+                        if name in ranks
+                        else Turn(*_beside(step, copies.get(name, lambda: None), interval), Counter())
+                    )
         if {"alone", "alone again"} <= turns.keys():
             alone, again = (
                 [turn.milliseconds for turn in turns.pop(n)[1:]] for n in ("alone", "alone again")

@@ -14,6 +14,7 @@
 
 typedef struct {
     i64 tasks, ids, ring_bytes, copy_count;
+    i64 bus_bytes; /* that the kernel itself takes over the bus */
     struct {
         uint8_t *host;
         i64 in_ring, size;
@@ -67,7 +68,7 @@ static void run_kernel(mover *m, const gpu_slot *slot, const launch *work) {
     const gpu *device = m->device;
     void *tasks = slot->device_control->tasks, *constants = device->constants, *registers = slot->control->registers;
     i64 count = work->tasks, gather = m->side->gather;
-    i64 most = m->reach == ON_DEVICE ? device->device_blocks : device->bus_blocks;
+    i64 most = work->bus_bytes > device->least_copy ? device->bus_blocks : device->device_blocks;
     i64 blocks = (count + LEAST_TASKS_OF_A_BLOCK - 1) / LEAST_TASKS_OF_A_BLOCK;
     void *arguments[] = {&tasks, &count, &constants, &registers, &gather};
     TRY(launch(device->kernel, (unsigned)(blocks < most ? blocks : most), 1, 1, THREADS, 1, 1, 0, device->kernels,
@@ -96,7 +97,8 @@ static void settle(mover *m, int turn) {
             *work->sums[i] = ~((before ? crc_times(~before, over->factor) : over->of_start) ^ slot->control->registers[i]);
         }
     }
-    work->tasks = work->ids = work->ring_bytes = work->copy_count = 0, work->last_ids = NULL, work->queued = false;
+    work->tasks = work->ids = work->ring_bytes = work->bus_bytes = work->copy_count = 0;
+    work->last_ids = NULL, work->queued = false;
 }
 
 /* Starts the slot whose turn it is, and makes the next one ready. */
@@ -187,6 +189,7 @@ static i64 add_tasks(mover *m, const piece *whole, const paged_slice *s, i64 pag
     }
     work->tasks += count;
     if (by_ring) work->ring_bytes += count * size;
+    else if (m->reach == REGISTERED) work->bus_bytes += count * size;
     if (in_place) side->at += count * size;
     return count * size;
 }

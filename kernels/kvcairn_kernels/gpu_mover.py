@@ -18,7 +18,8 @@ class GpuMover(Mover):
     SLOT_BYTES = 16 << 20
     # On an H100 the copy engine reaches 37 GB/s in pieces of 256 KiB, and 49 in pieces of 1 MiB.
     LEAST_COPY_BYTES = 512 << 10
-    # Blocks of the kernel, each of which fills a multiprocessor: behind the bus, and from device memory.
+    # Blocks of the kernel, each of which fills a multiprocessor. A few keep up with the bus. Within the
+    # device more are done sooner, and so delay the engine's own kernels less.
     BUS_BLOCKS, DEVICE_BLOCKS = 8, 64
     _LANDING_BYTES = 4 << 20  # The checksums of 128,000 tokens of Llama-3-8B.
 

@@ -203,7 +203,11 @@ def test_pages_that_lie_in_many_pieces_of_the_arena(local_node, connect, device)
 
 
 @pytest.mark.parametrize("offset", [PAGE * 5 // 8, PAGE - 1], ids=["in layer 2", "in the checksums"])
-def test_a_flipped_bit_fails_the_layers_from_its_own_on_and_costs_that_page(node, connect, device, offset):
+@pytest.mark.parametrize("helped", [False, True])
+def test_a_flipped_bit_fails_the_layers_from_its_own_on_and_costs_that_page(
+    node, connect, device, offset, helped, monkeypatch
+):
+    monkeypatch.setattr("kvcairn.transfer.load._HELPED_SUM_BYTES", 0 if helped else 1 << 30)
     rank = rank_of(cache := fill(connect(node)), device=device)
     with cache.match(SPACE, SEQUENCE.tokens) as hit:
         with node.storage.locked() as index:
