@@ -17,14 +17,14 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import serving, step, transfers
+from benchmarks.gpu import graph, serving, step, transfers
 from benchmarks.gpu.jobs import JobFailed, isolated
 from benchmarks.gpu.rows import Findings, Job, Row
 from benchmarks.gpu.workloads import NO_CACHE, OFFLOADING
 
 PEERS = {"offloading": OFFLOADING, "none": NO_CACHE}
 REHEARSAL = "A REHEARSAL on the CPU, with tiny sizes. It exercises the code and measures nothing."
-LIMIT_SECONDS = {"transfer": 120, "step": 240, "vllm": 1200}
+LIMIT_SECONDS = {"transfer": 120, "step": 240, "graph": 120, "vllm": 1200}
 
 
 def _jobs(options: argparse.Namespace) -> dict[str, Job]:
@@ -34,6 +34,7 @@ def _jobs(options: argparse.Namespace) -> dict[str, Job]:
     return {
         **{f"transfer/{name}": partial(transfers.measure, name, *common) for name in transfers.CASES},
         "step": partial(step.measure, *common),
+        "graph": partial(graph.measure, *common),
         **{f"vllm/{name}": partial(serving.measure, name, engines) for name in serving.CASES},
     }
 
@@ -55,6 +56,7 @@ def _parse() -> argparse.Namespace:
     names = [
         *(f"transfer/{name}" for name in transfers.CASES),
         "step",
+        "graph",
         *(f"vllm/{name}" for name in serving.CASES),
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)

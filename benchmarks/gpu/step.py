@@ -40,12 +40,15 @@ class Step:
             torch.randn(layers, width, width, dtype=torch.bfloat16, device=device).div_(64).unbind()
         )
 
-    def __call__(self) -> None:
+    def forward(self) -> torch.Tensor:
         hidden = self._input
         for weight in self._weights:
             update = (hidden * (hidden.square().mean(-1, keepdim=True) + 1e-6).rsqrt()) @ weight
             hidden = hidden + update * update.sigmoid()
-        hidden.argmax().item()  # This waits for the step's own stream, and not for the transfers'.
+        return hidden
+
+    def __call__(self) -> None:
+        self.forward().argmax().item()  # This waits for the step's own stream, and not for the transfers'.
 
 
 def _plain_copy(size: int, to_the_host: bool, device: str) -> Callable[[], object]:
@@ -74,7 +77,9 @@ def _paced(transfer: Callable[[], object], interval: float) -> float:
     return (time.perf_counter() - started) / TRANSFERS
 
 
-def _beside(step: Step, transfer: Callable[[], object], interval: float) -> tuple[float, float]:
+def beside(
+    step: Callable[[], object], transfer: Callable[[], object], interval: float
+) -> tuple[float, float]:
     """The step's mean time, since a median would hide the steps that met a transfer; and the pace."""
     with ThreadPoolExecutor(1) as thread:
         started, steps, pace = time.perf_counter(), 0, thread.submit(_paced, transfer, interval)
@@ -88,7 +93,7 @@ def _turn(step: Step, name: str, rank: Rank, interval: float) -> Turn:
     rank.blocks.renew() if name == "stores" else rank.blocks.poison()
     step()  # That is done after this.
     before = rank.cache.stats()
-    timed = _beside(step, rank.store if name == "stores" else rank.load, interval)
+    timed = beside(step, rank.store if name == "stores" else rank.load, interval)
     counted = rank.cache.stats() - before
     if name == "stores":
         rank.load()
@@ -140,7 +145,7 @@ def measure(rounds: int | None, rehearsal: bool) -> Findings:
                     turns[name].append(
                         _turn(step, name, ranks[name], interval)
                         if name in ranks
-                        else Turn(*_beside(step, copies.get(name, lambda: None), interval), Counter())
+                        else Turn(*beside(step, copies.get(name, lambda: None), interval), Counter())
                     )
         if {"alone", "alone again"} <= turns.keys():
             alone, again = (

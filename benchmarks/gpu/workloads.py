@@ -90,7 +90,7 @@ def turns(rehearsal: bool) -> list[Workload]:
         Workload(
             {f"next turn's first token after {history}": Goal("ms", OFFLOADING, 1.0)},
             partial(_next_turn, history),
-            3 if history > 10_000 else 5,
+            3 if history > 10_000 else 7,
         )
         for history in histories
     ]

@@ -5,6 +5,8 @@ from numpy.typing import NDArray
 
 GPU_SLOTS: int
 GPU_CONTROL_BYTES: int
+GPU_ORDER_AT: int
+GPU_REGISTERS_AT: int
 GPU_REGISTERED_PIECE: int
 
 def move(pieces: list[Any], packed: tuple[Any, ...], gather: bool, staging: Any, gpu: Any, /) -> int:

@@ -44,3 +44,8 @@ typedef struct {
     paged_slice slice;
     i64 packed;
 } task;
+
+/* What a launch is told. Its tasks follow, and their block ids lie before it: a slice's `table` counts from here. */
+typedef struct {
+    i64 count, gather;
+} order;

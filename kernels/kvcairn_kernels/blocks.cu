@@ -103,15 +103,14 @@ SHARED uint4 move_task(const task *work, const int *blocks, const u32 *table, in
     return move_units<gather, u8>(work, blocks, table, size, lane);
 }
 
-/* A slice's `table` counts from the start of `tasks`, before which the block ids lie. `constants` are the tables for
- * a stripe and for a word, and then what carries each lane's last word to the end of its stripe. Each task's raw
- * register, from a start of 0, goes to `registers`. */
-extern "C" __global__ void __launch_bounds__(1024, 1)
-    move(const task *tasks, i64 count, const u32 *constants, u32 *registers, i64 gather) {
+/* `constants` are the tables for a stripe and for a word, and then what carries each lane's last word to the end of its
+ * stripe. Each task's raw register, from a start of 0, goes to `registers`. */
+extern "C" __global__ void __launch_bounds__(1024, 1) move(const order *given, const u32 *constants, u32 *registers) {
     __shared__ u32 tables[2 * TABLE];
     for (int i = threadIdx.x; i < 2 * TABLE; i += blockDim.x) tables[i] = constants[i];
     __syncthreads();
-    const int *blocks = (const int *)tasks, lane = threadIdx.x % WARP;
+    const task *tasks = (const task *)(given + 1);
+    const int *blocks = (const int *)given, lane = threadIdx.x % WARP, count = given->count, gather = given->gather;
     for (int n = threadIdx.x / WARP * gridDim.x + blockIdx.x; n < count; n += blockDim.x / WARP * gridDim.x) {
         uint4 sums = gather ? move_task<true>(tasks + n, blocks, tables, lane) : move_task<false>(tasks + n, blocks, tables, lane);
         const u32 *word = tables + TABLE;

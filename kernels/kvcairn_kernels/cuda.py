@@ -21,6 +21,7 @@ from kvcairn_kernels._native import GPU_REGISTERED_PIECE, gpu_constants
 _PORTABLE_AND_MAPPED = 3  # For every device, and within a kernel's reach.
 _RELAXED_CAPTURE = 2
 _BLOCKING_AND_UNTIMED = 3
+_THREADS = 1024
 _API_VERSION = 12000
 _HIGHEST_PRIORITY = -100  # The driver takes its nearest.
 
@@ -191,7 +192,7 @@ class Gpu:
         return int(cupy.cuda.get_current_stream(self.number).ptr) if (cupy := sys.modules.get("cupy")) else 0
 
     @functools.cached_property
-    def kernel(self) -> tuple[int, Handle]:
+    def _kernel(self) -> tuple[int, Handle]:
         """That of blocks.cu, and its constants."""
         attributes, device = _driver().CUdevice_attribute, call("cuDeviceGet", self.number)
         major = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
@@ -204,6 +205,25 @@ class Gpu:
         stream.copy(on_host.ctypes.data, on_device.value, on_host.size, to_device=True)
         stream.wait()
         return int(self.call("cuModuleGetFunction", module, b"move")), on_device
+
+    def graph(self, blocks: int, order: int, registers: int) -> Handle:
+        """One launch of the kernel.
+
+        A plain launch beside an engine's graph can leave the context in a state in which every node of every
+        graph takes 0.35 µs longer, until another process uses the GPU. The launch of a graph does not.
+        """
+        kernel, constants = self._kernel
+        arguments = np.array([order, constants.value, registers], np.uint64)
+        addresses = arguments.ctypes.data + np.arange(
+            0, arguments.nbytes, arguments.itemsize, dtype=np.uint64
+        )
+        node = _driver().CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = kernel, addresses.ctypes.data
+        node.gridDimX, node.gridDimY, node.gridDimZ = blocks, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = _THREADS, 1, 1
+        with contextlib.closing(Handle(self, self.call("cuGraphCreate", 0), "cuGraphDestroy")) as graph:
+            self.call("cuGraphAddKernelNode", graph.value, None, 0, node)
+            return Handle(self, self.call("cuGraphInstantiate", graph.value, 0), "cuGraphExecDestroy")
 
 
 @functools.cache

@@ -8,8 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define THREADS 1024
-#define LEAST_TASKS_OF_A_BLOCK 8
 #define KEPT_SHIFTS 4 /* A layout has tasks of only a few sizes. */
 
 typedef struct {
@@ -65,14 +63,7 @@ static void copy_ring(mover *m, const gpu_slot *slot, const launch *work) {
 }
 
 static void run_kernel(mover *m, const gpu_slot *slot, const launch *work) {
-    const gpu *device = m->device;
-    void *tasks = slot->device_control->tasks, *constants = device->constants, *registers = slot->control->registers;
-    i64 count = work->tasks, gather = m->side->gather;
-    i64 most = work->bus_bytes > device->least_copy ? device->bus_blocks : device->device_blocks;
-    i64 blocks = (count + LEAST_TASKS_OF_A_BLOCK - 1) / LEAST_TASKS_OF_A_BLOCK;
-    void *arguments[] = {&tasks, &count, &constants, &registers, &gather};
-    TRY(launch(device->kernel, (unsigned)(blocks < most ? blocks : most), 1, 1, THREADS, 1, 1, 0, device->kernels,
-               arguments, NULL));
+    TRY(launch(work->bus_bytes > m->device->least_copy ? slot->few_blocks : slot->many_blocks, m->device->kernels));
 }
 
 static const shift *shift_over(mover *m, i64 bytes) {
@@ -116,8 +107,9 @@ static void start(mover *m) {
     if (!packed_in_time(m->side)) return;
     /* A load's copies come before its kernel, and a store's after. */
     void *first = gather ? device->kernels : device->copies, *second = gather ? device->copies : device->kernels;
+    slot->control->order = (order){work->tasks, gather};
     TRY(copy(slot->device_control->ids + GPU_BLOCK_IDS - work->ids, slot->control->ids + GPU_BLOCK_IDS - work->ids,
-             (size_t)work->ids * sizeof(int) + (size_t)work->tasks * sizeof(task), first));
+             (size_t)work->ids * sizeof(int) + sizeof(order) + (size_t)work->tasks * sizeof(task), first));
     (gather ? run_kernel : copy_ring)(m, slot, work);
     TRY(record(slot->half_done, first));
     TRY(follow(second, slot->half_done, 0));

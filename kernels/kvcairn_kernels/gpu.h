@@ -10,9 +10,10 @@
 /* Host memory is registered in pieces that end at multiples of this, and no copy may cross from one to the next. */
 #define GPU_REGISTERED_PIECE (64 << 20)
 
-/* What a launch is told. Ids are added downwards and tasks upwards, so what is used is one run. */
+/* Ids are added downwards and tasks upwards, so what is used is one run. */
 typedef struct {
     int ids[GPU_BLOCK_IDS];
+    order order;
     task tasks[GPU_TASKS];
     uint32_t registers[GPU_TASKS]; /* The kernel writes these to the host. */
 } gpu_control;
@@ -21,19 +22,19 @@ typedef struct {
     uint8_t *ring, *pinned;
     gpu_control *device_control, *control;
     void *half_done, *done; /* events */
+    void *few_blocks, *many_blocks; /* Graphs that run the kernel on this slot. */
 } gpu_slot;
 
 /* gpu_mover.py fills this in, with 64 bits for each field. The calls are the CUDA driver's. */
 typedef struct {
     int (*copy)(const void *to, const void *from, size_t size, void *stream);
-    int (*launch)(void *kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *stream,
-                  void **arguments, void **more);
+    int (*launch)(void *graph, void *stream);
     int (*record)(void *event, void *stream);
     int (*follow)(void *stream, void *event, unsigned flags);
     int (*wait)(void *event);
     int (*drain)(void *stream);
-    void *kernel, *constants, *copies, *kernels; /* The last two are streams. */
-    i64 slot_bytes, least_copy, bus_blocks, device_blocks;
+    void *copies, *kernels; /* streams */
+    i64 slot_bytes, least_copy;
     gpu_slot slots[GPU_SLOTS];
 } gpu;
 

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcairn_kernels import _native, cuda
-from kvcairn_kernels._native import GPU_CONTROL_BYTES, GPU_SLOTS
+from kvcairn_kernels._native import GPU_CONTROL_BYTES, GPU_ORDER_AT, GPU_REGISTERS_AT, GPU_SLOTS
 from kvcairn_kernels.mover import Mover, Packed, Pieces, Reach, piece_of
 
-_CALLS = "cuMemcpyAsync cuLaunchKernel cuEventRecord cuStreamWaitEvent cuEventSynchronize cuStreamSynchronize"
+_CALLS = "cuMemcpyAsync cuGraphLaunch cuEventRecord cuStreamWaitEvent cuEventSynchronize cuStreamSynchronize"
 
 
 class GpuMover(Mover):
@@ -26,21 +26,26 @@ class GpuMover(Mover):
     def __init__(self, device: cuda.Gpu) -> None:
         super().__init__()
         self.device = device
-        size, (kernel, constants) = self.SLOT_BYTES + GPU_CONTROL_BYTES, device.kernel
+        size = self.SLOT_BYTES + GPU_CONTROL_BYTES
         self.pinned, self._memory = (
             device.allocate_pinned(GPU_SLOTS * size),
             device.allocate(GPU_SLOTS * size),
         )
         self.on_device = self._memory.value, GPU_SLOTS * size
-        self._streams = [cuda.Stream(device) for _ in range(2)]
-        self._events = [[cuda.Event(device) for _ in range(2)] for _ in range(GPU_SLOTS)]
         self._landing = device.allocate_pinned(self._LANDING_BYTES)
-        fields = [*map(cuda.entry_point, _CALLS.split()), kernel, constants.value]
-        fields += [stream.value for stream in self._streams]
-        fields += [self.SLOT_BYTES, self.LEAST_COPY_BYTES, self.BUS_BLOCKS, self.DEVICE_BLOCKS]
-        for number, events in enumerate(self._events):
+        self._handles: list[cuda.Handle] = [cuda.Stream(device), cuda.Stream(device)]
+        fields = [*map(cuda.entry_point, _CALLS.split()), *(stream.value for stream in self._handles)]
+        fields += [self.SLOT_BYTES, self.LEAST_COPY_BYTES]
+        for number in range(GPU_SLOTS):
             starts = [start + number * size for start in (self._memory.value, self.pinned.ctypes.data)]
-            fields += [*starts, *(start + self.SLOT_BYTES for start in starts), *(e.value for e in events)]
+            controls = [start + self.SLOT_BYTES for start in starts]
+            order, registers = controls[0] + GPU_ORDER_AT, controls[1] + GPU_REGISTERS_AT
+            own: list[cuda.Handle] = [cuda.Event(device), cuda.Event(device)]
+            own += [
+                device.graph(blocks, order, registers) for blocks in (self.BUS_BLOCKS, self.DEVICE_BLOCKS)
+            ]
+            fields += [*starts, *controls, *(handle.value for handle in own)]
+            self._handles += own
         self._struct = np.array(fields, np.uint64)
 
     def move(self, pieces: Pieces, packed: Packed, gather: bool) -> None:

@@ -346,7 +346,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     chosen = kernel_count - 1;
     PyObject *made = PyModule_Create(&module);
     if (made && (PyModule_AddIntMacro(made, GPU_SLOTS) || PyModule_AddIntMacro(made, GPU_REGISTERED_PIECE) ||
-                 PyModule_AddIntConstant(made, "GPU_CONTROL_BYTES", sizeof(gpu_control))))
+                 PyModule_AddIntConstant(made, "GPU_CONTROL_BYTES", (sizeof(gpu_control) + 4095) & ~4095) ||
+                 PyModule_AddIntConstant(made, "GPU_ORDER_AT", offsetof(gpu_control, order)) ||
+                 PyModule_AddIntConstant(made, "GPU_REGISTERS_AT", offsetof(gpu_control, registers))))
         Py_CLEAR(made);
     return made;
 }

@@ -96,6 +96,13 @@ struct CUevent_st {
     std::shared_ptr<Mark> last;
 };
 
+// One kernel. An instance is the same.
+struct CUgraph_st {
+    int device;
+    unsigned blocks, threads;
+    long long arguments[3];
+};
+
 struct CUstream_st {
     int device;
     CUresult error = CUDA_SUCCESS;  // Since the last mark.
@@ -178,7 +185,7 @@ void run(unsigned blocks, unsigned threads, const i64 *a) {
         for (bool past : {false, true})
             for (past_the_barrier = past, threadIdx.x = threads; threadIdx.x--;) {
                 shuffled[threadIdx.x % 32].clear();
-                move((const task *)a[0], a[1], (const u32 *)a[2], (u32 *)a[3], a[4]);
+                move((const order *)a[0], (const u32 *)a[1], (u32 *)a[2]);
             }
 }
 }  // namespace kernel
@@ -328,18 +335,28 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     return *function = (CUfunction)module, strcmp(name, "move") ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
 }
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
-                        unsigned, CUstream stream, void **given, void **) {
-    IN_CONTEXT((long)function - 1);
+CUresult cuGraphCreate(CUgraph *graph, unsigned) { return *graph = new CUgraph_st{}, CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
+CUresult cuGraphAddKernelNode(CUgraphNode *, CUgraph graph, const CUgraphNode *, size_t, const CUDA_KERNEL_NODE_PARAMS *node) {
+    IN_CONTEXT((long)node->func - 1);
+    *graph = {current(), node->gridDimX * node->gridDimY * node->gridDimZ, node->blockDimX * node->blockDimY * node->blockDimZ};
+    for (int i = 0; i < 3; i++) graph->arguments[i] = *(long long *)node->kernelParams[i];
+    return graph->blocks && graph->threads && graph->threads <= 1024 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph, unsigned long long) {
+    UNSAFE_IN_A_CAPTURE;
+    return *instance = (CUgraphExec) new CUgraph_st(*graph), CUDA_SUCCESS;
+}
+CUresult cuGraphExecDestroy(CUgraphExec instance) { return cuGraphDestroy((CUgraph)instance); }
+CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
+    const CUgraph_st graph = *(CUgraph)instance;
+    IN_CONTEXT(graph.device);
     IN_CONTEXT(stream->device);
-    std::vector<kernel::i64> a;
-    for (int i = 0; i < 5; i++) a.push_back(*(kernel::i64 *)given[i]);
-    bool has_all = reaches(current(), a[0], a[1] * sizeof(kernel::task)) && reaches(current(), a[2], 4) &&
-                   reaches(current(), a[3], 4 * a[1]);
-    if (!blocks || !threads || threads > 1024 || !has_all) return CUDA_ERROR_INVALID_VALUE;
-    launches++, most_blocks = std::max<long>(most_blocks, blocks);
+    for (long long address : graph.arguments)
+        if (!reaches(current(), address, sizeof(kernel::order))) return CUDA_ERROR_INVALID_VALUE;
+    launches++, most_blocks = std::max<long>(most_blocks, graph.blocks);
     stream->put([=] {
-        if (!(kernel::stream = stream)->error) kernel::run(blocks, threads, a.data());
+        if (!(kernel::stream = stream)->error) kernel::run(graph.blocks, graph.threads, graph.arguments);
     });
     return CUDA_SUCCESS;
 }

@@ -75,8 +75,7 @@ def test_a_registered_arena_is_reached_with_no_cpu_copy(node, connect, driver, g
     assert not cache.stats()["bytes_staged"] and not cache.stats()["bytes_loaded_tcp"]
     if driver:  # The copy engine takes long spans, and the kernel short ones.
         assert round((driver.copied_bytes - before) / (300 * 16 << 10)) == (2 if ranks == 1 else 0)
-        assert (driver.most_blocks > GpuMover.BUS_BLOCKS) == (ranks == 1)
-        assert 0 < driver.most_blocks <= GpuMover.DEVICE_BLOCKS
+        assert driver.most_blocks == (GpuMover.DEVICE_BLOCKS if ranks == 1 else GpuMover.BUS_BLOCKS)
     assert resume(cache, LARGE, large_ranks(cache, None), LONG) == 300
 
 
