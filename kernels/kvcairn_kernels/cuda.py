@@ -81,8 +81,10 @@ def _call_briefly(name: str, *arguments: Any) -> None:
 
 
 def device_of(address: int) -> int:
-    ordinal = _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return int(call("cuPointerGetAttribute", ordinal, address))
+    """Not through cuda-bindings, whose release 13.2 answers 0 for every device."""
+    number, ordinal = ctypes.c_int(), _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    _call_briefly("cuPointerGetAttribute", ctypes.byref(number), int(ordinal), ctypes.c_uint64(address))
+    return number.value
 
 
 def compile_kernel(architecture: str) -> tuple[bytes, str]:
