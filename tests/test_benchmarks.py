@@ -47,7 +47,7 @@ def test_ranks(python):
 
 
 def test_a_rehearsal_has_its_rows_and_judges_none(python, tmp_path):
-    jobs = ("transfer/tp8", "transfer/hybrid-8k", "transfer/mla-8k", "transfer/device", "step")
+    jobs = ("transfer/tp8", "transfer/hybrid-8k", "transfer/mla-8k", "transfer/device-8k", "step")
     said = python("-m", "benchmarks.gpu", *jobs, "--rehearse", "--rounds", "1", "--json", tmp_path / "json")
     rows = {row["name"]: row for row in json.loads((tmp_path / "json").read_text())["rows"]}
     assert "REHEARSAL" in said and {row["met"] for row in rows.values()} == {None}

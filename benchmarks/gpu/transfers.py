@@ -36,6 +36,7 @@ CASES = {
     "mla-8k": Case(DEEPSEEK_V3_FP8, 8192, 0.7),
     "mla-32k": Case(DEEPSEEK_V3_FP8, 32768, 0.7),
     "device-8k": Case(LLAMA_3_8B, 8192, 5, tier="device"),
+    "device-32k": Case(LLAMA_3_8B, 32768, 5, tier="device"),
     "tcp-8k": Case(LLAMA_3_8B, 8192, None, tier="tcp"),
 }
 

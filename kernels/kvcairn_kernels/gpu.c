@@ -161,7 +161,8 @@ static i64 add_tasks(mover *m, const piece *whole, const paged_slice *s, i64 pag
     if (in_place && side->at == side->end) m->span_bytes = packed_window(side);
     bool by_ring = !in_place || (m->reach == REGISTERED && m->span_bytes >= m->device->least_copy);
     i64 room = in_place ? side->end - side->at : INT64_MAX;
-    paged_slice part = part_of(s, page, done, least(room, GPU_TASK_BYTES));
+    bool is_small = slice_bytes(s) <= least(GPU_TASK_BYTES, m->device->slot_bytes - 15);
+    paged_slice part = part_of(s, page, done, least(room, is_small ? GPU_TASK_BYTES : GPU_PART_BYTES));
     i64 size = slice_bytes(&part), padding = in_place && by_ring ? ((i64)side->at - work->ring_bytes) & 15 : 0;
     if (by_ring) room = least(room, m->device->slot_bytes - work->ring_bytes - padding);
     if (work->tasks == GPU_TASKS || size > room || !add_ids(work, slot->control, &part, whole->blocks)) {

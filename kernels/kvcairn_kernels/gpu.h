@@ -4,7 +4,10 @@
 
 #define GPU_SLOTS 3
 #define GPU_TASKS 4096 /* in one launch */
-#define GPU_TASK_BYTES (16 << 10)
+/* A slice of up to so many bytes is one task, since joining the checksums of parts takes the CPU longer than the bus takes
+ * for them. A larger one is cut into many parts, for many warps. */
+#define GPU_TASK_BYTES (64 << 10)
+#define GPU_PART_BYTES (16 << 10)
 #define GPU_BLOCK_IDS (2 * GPU_TASK_BYTES) /* Enough for any one task. */
 #define GPU_CONSTANTS (2 * 7 * 32 + 32)
 /* Host memory is registered in pieces that end at multiples of this, and no copy may cross from one to the next. */
