@@ -249,6 +249,29 @@ def test_an_engine_on_the_nodes_machine_reads_its_device_tier_through_ipc(node_p
     assert not driver or driver.imports == 0
 
 
+def test_a_node_that_is_killed_in_a_load_from_its_device_tier_causes_no_cuda_error(
+    node_process, connect, driver, monkeypatch
+):
+    others, node = arenas(), node_process("--device-memory", "8Mi", "--write-policy", "write-back")
+    rank, move = rank_of(cache := fill(connect(node)), device=0), GpuMover.move
+    wait_for(lambda: metric(node, "tier_used_bytes", tier="host") == 0)
+
+    def killing(*arguments, **options):
+        node.kill()
+        wait_for(lambda: not cache._cluster.all_peers()[0]._arena[1]._is_open)
+        move(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(GpuMover, "move", killing)
+        assert resume(cache, SPACE, [rank], SEQUENCE) == 200
+    assert cache.stats()["bytes_loaded_ipc"] and not cache.stats()["bytes_loaded_shm"]
+    wait_for(lambda: arenas() <= others)
+
+    node_process(listen=node.address)
+    registered(cache, 32 << 20)
+    assert resume(fill(cache), SPACE, [rank], SEQUENCE) == 200
+
+
 def test_a_node_with_tenants_exports_no_device_memory(node_process, connect, driver, tmp_path):
     (tmp_path / "t").write_text(f'[tenants.a]\ncredentials = ["{"a" * 16}"]\n')
     node = node_process("--device-memory", "8Mi", "--tenants", tmp_path / "t")

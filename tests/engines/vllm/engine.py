@@ -1,5 +1,6 @@
 """In vLLM's environment: an engine with its scheduler and worker in this process, for a test to see."""
 
+import contextlib
 import os
 import time
 import uuid
@@ -22,6 +23,15 @@ def _reply(output):
         "cached": output.num_cached_tokens,
         "handed_over": output.kv_transfer_params,
     }
+
+
+@contextlib.contextmanager
+def _patient():
+    with (
+        mock.patch("kvcairn_connectors.vllm._loads.IDLE_SECONDS", 600),
+        mock.patch("kvcairn_connectors.vllm._worker.IDLE_SECONDS", 600),
+    ):
+        yield
 
 
 class Engine:
@@ -79,6 +89,26 @@ class Engine:
         ):
             time.sleep(0.001)
         return name
+
+    def start(self, prompt, count):
+        """Returns the steps until its first token. An idle engine is given all the time that it wants."""
+        name = self._engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, self._settings(count))
+        request, steps = self._scheduler.requests[name], 0
+        with _patient():
+            while not request.num_output_tokens:
+                self._engine.step()
+                steps += 1
+        return steps
+
+    def arrive_beside_another(self, prompt, count):
+        """Returns this request's status when the one that was running has ended."""
+        (running,) = self._scheduler.running
+        name = self._engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, self._settings(count))
+        request = self._scheduler.requests[name]
+        with _patient():
+            while not running.is_finished():
+                self._engine.step()
+        return request.status.name
 
     def abort(self, name):
         self._core.abort_requests([name])

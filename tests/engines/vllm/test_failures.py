@@ -115,6 +115,17 @@ def test_the_engine_serves_with_no_cache_or_a_frozen_one_and_uses_one_that_comes
     wait_for(lambda: resumes_at(one, tokens) == length)
 
 
+def test_only_an_idle_engine_waits_for_the_cache(model, engine, node_process):
+    node = node_process("--host-memory", "64Mi")
+    one = engine(model(HYBRID), transfer_config(node.address), enable_prefix_caching=False)
+    tokens = first_turn(one, 100)
+    assert one.start(tokens, 20) == 2  # One for the lookup and the load.
+    freeze(node.process)
+    assert one.arrive_beside_another(tokens, 1) == "WAITING"
+    thaw(node.process)
+    assert [reply["cached"] for reply in one.finish()] == [100]
+
+
 @pytest.mark.parametrize(("kind", "length"), [("llama", 256), (HYBRID, 256), ("gemma3_text", 256)])
 def test_an_unknown_order_within_blocks_falls_back_to_whole_blocks(kind, length, model, engine, node):
     one = engine(model(kind), transfer_config(node.address), variables={"SHIM_ORDER": "columns"})
