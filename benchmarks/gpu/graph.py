@@ -8,7 +8,7 @@ import torch
 from benchmarks.gpu.blocks import LLAMA_3_8B
 from benchmarks.gpu.rank import start_rank
 from benchmarks.gpu.rows import Findings, Row
-from benchmarks.gpu.step import BYTES_A_SECOND, TOKENS, Step, beside
+from benchmarks.gpu.step import BYTES_A_SECOND, TOKENS, Step, beside, fell_behind
 
 ROUNDS = 5
 
@@ -44,18 +44,20 @@ def measure(rounds: int | None, rehearsal: bool) -> Findings:
         yield "graph: there is nothing to rehearse without CUDA"
         return
     with start_rank(LLAMA_3_8B, TOKENS, "host", "cuda") as rank:
+        yield f"graph: registration with CUDA: {rank.registration}"
         rank.store()
         replay, interval = _replayed(step := Step("cuda")), rank.blocks.size / BYTES_A_SECOND
 
-        def timed(transfer: Callable[[], object] = lambda: None) -> float:
-            return beside(replay, transfer, interval)[0]
+        def timed(transfer: Callable[[], object] = lambda: None) -> tuple[float, float]:
+            return beside(replay, transfer, interval)
 
-        before = [timed() for _ in range(1 + (rounds or ROUNDS))][1:]
+        before = [timed()[0] for _ in range(1 + (rounds or ROUNDS))][1:]
         # The control comes last, as its harm stays.
         ways = {"stores": rank.store, "loads": rank.load, "plain launches (the control)": _plain_launches}
         for name, transfer in ways.items():
-            during, after = zip(*[(timed(transfer), timed()) for _ in before], strict=True)
-            yield Row(f"graph beside {name}", "ms", list(during), "alone", before)
+            during, paces, after = zip(*[(*timed(transfer), timed()[0]) for _ in before], strict=True)
+            void = fell_behind(paces, interval)
+            yield Row(f"graph beside {name}", "ms", list(during), "alone", before, void=void)
             yield Row(f"graph after {name}", "ms", list(after), "alone", before)
         rank.blocks.compare()
         del step  # The graph reads its weights until here.

@@ -5,7 +5,7 @@ import statistics
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from benchmarks.gpu.blocks import LLAMA_3_8B, shrunk
 from benchmarks.gpu.rank import Rank, Tier, byte_counts, is_from_the_device, start_rank
 from benchmarks.gpu.rows import Findings, Row, in_turn
+from kvcairn_kernels.gpu_mover import GpuMover
 
 ROUNDS = 15
 BYTES_A_SECOND = 10e9
@@ -58,10 +59,13 @@ def _plain_copy(size: int, to_the_host: bool, device: str) -> Callable[[], objec
     if device != "cuda":
         return lambda: target.copy_(source)
     stream, done = torch.cuda.Stream(), torch.cuda.Event(blocking=True)
+    # In pieces like ours, as the step's own copy of its result may have to wait for a whole one.
+    pieces = list(zip(target.split(GpuMover.SLOT_BYTES), source.split(GpuMover.SLOT_BYTES), strict=True))
 
     def copy() -> None:
         with torch.cuda.stream(stream):
-            target.copy_(source, non_blocking=True)
+            for into, piece in pieces:
+                into.copy_(piece, non_blocking=True)
             done.record()
         done.synchronize()
 
@@ -101,12 +105,14 @@ def _turn(step: Step, name: str, rank: Rank, interval: float) -> Turn:
     return Turn(*timed, counted)
 
 
+def fell_behind(paces: Iterable[float], interval: float) -> str:
+    return "the transfers fell behind" if statistics.mean(paces) > 1.02 * interval else ""
+
+
 def _row(name: str, turns: list[Turn], alone: list[float], size: int, interval: float) -> Row:
-    pace, void = statistics.mean(turn.pace for turn in turns), ""
+    pace, void = statistics.mean(paces := [turn.pace for turn in turns]), fell_behind(paces, interval)
     counted = sum((turn.counted for turn in turns), Counter[str]())
-    if pace > 1.02 * interval:
-        void = "the transfers fell behind"
-    elif TIERS.get(name) == "device" and not is_from_the_device(counted):
+    if TIERS.get(name) == "device" and not is_from_the_device(counted):
         void = "the device tier did not serve them"
     notes = {"asked_gb_s": size / interval / 1e9, "reached_gb_s": size / pace / 1e9, "mib_each": size / 2**20}
     ours, target = [turn.milliseconds for turn in turns], TARGET if name in TIERS else None

@@ -193,12 +193,14 @@ class Gpu:
             return int(sys.modules["torch"].cuda.current_stream(self.number).cuda_stream)
         return int(cupy.cuda.get_current_stream(self.number).ptr) if (cupy := sys.modules.get("cupy")) else 0
 
+    def attribute(self, name: str) -> int:
+        which = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", which, call("cuDeviceGet", self.number)))
+
     @functools.cached_property
     def _kernel(self) -> tuple[int, Handle]:
         """That of blocks.cu, and its constants."""
-        attributes, device = _driver().CUdevice_attribute, call("cuDeviceGet", self.number)
-        major = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-        minor = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+        major, minor = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
         module = self.call("cuModuleLoadData", compile_kernel(f"sm_{major}{minor}")[0])
         constants = gpu_constants()
         on_host, on_device = self.allocate_pinned(len(constants)), self.allocate(len(constants))

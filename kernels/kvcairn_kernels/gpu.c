@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define FEW_TASKS 64
 #define KEPT_SHIFTS 4 /* A layout has tasks of only a few sizes. */
 
 typedef struct {
@@ -63,7 +64,8 @@ static void copy_ring(mover *m, const gpu_slot *slot, const launch *work) {
 }
 
 static void run_kernel(mover *m, const gpu_slot *slot, const launch *work) {
-    TRY(launch(work->bus_bytes > m->device->least_copy ? slot->few_blocks : slot->many_blocks, m->device->kernels));
+    bool few_will_do = work->tasks <= FEW_TASKS || work->bus_bytes > m->device->least_copy;
+    TRY(launch(few_will_do ? slot->few_blocks : slot->many_blocks, m->device->kernels));
 }
 
 static const shift *shift_over(mover *m, i64 bytes) {

@@ -19,7 +19,7 @@ class GpuMover(Mover):
     # On an H100 the copy engine reaches 37 GB/s in pieces of 256 KiB, and 49 in pieces of 1 MiB.
     LEAST_COPY_BYTES = 512 << 10
     # Blocks of the kernel, each of which fills a multiprocessor. A few keep up with the bus. Within the
-    # device more are done sooner, and so delay the engine's own kernels less.
+    # device more are done sooner, and so delay the engine's own kernels less. The engine always keeps half.
     BUS_BLOCKS, DEVICE_BLOCKS = 8, 64
     _LANDING_BYTES = 4 << 20  # The checksums of 128,000 tokens of Llama-3-8B.
 
@@ -36,14 +36,14 @@ class GpuMover(Mover):
         self._handles: list[cuda.Handle] = [cuda.Stream(device), cuda.Stream(device)]
         fields = [*map(cuda.entry_point, _CALLS.split()), *(stream.value for stream in self._handles)]
         fields += [self.SLOT_BYTES, self.LEAST_COPY_BYTES]
+        half = max(1, device.attribute("MULTIPROCESSOR_COUNT") // 2)
+        few_and_many = min(self.BUS_BLOCKS, half), min(self.DEVICE_BLOCKS, half)
         for number in range(GPU_SLOTS):
             starts = [start + number * size for start in (self._memory.value, self.pinned.ctypes.data)]
             controls = [start + self.SLOT_BYTES for start in starts]
             order, registers = controls[0] + GPU_ORDER_AT, controls[1] + GPU_REGISTERS_AT
             own: list[cuda.Handle] = [cuda.Event(device), cuda.Event(device)]
-            own += [
-                device.graph(blocks, order, registers) for blocks in (self.BUS_BLOCKS, self.DEVICE_BLOCKS)
-            ]
+            own += [device.graph(blocks, order, registers) for blocks in few_and_many]
             fields += [*starts, *controls, *(handle.value for handle in own)]
             self._handles += own
         self._struct = np.array(fields, np.uint64)

@@ -217,6 +217,7 @@ CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, CUDA
 CUresult cuDeviceGetCount(int *count) { return *count = 2, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int number) { return (*device = number) < 2 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice) {
+    if (which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return *value = 40, CUDA_SUCCESS;
     return *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return *context = (CUcontext)(device + 1L), CUDA_SUCCESS; }

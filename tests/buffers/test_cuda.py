@@ -75,7 +75,7 @@ def test_a_registered_arena_is_reached_with_no_cpu_copy(node, connect, driver, g
     assert not cache.stats()["bytes_staged"] and not cache.stats()["bytes_loaded_tcp"]
     if driver:  # The copy engine takes long spans, and the kernel short ones.
         assert round((driver.copied_bytes - before) / (300 * 16 << 10)) == (2 if ranks == 1 else 0)
-        assert driver.most_blocks == (GpuMover.DEVICE_BLOCKS if ranks == 1 else GpuMover.BUS_BLOCKS)
+        assert driver.most_blocks == (20 if ranks == 1 else GpuMover.BUS_BLOCKS)  # It has 40.
     assert resume(cache, LARGE, large_ranks(cache, None), LONG) == 300
 
 
@@ -102,7 +102,7 @@ def test_the_loads_of_one_step_are_one_launch(node, connect, driver, gpu, step):
         for each in loads:
             each.wait()
     check()
-    assert driver.launches == before + 1
+    assert (driver.launches, driver.most_blocks) == (before + 1, GpuMover.BUS_BLOCKS)
 
 
 @only_on_the_test_device

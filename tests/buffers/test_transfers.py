@@ -203,7 +203,9 @@ def test_pages_that_lie_in_many_pieces_of_the_arena(local_node, connect, device)
 
 
 @pytest.mark.parametrize("offset", [PAGE * 5 // 8, PAGE - 1], ids=["in layer 2", "in the checksums"])
-@pytest.mark.parametrize("helped", [False, True])
+@pytest.mark.parametrize(
+    ("device", "helped"), [("cpu", False), ("gpu", False), ("gpu", True)], indirect=["device"]
+)
 def test_a_flipped_bit_fails_the_layers_from_its_own_on_and_costs_that_page(
     node, connect, device, offset, helped, monkeypatch
 ):

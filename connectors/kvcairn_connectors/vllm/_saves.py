@@ -68,6 +68,7 @@ class Run:
     loaded: kvcairn.Hit | None  # What it goes on from.
     paged: int  # Tokens whose pages the cache has, or is getting.
     reach: int  # Where it can be resumed from the cache, once its saves are done.
+    is_awaited: bool  # By the engine that it is handed over to.
     announced: int = 0
     earlier: tuple[int, kvcairn.Write] | None = None
     # One at a time, or each would send the pages of the one before again.
@@ -119,6 +120,8 @@ class Saves:
         if checkpoint or not run.space.layout.recurrent:
             run.reach = max(run.reach, length)
         self._runs[run] = None
+        if run.is_awaited and len(run.saves) == 1:
+            self._open(run, save)
         return True
 
     def _pin(self, save: _Save, blocks: Blocks) -> None:

@@ -186,7 +186,8 @@ class Scheduler:
             request.num_tokens - request.num_computed_tokens,
         )
         reach, paged = (found.length, max(found.length, found.fork)) if found else (0, 0)
-        return Run(request, followed.tokens, followed.space, found if followed.loaded else None, paged, reach)
+        loaded, is_awaited = found if followed.loaded else None, self._is_handed_over(request)
+        return Run(request, followed.tokens, followed.space, loaded, paged, reach, is_awaited)
 
     def _end_prefill(self, name: str) -> None:
         started, _, tokens = self._prefilling.pop(name).prefill

@@ -110,6 +110,14 @@ class Engine:
                 self._engine.step()
         return request.status.name
 
+    def prepares_a_save_in_its_first_step(self, prompt, **sampling):
+        self._engine.add_request("saved", {"prompt_token_ids": prompt}, self._settings(1, **sampling))
+        self._engine.step()
+        (run,) = self._scheduler.connector._scheduler.saves._runs
+        is_prepared = bool(run.saves[0].write)
+        self.finish()
+        return is_prepared
+
     def abort(self, name):
         self._core.abort_requests([name])
         self._engine.abort_request([name], internal=True)

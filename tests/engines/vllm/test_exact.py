@@ -140,6 +140,8 @@ def test_prefill_hands_over_to_decode(kind, model, engine, node):
     assert cached.result() == 332
     assert not any(name.startswith("saves") for name in decode.counts())
     assert not any(name.startswith("lookups") for name in prefill.counts())
+    assert prefill.prepares_a_save_in_its_first_step(prompt(333, 1), extra_args=asked)
+    assert not prefill.prepares_a_save_in_its_first_step(prompt(333, 2))
 
 
 def test_routers_hear_of_what_was_stored_under_vllm_s_own_hashes(model, engine, node):
