@@ -1,8 +1,8 @@
-"""From a waiting request to its load. vLLM asks again at each step, so no other request waits for it."""
+"""From a waiting request to its load. vLLM asks again at each step, so a slow lookup holds up no other."""
 
 import time
 from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,11 @@ import kvcairn
 from kvcairn._cluster import submit
 from kvcairn._pages import page_bytes
 from kvcairn_connectors.vllm._costs import Costs
-from kvcairn_connectors.vllm._messages import IDLE_SECONDS, Job
+from kvcairn_connectors.vllm._messages import Job
 from kvcairn_connectors.vllm._saves import Tokens, media_of
 from kvcairn_connectors.vllm._settings import Settings
 from kvcairn_connectors.vllm._tables import Tables
+from kvcairn_connectors.waiting import WaitBudget
 
 # In `kv_transfer_params`: the tokens that another engine is saving for this request.
 HANDED_OVER = "kvcairn_tokens"
@@ -50,16 +51,16 @@ def _size(lookup: _Lookup, hit: kvcairn.Hit) -> int:
 
 class Loads:
     def __init__(
-        self, cache: kvcairn.Cache, tables: Tables, settings: Settings, counts: Counter[str]
+        self, cache: kvcairn.Cache, tables: Tables, settings: Settings, counts: Counter[str], may_wait: bool
     ) -> None:
         self._cache, self._tables, self._settings, self._counts = cache, tables, settings, counts
-        self.costs = Costs()
+        self.costs, self._budget = Costs(), WaitBudget() if may_wait else None
         self._lookups: dict[str, _Lookup] = {}
         self._loads: dict[str, _Load] = {}
         self._jobs: dict[str, Job] = {}
         self._closer = ThreadPoolExecutor(1, "kvcairn-release")  # Giving a lease back may have to dial.
 
-    def look_up(self, request: Any, tokens: Tokens, space: kvcairn.Space, idle: bool) -> kvcairn.Hit | None:
+    def look_up(self, request: Any, tokens: Tokens, space: kvcairn.Space) -> kvcairn.Hit | None:
         """None until there is an answer."""
         name, now = request.request_id, time.monotonic()
         lookup = self._lookups.get(name)
@@ -83,8 +84,8 @@ class Loads:
         known = tokens.first(request.num_tokens - 1)
         answer = self._cache.match_async(space, known, request_id=name, media=media_of(request))
         self._lookups[name] = _Lookup(space, lookup.first_asked if lookup else now, now, answer)
-        if idle and not lookup and len(self._lookups) == 1 and wait([answer], IDLE_SECONDS).done:
-            return self.look_up(request, tokens, space, False)
+        if not lookup and self._budget and self._budget.wait_for(answer):
+            return self.look_up(request, tokens, space)
         return None
 
     def offer(self, request: Any, local: int) -> int:

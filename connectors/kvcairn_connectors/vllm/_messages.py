@@ -17,7 +17,7 @@ from kvcairn_connectors.vllm._layers import Arrangement, Layer
 # For each of vLLM's groups, its block ids from token 0, or for a state its one block. A load skips -1.
 Blocks = list[list[int]]
 
-# An engine with nothing else to do waits so long for a lookup or a load, where vLLM would sleep.
+# An engine with nothing else to do waits so long for a load, where vLLM would sleep.
 IDLE_SECONDS = 0.005
 
 

@@ -62,7 +62,9 @@ class Scheduler:
         self.gate = lesser_gate(config, cache_config, self._arrangement.unit > 1)
         self.spaces = Spaces(config, settings, self._arrangement)
         self._tables = Tables(manager, cache_config, self._arrangement)
-        self._loads = Loads(cache, self._tables, settings, counts)
+        # Data-parallel engines step together, so one that waited would hold up the others.
+        self._may_wait = config.parallel_config.data_parallel_size == 1
+        self._loads = Loads(cache, self._tables, settings, counts, self._may_wait)
         self.saves = Saves(
             cache, self._pool, self._tables, len(greetings), 2 * settings.timeout, counts, self._announce
         )
@@ -72,7 +74,6 @@ class Scheduler:
         self._prefilling: dict[str, _Followed] = {}
         self._logged: set[str] = set()
         self._changes, self._registered = 0, False
-        self._idle = False  # The last step computed nothing, and no request has been admitted since.
 
     def _pass_over(self, gate: Gate) -> None:
         self._counts[f"gated_requests:{gate.name}"] += 1
@@ -128,7 +129,7 @@ class Scheduler:
             followed.space = self.spaces.of(adapter.result() if adapter else None, request.cache_salt)
             if not followed.may_load or local >= request.num_tokens - 1:
                 return 0
-            hit = self._loads.look_up(request, followed.tokens, followed.space, self._idle)
+            hit = self._loads.look_up(request, followed.tokens, followed.space)
         except Exception as error:  # noqa: BLE001
             self._pass_over(as_gate(error))
             self._forget(request.request_id)
@@ -143,7 +144,6 @@ class Scheduler:
 
     def admitted(self, request: Any, tokens: int) -> None:
         """Called again when a load is done."""
-        self._idle = False
         if (followed := self._followed.get(request.request_id)) and followed.space and not followed.loaded:
             followed.found, followed.loaded = self._loads.start(request, tokens) or followed.found, tokens > 0
             if self._config.kv_transfer_config.is_kv_producer:
@@ -151,9 +151,7 @@ class Scheduler:
 
     def jobs(self, step: Any) -> Jobs:
         jobs = Jobs(self._changes, None, self._loads.take_jobs(), self.saves.advance())
-        # Data-parallel engines step together, so one that waited would hold up the others.
-        self._idle = not step.num_scheduled_tokens and self._config.parallel_config.data_parallel_size == 1
-        jobs.idle = self._idle and len(self._followed) == 1
+        jobs.idle = self._may_wait and not step.num_scheduled_tokens and len(self._followed) == 1
         if not self._registered and self.spaces.base.done() and not self.spaces.base.exception():
             jobs.registration, self._registered = (self.spaces.base.result(), self._arrangement), True
         for name in self._followed.keys() & (step.preempted_req_ids or ()):

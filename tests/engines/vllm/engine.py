@@ -27,8 +27,9 @@ def _reply(output):
 
 @contextlib.contextmanager
 def _patient():
+    """On a busy machine a lookup or a load may take longer than the engine would wait."""
     with (
-        mock.patch("kvcairn_connectors.vllm._loads.IDLE_SECONDS", 600),
+        mock.patch("kvcairn_connectors.waiting.WaitBudget.wait_for", lambda _, answer: answer.result()),
         mock.patch("kvcairn_connectors.vllm._worker.IDLE_SECONDS", 600),
     ):
         yield
@@ -91,7 +92,7 @@ class Engine:
         return name
 
     def start(self, prompt, count):
-        """Returns the steps until its first token. An idle engine is given all the time that it wants."""
+        """Returns the steps until its first token."""
         name = self._engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, self._settings(count))
         request, steps = self._scheduler.requests[name], 0
         with _patient():
@@ -100,14 +101,13 @@ class Engine:
                 steps += 1
         return steps
 
-    def arrive_beside_another(self, prompt, count):
-        """Returns this request's status when the one that was running has ended."""
-        (running,) = self._scheduler.running
+    def arrive_beside_others(self, prompt, count):
+        """Returns this request's status when those that were running have ended."""
+        running = list(self._scheduler.running)
         name = self._engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, self._settings(count))
         request = self._scheduler.requests[name]
-        with _patient():
-            while not running.is_finished():
-                self._engine.step()
+        while not all(other.is_finished() for other in running):
+            self._engine.step()
         return request.status.name
 
     def prepares_a_save_in_its_first_step(self, prompt, **sampling):

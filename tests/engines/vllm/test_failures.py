@@ -115,13 +115,14 @@ def test_the_engine_serves_with_no_cache_or_a_frozen_one_and_uses_one_that_comes
     wait_for(lambda: resumes_at(one, tokens) == length)
 
 
-def test_only_an_idle_engine_waits_for_the_cache(model, engine, node_process):
+def test_a_quick_lookup_costs_no_step_and_a_slow_one_holds_up_no_other_request(model, engine, node_process):
     node = node_process("--host-memory", "64Mi")
     one = engine(model(HYBRID), transfer_config(node.address), enable_prefix_caching=False)
     tokens = first_turn(one, 100)
     assert one.start(tokens, 20) == 2  # One for the lookup and the load.
+    assert one.start(prompt(50), 10) == 1
     freeze(node.process)
-    assert one.arrive_beside_another(tokens, 1) == "WAITING"
+    assert one.arrive_beside_others(tokens, 1) == "WAITING"
     thaw(node.process)
     assert [reply["cached"] for reply in one.finish()] == [100]
 
