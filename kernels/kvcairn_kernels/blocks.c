@@ -9,6 +9,9 @@
 #define MOST_WINDOW 16 /* rows of each */
 #define STEP_BYTES 1024 /* Smaller writes to scattered places are slow. */
 #define FETCH_AHEAD 2048
+/* Packed slices lie a power of two apart, and so share the first cache's sets. What is fetched further ahead in many of
+ * them at once is evicted before it is used. */
+#define FETCH_AHEAD_IN_COMPANY 256
 /* Rows that the vector kernel cannot take pass through this much memory, which stays in the first cache. */
 #define SCRATCH 4096
 /* A larger copy would only push everything else out of the CPU's caches. */
@@ -189,7 +192,8 @@ static void plan(mover *m, const paged_slice *slices, size_t count) {
     for (i64 i = 0, done = 0; i < (i64)m->step_count; i++) {
         crc_step *step = m->steps + i;
         i64 fetch = (m->extent ? done * extent / bytes : step->offset) + lead + FETCH_AHEAD;
-        step->fetch = fetch < extent ? fetch : ~(fetch - extent);
+        if (m->gather) step->fetch = fetch < extent ? fetch : ~(fetch - extent);
+        else step->fetch = count > 1 && is_askew(slices) ? FETCH_AHEAD_IN_COMPANY : FETCH_AHEAD;
         m->straight &= step->rows == 1 && step->offset == done;
         done += step->rows * step->row_bytes;
     }

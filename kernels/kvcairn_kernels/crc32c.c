@@ -110,7 +110,7 @@ typedef long long loose_word __attribute__((aligned(1), may_alias));
         vector lanes[LANES], *kept = (vector *)step->of->lanes;                                             \
         uint8_t *flat = step->of->flat, *row = own + step->offset;                                          \
         const uint8_t *ahead = step->fetch < 0 ? next + ~step->fetch : own + step->fetch;                   \
-        intptr_t to_ahead = gather ? ahead - flat : 2 * PREFETCH_AHEAD;                                     \
+        intptr_t to_ahead = gather ? ahead - flat : step->fetch;                                            \
         _Pragma("GCC unroll 4") for (int i = 0; i < LANES; i++) lanes[i] = kept[i];                         \
         int64_t rows = step->rows, size = step->row_bytes, stride = step->stride;                           \
         for (; size == 8 && rows; rows -= CRC_LINE / 8, flat += CRC_LINE) {                                 \

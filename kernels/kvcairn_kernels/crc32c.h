@@ -22,7 +22,9 @@ typedef struct {
 
 typedef struct {
     int64_t offset, rows, row_bytes, stride; /* rows of whole lines, or whole lines of 8-byte rows */
-    int64_t fetch; /* where as many bytes lie that a gather will soon want; negative for ~fetch in the next call */
+    /* For a gather, where as many bytes lie that it will soon want; negative for ~fetch in the next call. For a
+     * scatter, how far ahead in its stream they do. */
+    int64_t fetch;
     crc_stream *of;
 } crc_step;
 
