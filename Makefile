@@ -30,7 +30,7 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml setup.py requirements-dev.txt | $(BIN)/pip
 	@echo "Installing into $(VENV); torch makes this take a few minutes the first time."
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable '.[engine,operator,cuda13,nixl]'
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt --editable '.[engine,operator,cuda13,nixl]'
 	@touch $@ $(EXTENSION)
 
 $(EXTENSION): $(wildcard $(KERNELS)/*.[ch]) | $(VENV)/.installed

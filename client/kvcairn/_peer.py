@@ -118,8 +118,10 @@ class Peer:
 
     def note_failure(self, error: OSError) -> None:
         """Logs once for each outage."""
+        # Its frames would keep the caller's arrays alive.
+        error.__traceback__ = error.__cause__ = error.__context__ = None
         with self._lock:
-            first, self.error, self.status = self.error is None, error.with_traceback(None), None
+            first, self.error, self.status = self.error is None, error, None
             self.silent |= isinstance(error, TimeoutError)
         if first and not self._closed:
             log.warning("cache node %s is unusable, going on without it: %s", self.address, error)

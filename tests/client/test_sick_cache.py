@@ -2,12 +2,14 @@
 
 import contextlib
 import fcntl
+import gc
 import mmap
 import os
 import signal
 import socket
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -47,6 +49,24 @@ def test_an_absent_node_is_a_miss_until_it_comes(node_process, connect):
         cache.load(HYBRID, hit.ticket)
     assert run.store(cache, HYBRID) == 40
     assert run.resumes_at(cache, HYBRID) == 40
+
+
+@pytest.mark.parametrize("shm", [True, False], ids=["shm", "tcp"])
+def test_a_failure_keeps_none_of_the_caller_s_memory_for_the_collector(node_process, connect, stack, shm):
+    cache = connect(node := node_process(), shared_memory=shm)
+
+    def turn():
+        (run := Run(40)).store(cache, HYBRID)
+        with cache.match(HYBRID, run.tokens) as hit:
+            node.kill()
+            with contextlib.suppress(kvcairn.LoadFailed):
+                hit.load()
+        assert not run.resumes_at(cache, HYBRID) and not run.store(cache, HYBRID)
+        return weakref.ref(run)
+
+    gc.disable()
+    stack.callback(gc.enable)
+    assert turn()() is None and cache.stats()["loads_failed"] == 1
 
 
 def test_a_frozen_node_is_a_miss_and_hits_return_by_themselves(node_process, connect):

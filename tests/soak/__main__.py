@@ -175,8 +175,9 @@ def _flatness(samples):
             values, quarter = [sample[what] for sample in series], max(1, len(series) // 4)
             # The median of each quarter, as what a call has in hand comes and goes.
             growths[name] = median(values[-quarter:]) - median(values[-2 * quarter : -quarter])
-        name = max(growths, key=growths.get)
-        yield f"{what} grew by at most {growths[name]:,.0f} ({name}), of {most:,}", growths[name] <= most
+        name, second = sorted(growths, key=growths.get, reverse=True)[:2]
+        worst = " and ".join(f"{growths[each]:,.0f} ({each})" for each in (name, second))
+        yield f"{what} grew most by {worst}, of {most:,}", growths[name] <= most
 
 
 def main():

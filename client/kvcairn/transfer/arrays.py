@@ -47,7 +47,7 @@ def load_arrays(
     if loaded.error:
         good = min(loaded.verified, pages) * space.page_tokens
         message = f"loading {ticket.length} tokens from {ticket.node} failed after {good}: {loaded.error}"
-        raise LoadFailed(message, good) from loaded.error
+        raise LoadFailed(message, good)
     try:
         return kv, unpack(state, as_torch), loaded.seals[:pages].tolist()
     except (KeyError, ValueError, msgspec.DecodeError) as error:

@@ -44,7 +44,8 @@ class Load:
     ) -> None:
         self.ticket, self.passes, self.report = ticket, passes, report
         self.next_pass = 0
-        self.error: OSError | None = None
+        # Text, since an exception's frames would keep the caller's arrays alive until a full collection.
+        self.error = ""
         self.damaged: int | None = None  # The entry that failed its checksum.
         self.verified = 0  # The first pass has found all entries before this one good.
         self._version = b""  # Of the last of those.
@@ -93,14 +94,11 @@ class Load:
             keys, versions = taken.keys, taken.versions
             follows = versions.startswith(self._version if first else self.ticket._space)
             if not follows or (first + count == len(self.seals) and not keys.endswith(self.ticket._key)):
-                self.verified, self.error = 0, ProtocolError("the node sent another sequence")
+                self.verified, self.error = 0, "the node sent another sequence"
                 return
             self.verified, self._version = first + good, versions[-DIGEST_BYTES:]
         if good < count:
-            self.damaged, self.error = (
-                first + good,
-                ProtocolError("the stored bytes do not match their checksum"),
-            )
+            self.damaged, self.error = first + good, "the stored bytes do not match their checksum"
 
 
 class _Taken(NamedTuple):
@@ -138,7 +136,7 @@ def run(peer: Peer, loads: Sequence[Load], worker: Worker) -> None:
                 _borrow(connection, usable, [load for load in loads if load.goes_on], peer.timeout)
     except OSError as error:
         for load in loads:
-            load.error = error if load.goes_on else load.error
+            load.error = _why(error) if load.goes_on else load.error
     for load in loads:
         # Entries earn time whole, since the node works for each however little is wanted. Many passes share
         # twice that.
@@ -151,12 +149,16 @@ def run(peer: Peer, loads: Sequence[Load], worker: Worker) -> None:
             except TransportFailed:
                 continue
             except OSError as error:
-                load.error = error
+                load.error = _why(error)
         if load.damaged is not None:
             with contextlib.suppress(OSError):
                 peer.ask(wire.Discard(load.ticket.lease, load.damaged), wire.Done)
         if load.error:
             load.report(load)
+
+
+def _why(error: OSError) -> str:
+    return str(error) or repr(error)
 
 
 def run_alone(peer: Peer, ticket: Ticket, selections: list[Selection], counters: Counters) -> Load:
@@ -291,7 +293,8 @@ def _receive(
             raise ProtocolError(f"the node sent {count} entries where {left} were left")
         _take(usable.chosen(batch.transport), [_Taken(load, selection, start, batch, range(count))])
         if load.error:
-            raise load.error  # More batches are on their way, so the connection is of no further use.
+            # More batches are on their way, so the connection is of no further use.
+            raise ProtocolError(load.error)
         if batch.held:
             connection.allow(timeout)
             connection.send(wire.Done())
