@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -134,22 +135,26 @@ def test_where_registration_is_refused_a_staged_path_serves_and_a_counter_says_s
     assert (stats["registrations_refused"], stats["bytes_staged"]) == (1, 2 * 300 * 16 << 10)
 
 
-@pytest.mark.parametrize("during", ["load", "store"])
-def test_a_node_that_is_killed_while_registered_costs_only_that_transfer_and_is_let_go(
-    node_process, connect, driver, gpu, monkeypatch, during
-):
-    others, node = arenas(), node_process()
-    rank = rank_of(cache := fill(connect(node)), device=gpu)
-    (arena,) = registered(cache) and arenas() - others
-    pinned, move = driver and driver.registered_bytes, GpuMover.move
+def killed_in_the_next_move(node, cache):
+    move = GpuMover.move
 
     def killing(*arguments, **options):
         node.kill()
         wait_for(lambda: not cache._cluster.all_peers()[0]._arena[1]._is_open)
         move(*arguments, **options)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(GpuMover, "move", killing)
+    return mock.patch.object(GpuMover, "move", killing)
+
+
+@pytest.mark.parametrize("during", ["load", "store"])
+def test_a_node_that_is_killed_while_registered_costs_only_that_transfer_and_is_let_go(
+    node_process, connect, driver, gpu, during
+):
+    others, node = arenas(), node_process()
+    rank = rank_of(cache := fill(connect(node)), device=gpu)
+    (arena,) = registered(cache) and arenas() - others
+    pinned = driver and driver.registered_bytes
+    with killed_in_the_next_move(node, cache):
         if during == "load":  # Its bytes are still there, and are verified as ever.
             assert resume(cache, SPACE, [rank], SEQUENCE) == 200
         else:
@@ -250,19 +255,12 @@ def test_an_engine_on_the_nodes_machine_reads_its_device_tier_through_ipc(node_p
 
 
 def test_a_node_that_is_killed_in_a_load_from_its_device_tier_causes_no_cuda_error(
-    node_process, connect, driver, monkeypatch
+    node_process, connect, driver
 ):
     others, node = arenas(), node_process("--device-memory", "8Mi", "--write-policy", "write-back")
-    rank, move = rank_of(cache := fill(connect(node)), device=0), GpuMover.move
+    rank = rank_of(cache := fill(connect(node)), device=0)
     wait_for(lambda: metric(node, "tier_used_bytes", tier="host") == 0)
-
-    def killing(*arguments, **options):
-        node.kill()
-        wait_for(lambda: not cache._cluster.all_peers()[0]._arena[1]._is_open)
-        move(*arguments, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(GpuMover, "move", killing)
+    with killed_in_the_next_move(node, cache):
         assert resume(cache, SPACE, [rank], SEQUENCE) == 200
     assert cache.stats()["bytes_loaded_ipc"] and not cache.stats()["bytes_loaded_shm"]
     wait_for(lambda: arenas() <= others)
