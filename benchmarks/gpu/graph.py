@@ -1,5 +1,6 @@
 """A step that is replayed as a CUDA graph, as decoding is: beside transfers, and once they are over."""
 
+import statistics
 import time
 from collections.abc import Callable
 
@@ -56,7 +57,7 @@ def measure(rounds: int | None, rehearsal: bool) -> Findings:
         ways = {"stores": rank.store, "loads": rank.load, "plain launches (the control)": _plain_launches}
         for name, transfer in ways.items():
             during, paces, after = zip(*[(*timed(transfer), timed()[0]) for _ in before], strict=True)
-            void = fell_behind(paces, interval)
+            void = fell_behind(statistics.mean(paces), interval)
             yield Row(f"graph beside {name}", "ms", list(during), "alone", before, void=void)
             yield Row(f"graph after {name}", "ms", list(after), "alone", before)
         rank.blocks.compare()

@@ -5,7 +5,7 @@ import statistics
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -105,12 +105,13 @@ def _turn(step: Step, name: str, rank: Rank, interval: float) -> Turn:
     return Turn(*timed, counted)
 
 
-def fell_behind(paces: Iterable[float], interval: float) -> str:
-    return "the transfers fell behind" if statistics.mean(paces) > 1.02 * interval else ""
+def fell_behind(pace: float, interval: float) -> str:
+    return "the transfers fell behind" if pace > 1.02 * interval else ""
 
 
 def _row(name: str, turns: list[Turn], alone: list[float], size: int, interval: float) -> Row:
-    pace, void = statistics.mean(paces := [turn.pace for turn in turns]), fell_behind(paces, interval)
+    pace = statistics.mean(turn.pace for turn in turns)
+    void = fell_behind(pace, interval)
     counted = sum((turn.counted for turn in turns), Counter[str]())
     if TIERS.get(name) == "device" and not is_from_the_device(counted):
         void = "the device tier did not serve them"

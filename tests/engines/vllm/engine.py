@@ -60,6 +60,10 @@ class Engine:
         greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "detokenize": False}
         return vllm.SamplingParams(max_tokens=count, **greedy | sampling)
 
+    def _add(self, prompt, count, **sampling):
+        settings = self._settings(count, **sampling)
+        return self._engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, settings)
+
     def generate(self, prompts, count, lora=None, salt=None, colour=None, settle=True, **sampling):
         extras = {"cache_salt": salt} if salt else {}
         extras |= {"multi_modal_data": {"image": Image.new("RGB", (32, 32), colour)}} if colour else {}
@@ -84,7 +88,7 @@ class Engine:
 
     def look_up(self, prompt, count):
         """Leaves a request between its lookup and its blocks."""
-        name = self._engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, self._settings(count))
+        name = self._add(prompt, count)
         while (
             self._scheduler.connector.get_num_new_matched_tokens(self._scheduler.requests[name], 0)[0] is None
         ):
@@ -93,7 +97,7 @@ class Engine:
 
     def start(self, prompt, count):
         """Returns the steps until its first token."""
-        name = self._engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, self._settings(count))
+        name = self._add(prompt, count)
         request, steps = self._scheduler.requests[name], 0
         with _patient():
             while not request.num_output_tokens:
@@ -104,14 +108,14 @@ class Engine:
     def arrive_beside_others(self, prompt, count):
         """Returns this request's status when those that were running have ended."""
         running = list(self._scheduler.running)
-        name = self._engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, self._settings(count))
+        name = self._add(prompt, count)
         request = self._scheduler.requests[name]
         while not all(other.is_finished() for other in running):
             self._engine.step()
         return request.status.name
 
     def prepares_a_save_in_its_first_step(self, prompt, **sampling):
-        self._engine.add_request("saved", {"prompt_token_ids": prompt}, self._settings(1, **sampling))
+        self._add(prompt, 1, **sampling)
         self._engine.step()
         (run,) = self._scheduler.connector._scheduler.saves._runs
         is_prepared = bool(run.saves[0].write)
