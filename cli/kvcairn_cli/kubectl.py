@@ -1,7 +1,6 @@
 """`kubectl kvcairn`: the administrator's commands, for a CacheCluster."""
 
 import argparse
-import signal
 import sys
 from typing import Annotated
 
@@ -10,6 +9,7 @@ import typer
 from kvcairn_cli.admin import remote
 from kvcairn_cli.admin.tunnels import Kubectl
 from kvcairn_cli.main import ADMIN_COMMANDS, make_app, run
+from kvcairn_cli.signals import clean_up_on_sigterm
 
 
 def _flags_for_help(
@@ -30,5 +30,5 @@ def main() -> None:
     parser.add_argument("--kubeconfig")
     flags, sys.argv[1:] = parser.parse_known_args()
     remote.KUBECTL.set(Kubectl([f"--{name}={value}" for name, value in vars(flags).items() if value]))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the port-forwards end too.
+    clean_up_on_sigterm()
     run(make_app(ADMIN_COMMANDS, _flags_for_help), "kubectl kvcairn")

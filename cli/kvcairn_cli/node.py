@@ -7,7 +7,6 @@ import logging
 import resource
 import signal
 import sys
-import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ import typer
 from kvcairn._address import parse_address, parse_addresses
 from kvcairn._sizes import parse_size
 from kvcairn_cli.common import DiskDirectory, DiskSize, Failure, HostMemory, disk_bytes, file_option, parsed
+from kvcairn_cli.signals import STOP_SIGNALS, until_stopped
 from kvcairn_node.config import Config, Eviction, OnStop, WritePolicy
 from kvcairn_node.node import Node
 
@@ -132,23 +132,20 @@ def node(
     # The usual soft limit of 1024 files is below a node's bound on connections.
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
     # A lookup waits for the interpreter several times, and by default for 5 ms each.
     sys.setswitchinterval(0.0005)
     gc.disable()  # Reading a disk's table makes many objects and no cycles.
-    with Node(config) as running:
+    with until_stopped() as stopped, Node(config) as running:
         gc.freeze()  # The index's columns live for ever, and a collection would walk them cell by cell.
         gc.enable()
         url = f"{'https' if tls_cert else 'http'}://{running.http_address}"
         log.info("listening on %s, with metrics and probes at %s", running.address, url)
         next_trim = 0.0
-        while not stop.wait(0.2):  # A signal that another thread took is handled only when this one wakes.
+        while not stopped(0.2):  # A signal that another thread took is handled only when this one wakes.
             if time.monotonic() > next_trim:
                 next_trim = time.monotonic() + _TRIM_SECONDS
                 _trim_heap()
         log.info("stopping")
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
         running.prepare_to_stop(on_stop, grace_seconds)

@@ -162,8 +162,10 @@ def test_every_kubectl_command_works_from_outside_the_cluster(ns):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as dashboard:
         try:
             check_page(re.search(r"http://127.0.0.1:\d+/", dashboard.stdout.readline())[0], client)
-        finally:
             dashboard.terminate()
+            assert dashboard.wait(60) == 0
+        finally:
+            dashboard.kill()
 
     assert "takes no writes" in ns.plugin("drain", "demo-1").stdout
     assert "demo-1" in ns.says("Degraded", "NodeDrained")["message"]

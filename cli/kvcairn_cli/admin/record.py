@@ -3,9 +3,7 @@
 import contextlib
 import gzip
 import secrets
-import signal
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +14,7 @@ import typer
 from kvcairn import _admin
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, reach
 from kvcairn_cli.common import CaFile, CredentialFile, Failure
+from kvcairn_cli.signals import until_stopped
 
 _PAUSE_SECONDS = 0.25
 
@@ -28,20 +27,18 @@ def record(
     ca_file: CaFile = None,
 ) -> None:
     """Record a trace of lookups and stores for `kvcairn replay`: digests and sizes, no tokens."""
-    stop, count, dropped, missed = threading.Event(), 0, 0, set[str]()
+    count, dropped, missed = 0, 0, set[str]()
     if file.exists():
         raise Failure(f"cannot write {file}: it exists")
     request = _admin.Record(secrets.token_hex(8))
-    with reach(cache, credential_file, ca_file) as remote:
+    with reach(cache, credential_file, ca_file) as remote, until_stopped() as stopped:
         answers = remote.ask(request, _admin.Recorded)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stop.set())
         print(f"Recording from {len(answers)} node(s) into {file}", file=sys.stderr, flush=True)
         end, over = time.monotonic() + seconds, False
         try:
             with gzip.open(file, "xb", 1) if file.suffix == ".gz" else open(file, "xb") as out:
                 while not over:
-                    over = stop.wait(0 if any(a.uses for a in answers.values()) else _PAUSE_SECONDS)
+                    over = stopped(0 if any(a.uses for a in answers.values()) else _PAUSE_SECONDS)
                     over |= time.monotonic() > end
                     answers = {}
                     with contextlib.suppress(Failure):  # Nodes may restart meanwhile.

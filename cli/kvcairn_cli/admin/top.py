@@ -16,6 +16,7 @@ from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, reach
 from kvcairn_cli.admin.status import fill, rate
 from kvcairn_cli.common import CaFile, CredentialFile, Failure
 from kvcairn_cli.output import AsJson, print_json, table, unreachable, when
+from kvcairn_cli.signals import until_stopped
 
 
 def _rates(now: NodeState, before: NodeState | None) -> dict[str, Any]:
@@ -69,9 +70,10 @@ def top(
     with reach(cache, credential_file, ca_file) as remote, contextlib.ExitStack() as screen:
         last = remote.states()
         live = screen.enter_context(Live(auto_refresh=False)) if on_terminal else None
-        screen.enter_context(contextlib.suppress(KeyboardInterrupt))
+        stopped = screen.enter_context(until_stopped())
         for _ in range(count) if count else itertools.count():
-            time.sleep(interval)
+            if stopped(interval):
+                break
             states = {}
             with contextlib.suppress(Failure):  # They may come back.
                 states = remote.states()

@@ -1,8 +1,6 @@
 """`kvcairn bench`"""
 
 import contextlib
-import signal
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated
@@ -18,6 +16,7 @@ from kvcairn_cli.bench.work import SHAPES, Work
 from kvcairn_cli.common import CaFile, CredentialFile, Failure
 from kvcairn_cli.output import AsJson, print_json
 from kvcairn_cli.processes import start_node
+from kvcairn_cli.signals import clean_up_on_sigterm
 
 DEFAULT_BYTES = 384 << 20  # Of all clients together: well past a processor's caches.
 # The clients' source and target, and the raw sender's, which it has twice while it starts.
@@ -52,7 +51,7 @@ def bench(
     if needed > (available := nodes.available_memory()):
         sizes = f"{format_size(needed)} of memory, and {format_size(available)} is available"
         raise Failure(f"this needs {sizes}: try fewer --tokens or --clients")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it cleans up.
+    clean_up_on_sigterm()
 
     with contextlib.ExitStack() as stack:
         if cache is None:

@@ -21,6 +21,7 @@ from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, Remote, reach
 from kvcairn_cli.admin.status import engines_of, fill, rate
 from kvcairn_cli.common import CaFile, CredentialFile, Failure
 from kvcairn_cli.dashboard import panels
+from kvcairn_cli.signals import until_stopped
 from kvcairn_node.listener import Listener
 
 _PAUSE_SECONDS = 2.0
@@ -126,7 +127,6 @@ def dashboard(
         print(f"The dashboard is at {url} until you press Ctrl-C.", flush=True)
         if browser and sys.stdout.isatty():
             webbrowser.open(url)
-        with contextlib.suppress(KeyboardInterrupt):
-            while True:
-                time.sleep(_PAUSE_SECONDS)
+        with until_stopped() as stopped:
+            while not stopped(_PAUSE_SECONDS):
                 watch.look()

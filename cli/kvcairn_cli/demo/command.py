@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from rich.console import Console
 from kvcairn_cli.common import Failure, require_engine
 from kvcairn_cli.demo.dialogues import BUILT_IN, Dialogue, Message, read_dialogues
 from kvcairn_cli.processes import Child, start_engine, start_node
+from kvcairn_cli.signals import clean_up_on_sigterm
 from kvcairn_cli.timing import Refused, ask
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -155,7 +155,7 @@ def demo(
     """Play an agent's dialogue with and without the cache, restarting engine and node half-way."""
     script = read_dialogues(dialogues or BUILT_IN)
     require_engine("kvcairn demo")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the children are ended too.
+    clean_up_on_sigterm()
     report = Report(as_json)
     available = sum(len(dialogue.turns) for dialogue in script)
     turns = min(turns or available, available)

@@ -1,8 +1,6 @@
 """`kvcairn replay`"""
 
 import secrets
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +13,7 @@ from kvcairn_cli.common import CaFile, CredentialFile, Failure, file_option, par
 from kvcairn_cli.output import AsJson, print_json, table
 from kvcairn_cli.replay import live, offline, plot
 from kvcairn_cli.replay.traces import MOONCAKE_BLOCK_TOKENS, Use, bytes_a_token, read_trace
+from kvcairn_cli.signals import clean_up_on_sigterm
 from kvcairn_node.config import Config, Eviction
 from kvcairn_node.index.extents import EXTENT_BYTES
 
@@ -90,7 +89,7 @@ def _replay(uses: list[Use], tokens: int, policy: Eviction) -> offline.Outcome:
 
 def _drive(uses: list[Use], target: Target, token_bytes: int, speed: float) -> offline.Outcome:
     nodes.require_answer(target)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it cleans up.
+    clean_up_on_sigterm()
     if speed:
         minutes = (uses[-1].time - uses[0].time) / speed / 60
         nodes.say(f"At --speed {speed:g} this takes {minutes:.1f} minutes.")

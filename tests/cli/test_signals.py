@@ -1,0 +1,41 @@
+"""A command that runs until it is stopped ends at one signal, wherever that finds it."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+# `question` is the first that the command asks the nodes from within its loop.
+SIGNAL_WHERE_EXCEPTIONS_ARE_DROPPED = """
+import contextlib, itertools, signal
+from kvcairn_cli.admin.remote import Remote
+from kvcairn_cli.main import main
+
+ask, questions = Remote.ask, itertools.count(1)
+
+def ask_with_a_signal(*arguments):
+    if next(questions) == {question}:
+        with contextlib.suppress(BaseException):
+            signal.raise_signal({number})
+    return ask(*arguments)
+
+Remote.ask = ask_with_a_signal
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "question", "number"),
+    [
+        (["dashboard"], 5, signal.SIGINT),
+        (["dashboard"], 5, signal.SIGTERM),
+        (["top", "--count=0", "--interval=0.1"], 3, signal.SIGINT),
+        (["record", "trace.jsonl"], 3, signal.SIGTERM),
+    ],
+)
+def test_a_signal_is_not_lost_with_its_exception(node, tmp_path, arguments, question, number):
+    script = SIGNAL_WHERE_EXCEPTIONS_ARE_DROPPED.format(question=question, number=int(number))
+    command = [sys.executable, "-c", script, *arguments, "--cache", str(node.address)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
