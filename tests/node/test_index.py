@@ -61,7 +61,9 @@ def lease(index, name, now, tenant="a"):
     keys = scoped(
         scope_of(tenant), end_key(name) + _digests.digest(name[: pages(index, name, tenant)].encode())
     )
-    return index.acquire(keys[:1], keys[1], False, now).lease
+    leased = index.acquire(keys[:1], keys[1], False, now)
+    index.catch_up(len(index.backlog))
+    return leased.lease
 
 
 def hit(index, name):

@@ -1,7 +1,9 @@
 """The index's parts, and reading from it: matches, leases, purges, and what outlives a restart."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -84,6 +86,8 @@ class Index:
             self._revoke_lease,
         )
         self.swaps = Swaps(config, tree, self.policy, self.shares, self.residency) if device else None
+        # What lookups have yet to teach the policy, in order. It takes longer than answering them does.
+        self.backlog: deque[Callable[[], None]] = deque()
         self.streamed: set[int] = set()  # Ends of sequences that are being read straight from the disk.
         # What can be guaranteed: entries that the host tier evicts must fit the disk.
         self.capacity = stock.extents if stock else host.capacity
@@ -175,9 +179,13 @@ class Index:
         shared = kinds.count(PAGE) > _OWN_BRANCHES or kinds.count(CHECKPOINT) > _OWN_CHECKPOINTS
         return wire.Found(pages, lengths[: wire.MAX_CANDIDATES], gone[: wire.MAX_CANDIDATES], shared)
 
-    def learn_from_lookup(self, chain: list[bytes], prints: Prints) -> None:
-        """`prints` are those of the pages."""
+    def note_lookup(self, chain: list[bytes], digests: bytes) -> None:
+        """`digests` are the same keys as a client sends them."""
+        self.backlog.append(partial(self._learn_from_lookup, chain, digests))
+
+    def _learn_from_lookup(self, chain: list[bytes], digests: bytes) -> None:
         pages = max(self.tree.count_present(chain) - 1, 0)
+        prints = prints_of(chain[0][:SCOPE_BYTES], digests)[1:]
         self.policy.looked_up(prints, pages, self.tree.newest(chain[pages]))
         self.sizing.looked_up(prints)
 
@@ -200,11 +208,7 @@ class Index:
             if not lease:
                 return wire.Leased()
             residency.hold(entry)
-            self.policy.touch(chain)
-            if checkpoints and not recurrent:
-                self.policy.offered_tail(taken=tree.kind[entry] == CHECKPOINT)
-            self.conversations.hit(entry)
-            self.copy_down(entry, self.conversations.hits(entry))
+            self.backlog.append(partial(self._count_hit, held, bool(checkpoints) and not recurrent))
         return wire.Leased(
             lease=lease,
             length=tree.length[entry],
@@ -214,6 +218,18 @@ class Index:
             history=self.history_of(entry),
             other_history=recurrent and self._parts_from(tree.newest(last_page), tree.parent[entry]),
         )
+
+    def _count_hit(self, held: Held, had_tail: bool) -> None:
+        if self.tree.is_current(entry := held.chain[-1], held.generation):
+            self.policy.touch(held.chain)
+            if had_tail:
+                self.policy.offered_tail(taken=self.tree.kind[entry] == CHECKPOINT)
+            self.conversations.hit(entry)
+            self.copy_down(entry, self.conversations.hits(entry))
+
+    def catch_up(self, most: int) -> None:
+        for _ in range(min(most, len(self.backlog))):
+            self.backlog.popleft()()
 
     def _slowest_tier(self, *entries: int) -> str:
         others = [self.residency.state[entry] for entry in entries if not self.residency.on_device[entry]]

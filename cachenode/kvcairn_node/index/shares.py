@@ -1,5 +1,6 @@
 """Each tenant's part of a node."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ SCOPE_BYTES = 8
 _SCOPED_KEY = np.dtype([("scope", f"V{SCOPE_BYTES}"), ("digest", f"V{_digests.DIGEST_BYTES}")])
 
 
+@functools.lru_cache(1024)
 def scope_of(tenant: str) -> bytes:
     return _digests.digest(b"T" + tenant.encode())[:SCOPE_BYTES]
 

@@ -5,9 +5,7 @@ import time
 
 from kvcairn import _protocol as wire
 from kvcairn_node.index.leases import Gone
-from kvcairn_node.index.shares import scope_of
 from kvcairn_node.index.tree import NONE
-from kvcairn_node.index.turns import prints_of
 from kvcairn_node.metrics import REASONS, TIERS
 from kvcairn_node.redis import tier
 from kvcairn_node.redis.link import RedisFailed
@@ -27,15 +25,14 @@ def match(client: Caller, request: wire.Match) -> None:
     if not request.redis:
         with node.storage.locked() as index:
             found = index.match(chain, request.recurrent)
+            if request.is_use and not client.is_probe:
+                index.note_lookup(chain, request.chain)
         if request.is_use and node.recorder.is_on:
             found.recorded = node.recorder.lengths_on(client.tenant(request), request.chain)
     elif node.redis:
         with _as_a_miss:
             found = node.redis.tier.match(chain, request.recurrent)
     client.reply(found)
-    if request.is_use and not (request.redis or client.is_probe):  # While the answer is on its way.
-        with node.storage.locked() as index:
-            index.learn_from_lookup(chain, prints_of(scope_of(client.tenant(request)), request.chain)[1:])
 
 
 def acquire(client: Caller, request: wire.Acquire) -> None:

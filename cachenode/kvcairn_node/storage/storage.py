@@ -33,6 +33,7 @@ log = logging.getLogger("kvcairn.node")
 _IDS_AT_ONCE = 2048
 # And a store, which may evict an entry for each that it adds, for this many.
 _STORED_AT_ONCE = 128
+_CAUGHT_UP_AT_ONCE = 2  # A lookup and its hit.
 _TURN_SECONDS = 0.0001  # For others to take the lock.
 
 T = TypeVar("T")
@@ -104,7 +105,16 @@ class Storage:
             self._progress.wait(deadline - time.monotonic())
         return had
 
+    def catch_up(self, beyond: int = 0) -> None:
+        """Work off the index's backlog as it is now, but for so many items. Lookups go on meanwhile."""
+        for left in range(len(self._index.backlog) - beyond, 0, -_CAUGHT_UP_AT_ONCE):
+            with self.locked() as index:
+                index.catch_up(_CAUGHT_UP_AT_ONCE)
+            if left > _CAUGHT_UP_AT_ONCE:
+                time.sleep(0)
+
     def keep_time(self) -> None:
+        self.catch_up()
         with self.locked() as index:
             self._metrics.errors.labels("lease_expired").inc(
                 index.let_go(index.leases.expire(time.monotonic()))

@@ -11,7 +11,6 @@ from kvcairn_cli.replay.traces import Use
 from kvcairn_node.config import Config, Eviction
 from kvcairn_node.index.index import Index
 from kvcairn_node.index.shares import scope_of, scoped
-from kvcairn_node.index.turns import prints_of
 from kvcairn_node.index.write import Write
 
 _BLANK = bytes(DIGEST_BYTES)
@@ -33,10 +32,11 @@ def look_up(index: Index, use: Asked) -> int:
     scope = scope_of(use.tenant)
     chain = scoped(scope, use.chain)
     found = index.match(chain, use.recurrent)
-    index.learn_from_lookup(chain, prints_of(scope, use.chain)[1:])
+    index.note_lookup(chain, use.chain)
     # A client derives a key for each length that fits. The trace has only those that may exist.
     checkpoints = [scope + use.checkpoints.get(end, _BLANK) for end in found.lengths if end <= use.length]
     leased = index.acquire(checkpoints, chain[found.pages], use.recurrent, index.now)
+    index.catch_up(len(index.backlog))
     index.let_go(index.leases.end(None, leased.lease))
     index.sizing.count(use.length, leased.length)
     return leased.length
