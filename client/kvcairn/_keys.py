@@ -37,7 +37,7 @@ class Keys:
         ids = np.asarray(tokens.cpu() if is_torch(tokens) else tokens)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise ValueError(f"tokens must be a flat list of integers, not {ids.dtype} of shape {ids.shape}")
-        if ids.size and (ids.min() < 0 or ids.max() >= 1 << 32):
+        if ids.size and not 0 <= int(np.bitwise_or.reduce(ids)) < 1 << 32:
             raise ValueError(f"token ids must be from 0 to 2**32 - 1; these span {ids.min()} to {ids.max()}")
         self.space = space
         self.length = len(ids)

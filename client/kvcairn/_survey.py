@@ -136,6 +136,8 @@ class Survey:
         """Gather the leads, best first, and return the directory's epoch. Engines never talk to Redis."""
         sought, page_tokens = self.sought, self.sought.space.page_tokens
         able = near([peer for peer in self.peers if (status := peer.status) and status.redis], self.zone)
+        if not able:
+            return ""
         depths = _depths.to_ask(sought.pages)
         # A node that has just died refuses at once, which leaves time for another.
         for locator in chance.sample(able, min(2, len(able))):

@@ -99,6 +99,19 @@ def _heads_of(group: Group, rank: int, ranks: int) -> tuple[range, int]:
     return range(first, first + max(1, heads // ranks)), max(1, ranks // heads)
 
 
+def _check_ids(group: int, ids: NDArray[np.integer], valid: range, is_load: bool) -> int:
+    """Returns how many are blocks, and not -1. This runs on the engine's thread, so one sort serves all."""
+    ids = np.sort(ids)
+    if ids.size and (ids[0] < valid.start or ids[-1] >= valid.stop):
+        raise ValueError(
+            f"group {group} has the blocks 0 to {valid.stop - 1}, and its ids span {ids[0]} to {ids[-1]}"
+        )
+    blocks = ids[ids.searchsorted(0) :]
+    if is_load and np.count_nonzero(blocks[1:] == blocks[:-1]):
+        raise ValueError(f"the block ids of group {group} repeat, so a load would overwrite itself")
+    return len(blocks)
+
+
 class Shard:
     def __init__(
         self, space: Space, layers: Mapping[int, Buffer] | Sequence[Buffer], rank: int, ranks: int
@@ -204,15 +217,10 @@ class Shard:
                 )
             used = ids[max(0, start) // block : needed] if end > max(0, start) else ids[:0]
             least = -1 if stored_from is None and group.kind != "state" else 0
-            if used.size and (used.min() < least or used.max() >= count):
-                raise ValueError(
-                    f"group {number} has the blocks 0 to {count - 1}, "
-                    f"and its ids span {used.min()} to {used.max()}"
-                )
-            if stored_from is None and not np.diff(np.sort(used[used >= 0])).all():
-                raise ValueError(f"the block ids of group {number} repeat, so a load would overwrite itself")
-            if per_page and (wanted := np.flatnonzero(ids[:needed] >= 0)).size:
-                first_page = min(first_page, (int(wanted[0]) * block + (group.kind == "draft")) // per_page)
+            wanted = _check_ids(number, used, range(least, count), is_load=stored_from is None)
+            if per_page and wanted and stored_from is None:
+                skipped = int((used >= 0).argmax()) if wanted < len(used) else 0
+                first_page = min(first_page, (skipped * block + (group.kind == "draft")) // per_page)
             tables.append(ids[:needed].astype(np.int32))
         starts = list(itertools.accumulate(map(len, tables[:-1]), initial=0))
         first_page = first_page if stored_from is None else stored_from
