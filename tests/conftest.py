@@ -6,14 +6,22 @@ import pytest
 import kvcairn
 from benchmarks.rig import NotInstalled
 from kvcairn._address import Address
+from kvcairn_cli.imports import without_collections
 from kvcairn_cli.processes import start_node
 from kvcairn_node.config import Config
 from kvcairn_node.node import Node
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "1"
 os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or numpy's other threads spin as each process starts.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes would each compile the same files.
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with without_collections():
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,3 +1,19 @@
-from kvcairn_cli.main import main
+"""Where `kvcairn` and `kubectl kvcairn` start."""
 
-main()
+from kvcairn_cli.imports import without_collections
+
+
+def kvcairn() -> None:
+    with without_collections():
+        from kvcairn_cli.main import main
+    main()
+
+
+def kubectl_kvcairn() -> None:
+    with without_collections():
+        from kvcairn_cli.kubectl import main
+    main()
+
+
+if __name__ == "__main__":
+    kvcairn()

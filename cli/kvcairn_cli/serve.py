@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import functools
-import gc
 import logging
 import os
 import signal
@@ -26,6 +25,7 @@ from kvcairn_cli.common import (
     parsed,
     require_engine,
 )
+from kvcairn_cli.imports import without_collections
 from kvcairn_cli.listening import DEFAULT_PORT, Host, Port, listen
 from kvcairn_engine.roles import Role
 from kvcairn_node.config import Config
@@ -131,16 +131,14 @@ def serve(
             connect = functools.partial(kvcairn.connect, engine=f"serve:{address.port}", zone=zone, **access)
             client = parts.enter_context(parsed("--cache", connect, cache))
 
-        gc.disable()  # Collections would be a quarter of these imports' time.
-        import transformers
+        with without_collections():
+            import transformers
 
-        from kvcairn_engine.engine import Engine, Options
-        from kvcairn_engine.errors import ModelError
-        from kvcairn_engine.model import Model
-        from kvcairn_engine.server import Server
+            from kvcairn_engine.engine import Engine, Options
+            from kvcairn_engine.errors import ModelError
+            from kvcairn_engine.model import Model
+            from kvcairn_engine.server import Server
 
-        gc.freeze()
-        gc.enable()
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         try:
