@@ -179,7 +179,21 @@ unsigned __shfl_down_sync(unsigned, unsigned value, unsigned apart) {
 }
 #include "blocks.cu"
 
+// The kernel reads and writes these with plain accesses, which `may_touch` never sees.
+bool reaches_its_arguments(const i64 *a) {
+    const order *given = (const order *)a[0];
+    if (!reaches(stream->device, a[0], sizeof(order))) return false;
+    const task *tasks = (const task *)(given + 1);
+    if (!reaches(stream->device, a[0], sizeof(order) + given->count * sizeof(task))) return false;
+    i64 ids = 0;
+    for (i64 n = 0; n < given->count; n++) ids = std::max(ids, -tasks[n].slice.table);
+    return reaches(stream->device, a[0] - ids * sizeof(int), ids * sizeof(int) + sizeof(order)) &&
+           reaches(stream->device, a[1], (2 * TABLE + WARP) * sizeof(u32)) &&
+           reaches(stream->device, a[2], given->count * sizeof(u32));
+}
+
 void run(unsigned blocks, unsigned threads, const i64 *a) {
+    if (!reaches_its_arguments(a)) return stream->error = CUDA_ERROR_ILLEGAL_ADDRESS, (void)faults++;
     memset(known, 0, sizeof known);
     for (gridDim.x = blockIdx.x = blocks, blockDim.x = threads; blockIdx.x--;)
         for (bool past : {false, true})
@@ -353,8 +367,6 @@ CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
     const CUgraph_st graph = *(CUgraph)instance;
     IN_CONTEXT(graph.device);
     IN_CONTEXT(stream->device);
-    for (long long address : graph.arguments)
-        if (!reaches(current(), address, sizeof(kernel::order))) return CUDA_ERROR_INVALID_VALUE;
     launches++, most_blocks = std::max<long>(most_blocks, graph.blocks);
     stream->put([=] {
         if (!(kernel::stream = stream)->error) kernel::run(graph.blocks, graph.threads, graph.arguments);
