@@ -4,6 +4,7 @@ import pytest
 
 from tests.engines.vllm.conftest import start_host, transfer_config
 from tests.engines.vllm.turns import cold, is_same, prompt
+from tests.support import MOVES
 
 pytestmark = pytest.mark.xdist_group("drafts")
 
@@ -76,6 +77,10 @@ def test_attention_alone_and_a_gated_hybrid(interpreted, model, engine, node):
     one.forget()
     (second,) = one.generate([tokens := tokens + reply[:7] + prompt(5)], 2)
     assert second["cached"] == 156 and is_same(second, cold(plain, tokens, 2))
+
+    one.forget()
+    (failed,) = one.generate_while_raising(MOVES[True][1], ConnectionResetError(), [tokens], 2)
+    assert (failed["cached"], one.counts()["loads:failed"]) == (0, 1) and is_same(failed, second)
 
     options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 2}
     gated = engine(model("granitemoehybrid"), transfer, interpreted, **options)
