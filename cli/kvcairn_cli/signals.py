@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
 
 
 def clean_up_on_sigterm() -> None:
@@ -15,13 +15,19 @@ def clean_up_on_sigterm() -> None:
 
 
 @contextlib.contextmanager
-def until_stopped() -> Iterator[Callable[[float], bool]]:
+def until_stopped(interrupts: bool = False) -> Iterator[Callable[[float], bool]]:
     """For a command that only a signal ends. Yields a call that waits some seconds for one.
 
-    The handler raises nothing, since Python can drop that exception: a failing `int()` replaces it with its
-    own. Nor does it set an Event, whose lock the interrupted thread may hold.
+    With `interrupts` a signal also has its usual effect, and so ends a call that blocks. That alone would not
+    do, since Python can drop a handler's exception: a failing `int()` replaces it with its own.
     """
-    received = queue.SimpleQueue[int]()
+    received = queue.SimpleQueue[int]()  # An Event has a lock, which the interrupted thread may hold.
+
+    def handle(number: int, _frame: object) -> None:
+        received.put(number)
+        if interrupts:
+            signal.signal(number, before[number])
+            signal.raise_signal(number)
 
     def stopped(seconds: float) -> bool:
         try:
@@ -30,9 +36,12 @@ def until_stopped() -> Iterator[Callable[[float], bool]]:
             return False
         return True
 
-    before = {number: signal.signal(number, lambda got, _: received.put(got)) for number in STOP_SIGNALS}
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
-        yield stopped
+        for number in STOP_SIGNALS:
+            signal.signal(number, handle)
+        with contextlib.suppress(KeyboardInterrupt):
+            yield stopped
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -11,6 +11,7 @@ SIGNAL_WHERE_EXCEPTIONS_ARE_DROPPED = """
 import contextlib, itertools, signal
 from kvcairn_cli.admin.remote import Remote
 from kvcairn_cli.main import main
+from kvcairn_cli.signals import clean_up_on_sigterm
 
 ask, questions = Remote.ask, itertools.count(1)
 
@@ -21,6 +22,7 @@ def ask_with_a_signal(*arguments):
     return ask(*arguments)
 
 Remote.ask = ask_with_a_signal
+clean_up_on_sigterm()  # As under kubectl.
 main()
 """
 
@@ -39,3 +41,18 @@ def test_a_signal_is_not_lost_with_its_exception(node, tmp_path, arguments, ques
     command = [sys.executable, "-c", script, *arguments, "--cache", str(node.address)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, -signal.SIGTERM)])
+def test_a_signal_ends_top_in_a_call_that_blocks(node, stack, number, status):
+    script = (
+        "import signal, time; from kvcairn_cli.admin import top; from kvcairn_cli.main import main; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); "  # A shell's background job ignores it.
+        "top._screen = lambda *_: print(flush=True) or time.sleep(600); main()"
+    )
+    command = [sys.executable, "-c", script, "top", "--interval=0.1", "--cache", str(node.address)]
+    top = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+    stack.callback(top.kill)
+    top.stdout.readline()
+    top.send_signal(number)
+    assert top.wait(60) == status

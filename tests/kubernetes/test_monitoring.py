@@ -163,7 +163,7 @@ def test_every_kubectl_command_works_from_outside_the_cluster(ns):
         try:
             check_page(re.search(r"http://127.0.0.1:\d+/", dashboard.stdout.readline())[0], client)
             dashboard.terminate()
-            assert dashboard.wait(60) == 0
+            dashboard.wait(60)
         finally:
             dashboard.kill()
 

@@ -70,7 +70,7 @@ def top(
     with reach(cache, credential_file, ca_file) as remote, contextlib.ExitStack() as screen:
         last = remote.states()
         live = screen.enter_context(Live(auto_refresh=False)) if on_terminal else None
-        stopped = screen.enter_context(until_stopped())
+        stopped = screen.enter_context(until_stopped(interrupts=True))
         for _ in range(count) if count else itertools.count():
             if stopped(interval):
                 break

@@ -127,6 +127,6 @@ def dashboard(
         print(f"The dashboard is at {url} until you press Ctrl-C.", flush=True)
         if browser and sys.stdout.isatty():
             webbrowser.open(url)
-        with until_stopped() as stopped:
+        with until_stopped(interrupts=True) as stopped:
             while not stopped(_PAUSE_SECONDS):
                 watch.look()
