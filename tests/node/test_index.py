@@ -62,7 +62,7 @@ def lease(index, name, now, tenant="a"):
         scope_of(tenant), end_key(name) + _digests.digest(name[: pages(index, name, tenant)].encode())
     )
     leased = index.acquire(keys[:1], keys[1], False, now)
-    index.catch_up(len(index.backlog))
+    index.catch_up()
     return leased.lease
 
 

@@ -227,8 +227,8 @@ class Index:
             self.conversations.hit(entry)
             self.copy_down(entry, self.conversations.hits(entry))
 
-    def catch_up(self, most: int) -> None:
-        for _ in range(min(most, len(self.backlog))):
+    def catch_up(self) -> None:
+        while self.backlog:
             self.backlog.popleft()()
 
     def _slowest_tier(self, *entries: int) -> str:

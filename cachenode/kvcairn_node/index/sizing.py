@@ -59,6 +59,7 @@ class Sizing:
         self.recent_tokens()
         by_shelf, shelf = [0.0] * len(CAPACITIES), len(CAPACITIES)
         names = list(filter(self._samples.__contains__, prints[::-1].tolist()))
+        names = list(dict.fromkeys(names))  # A client may repeat a key.
         for tick, name in enumerate(names, self._policy.now_tick(len(names)) + 1 - len(names)):
             sample = self._samples[name]
             shelf = min(shelf, sample.shelf)  # A page outlives its descendants.

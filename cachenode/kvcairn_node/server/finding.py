@@ -23,7 +23,7 @@ def locate(client: Caller, request: wire.Locate) -> None:
 def match(client: Caller, request: wire.Match) -> None:
     node, chain, found = client.node, client.keys(request, request.chain), wire.Found()
     if not request.redis:
-        with node.storage.locked() as index:
+        with node.storage.locked(urgent=True) as index:
             found = index.match(chain, request.recurrent)
             if request.is_use and not client.is_probe:
                 index.note_lookup(chain, request.chain)
@@ -43,7 +43,7 @@ def acquire(client: Caller, request: wire.Acquire) -> None:
     )
     leased = wire.Leased()
     if request.redis_chain is None:
-        with storage.locked() as index:
+        with storage.locked(urgent=True) as index:
             leased = index.acquire(
                 checkpoints, last_page, request.recurrent, None if request.peek else time.monotonic()
             )
@@ -74,7 +74,7 @@ def report(client: Caller, request: wire.Report) -> None:
     tenant, metrics = client.tenant(request), client.metrics
     if not client.is_probe:
         client.node.recorder.looked_up(tenant, request)
-        with client.node.storage.locked() as index:
+        with client.node.storage.locked(urgent=True) as index:
             index.sizing.count(request.asked_tokens, request.leased.length)
     request.chain, request.checkpoints = None, {}
     del request.leased.origins[: -wire.MAX_REPORTED_ORIGINS]

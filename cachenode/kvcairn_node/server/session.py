@@ -63,9 +63,6 @@ _FOR_ADMINS: Handlers = {
     _admin.Trace: admin.trace,
 }
 _HANDLERS = _FOR_ALL | _FOR_ADMINS
-# An engine's request waits for these, and they evict nothing, so they may pass this much of the index's
-# backlog. All others find it done.
-_MAY_PASS = dict.fromkeys((wire.Locate, wire.Match, wire.Acquire, wire.Report, wire.Borrow), 32)
 
 
 def refusal(why: str) -> bytes:
@@ -98,7 +95,6 @@ def _note_refusal(node: Services, error: ProtocolError) -> None:
 
 def _answer(client: Caller, request: wire.Message) -> None:
     kind, started = type(request), time.monotonic()
-    client.node.storage.catch_up(beyond=_MAY_PASS.get(kind, 0))
     try:
         if kind in _FOR_ADMINS and not client.identity.is_admin:
             client.reply(wire.Refused("this call needs an administrator's credential", "unauthorized"))

@@ -33,7 +33,7 @@ class Loans:
         loans: list[Loan | None] = []
         # The rest of the host tier must stay free to move, and the answer must fit a frame.
         room, names = self._storage.host_bytes // 2, wire.MAX_PAGES + 1
-        with self._storage.locked() as index:
+        with self._storage.locked(urgent=True) as index:
             for lease in leases:
                 try:
                     entries = index.renew(owner, lease, time.monotonic())

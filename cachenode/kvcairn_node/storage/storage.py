@@ -33,8 +33,8 @@ log = logging.getLogger("kvcairn.node")
 _IDS_AT_ONCE = 2048
 # And a store, which may evict an entry for each that it adds, for this many.
 _STORED_AT_ONCE = 128
-_CAUGHT_UP_AT_ONCE = 2  # A lookup and its hit.
 _TURN_SECONDS = 0.0001  # For others to take the lock.
+MAX_BACKLOG = 32
 
 T = TypeVar("T")
 
@@ -67,13 +67,29 @@ class Storage:
             self.disk_io.start()
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[Index]:
+    def locked(self, urgent: bool = False) -> Iterator[Index]:
+        """The index, with its backlog done. What is `urgent` passes that, and so must evict nothing."""
+        self._catch_up(MAX_BACKLOG if urgent else 0)
         with self._lock:
             self._index.now = time.time()
             try:
                 yield self._index
             finally:
                 self._progress.notify_all()
+                self._wake_workers()
+
+    def _catch_up(self, leave: int = 0) -> None:
+        backlog = self._index.backlog
+        for done in range(len(backlog) - leave):
+            if done > 1:  # Past one lookup and its hit, others get their turn.
+                time.sleep(0)
+            with self._lock:
+                self._index.now = time.time()
+                try:
+                    if backlog:
+                        backlog.popleft()()
+                except Exception:  # It is another client's, so this one must not fail for it.
+                    log.exception("a lookup was not counted")
                 self._wake_workers()
 
     def _wake_workers(self) -> None:
@@ -105,16 +121,7 @@ class Storage:
             self._progress.wait(deadline - time.monotonic())
         return had
 
-    def catch_up(self, beyond: int = 0) -> None:
-        """Work off the index's backlog as it is now, but for so many items. Lookups go on meanwhile."""
-        for left in range(len(self._index.backlog) - beyond, 0, -_CAUGHT_UP_AT_ONCE):
-            with self.locked() as index:
-                index.catch_up(_CAUGHT_UP_AT_ONCE)
-            if left > _CAUGHT_UP_AT_ONCE:
-                time.sleep(0)
-
     def keep_time(self) -> None:
-        self.catch_up()
         with self.locked() as index:
             self._metrics.errors.labels("lease_expired").inc(
                 index.let_go(index.leases.expire(time.monotonic()))
@@ -230,6 +237,7 @@ class Storage:
 
     def close(self, seconds: float) -> None:
         """Give the disk `seconds` to take what is queued for it."""
+        self._catch_up()
         if self.device_io:
             self.device_io.close()
         if disk_io := self.disk_io:

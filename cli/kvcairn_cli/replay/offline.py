@@ -36,7 +36,7 @@ def look_up(index: Index, use: Asked) -> int:
     # A client derives a key for each length that fits. The trace has only those that may exist.
     checkpoints = [scope + use.checkpoints.get(end, _BLANK) for end in found.lengths if end <= use.length]
     leased = index.acquire(checkpoints, chain[found.pages], use.recurrent, index.now)
-    index.catch_up(len(index.backlog))
+    index.catch_up()
     index.let_go(index.leases.end(None, leased.lease))
     index.sizing.count(use.length, leased.length)
     return leased.length
