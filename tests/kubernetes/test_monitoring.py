@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -163,7 +164,7 @@ def test_every_kubectl_command_works_from_outside_the_cluster(ns):
         try:
             check_page(re.search(r"http://127.0.0.1:\d+/", dashboard.stdout.readline())[0], client)
             dashboard.terminate()
-            dashboard.wait(60)
+            assert dashboard.wait(60) in (0, 128 + signal.SIGTERM)
         finally:
             dashboard.kill()
 
