@@ -9,6 +9,7 @@
 #include <string.h>
 
 #define FEW_TASKS 64
+#define BRIDGED_GAP (64 << 10) /* The bus takes so many bytes in less time than another copy takes to start. */
 #define KEPT_SHIFTS 4 /* A layout has tasks of only a few sizes. */
 
 typedef struct {
@@ -135,12 +136,19 @@ static bool add_ids(launch *work, gpu_control *control, paged_slice *part, const
     return true;
 }
 
-/* Takes the packed side's next bytes into the ring. */
-static void add_copy(launch *work, uint8_t *host, i64 size) {
+/* What to leave in the ring before these bytes of the host, so that they are aligned as they are stored. A load keeps a
+ * short gap, such as the checksums between two pages, so that one copy takes both. */
+static i64 padding_before(const launch *work, const uint8_t *host, bool gather) {
+    i64 last = work->copy_count - 1, gap = last < 0 || gather ? -1 : host - work->copies[last].host - work->copies[last].size;
+    return 0 <= gap && gap <= BRIDGED_GAP ? gap : ((i64)host - work->ring_bytes) & 15;
+}
+
+/* Takes the packed side's next bytes into the ring, after so much padding. A store must not write a gap. */
+static void add_copy(launch *work, uint8_t *host, i64 size, i64 padding, bool gather) {
     i64 last = work->copy_count - 1;
-    if (last < 0 || work->copies[last].host + work->copies[last].size != host)
-        work->copies[++last].host = host, work->copies[last].in_ring = work->ring_bytes, work->copies[last].size = 0;
-    work->copies[last].size += size, work->copy_count = last + 1;
+    if (last < 0 || work->copies[last].host + work->copies[last].size + (gather ? 0 : padding) != host)
+        work->copies[++last].host = host, work->copies[last].in_ring = work->ring_bytes;
+    work->copies[last].size = host + size - work->copies[last].host, work->copy_count = last + 1;
 }
 
 /* How many slices from this one on have its size and its block ids, up to `most`. */
@@ -165,7 +173,7 @@ static i64 add_tasks(mover *m, const piece *whole, const paged_slice *s, i64 pag
     i64 room = in_place ? side->end - side->at : INT64_MAX;
     bool is_small = slice_bytes(s) <= least(GPU_TASK_BYTES, m->device->slot_bytes - 15);
     paged_slice part = part_of(s, page, done, least(room, is_small ? GPU_TASK_BYTES : GPU_PART_BYTES));
-    i64 size = slice_bytes(&part), padding = in_place && by_ring ? ((i64)side->at - work->ring_bytes) & 15 : 0;
+    i64 size = slice_bytes(&part), padding = in_place && by_ring ? padding_before(work, side->at, side->gather) : 0;
     if (by_ring) room = least(room, m->device->slot_bytes - work->ring_bytes - padding);
     if (work->tasks == GPU_TASKS || size > room || !add_ids(work, slot->control, &part, whole->blocks)) {
         start(m);
@@ -173,8 +181,8 @@ static i64 add_tasks(mover *m, const piece *whole, const paged_slice *s, i64 pag
     }
     i64 most = least(least(room / size, GPU_TASKS - work->tasks), whole->slices + whole->count - s);
     i64 count = size == slice_bytes(s) ? count_alike(s, most) : 1;
-    work->ring_bytes += padding; /* So that they are aligned as they are stored. */
-    if (in_place && by_ring) add_copy(work, side->at, count * size);
+    work->ring_bytes += padding;
+    if (in_place && by_ring) add_copy(work, side->at, count * size, padding, side->gather);
     i64 address = (i64)(by_ring ? slot->ring + work->ring_bytes : side->at);
     task *tasks = slot->control->tasks + work->tasks;
     for (i64 i = 0; i < count; i++) {

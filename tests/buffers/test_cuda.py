@@ -93,6 +93,17 @@ def test_pages_may_lie_across_the_pieces_in_which_the_arena_is_registered(local_
 
 
 @only_on_the_test_device
+def test_one_copy_loads_neighbouring_pages_and_none_stores_over_their_checksums(node, connect, driver, gpu):
+    cache, sequence = connect(node), Sequence(LARGE.layout, 256)
+    (writer,), (reader,) = (large_ranks(cache, gpu, seed=seed) for seed in (1, 2))
+    counts = [registered(cache) and driver.copies]
+    store(cache, LARGE, [writer.compute(sequence)], sequence.tokens)
+    counts.append(driver.copies)
+    assert resume(cache, LARGE, [reader], sequence) == 256
+    assert np.diff([*counts, driver.copies]).tolist() == [3, 2]  # One of each is the kernel's order.
+
+
+@only_on_the_test_device
 def test_the_loads_of_one_step_are_one_launch(node, connect, driver, gpu, step):
     rank = rank_of(cache := fill(connect(node)), device=gpu)
     with registered(cache).match(SPACE, SEQUENCE.tokens) as hit:
