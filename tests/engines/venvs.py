@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+OLDER_VLLM = os.environ.get("VLLM_RELEASE") == "older"
 
 
 def program(engine, name="python"):
@@ -15,6 +16,7 @@ def program(engine, name="python"):
 def environment(*more_paths, **variables):
     """With our packages on the path, as the webhook puts them, and with no telemetry."""
     paths = [*more_paths, *(ROOT / part for part in ("kernels", "client", "connectors"))]
+    paths += [ROOT / ".venv-vllm/older"] * OLDER_VLLM
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "DO_NOT_TRACK": "1",

@@ -138,7 +138,7 @@ def _main() -> int:
         print(f"{'Passed' if passed else 'FAILED'} for a reply that ends at {ending}: {seen}", flush=True)
     if not all(passed for passed, _ in results.values()):
         return 1
-    if not vllm.__version__.startswith(f"{TESTED_VLLM}."):
+    if not vllm.__version__.startswith(TESTED_VLLM):
         print(f'Add "checked_version": "{vllm.__version__}" to kv_connector_extra_config.')
     return 0
 

@@ -7,7 +7,7 @@ import vllm
 
 log = logging.getLogger("vllm.kvcairn")  # Under vLLM's logger, so that its handlers apply.
 
-TESTED_VLLM = "0.35"
+TESTED_VLLM = ("0.35.", "0.36.")
 _CONTENT_HASH = "content:"  # How vLLM tells one from an id that a client gave.
 EXACT, BLOCKS, UNCACHED = ("exact", "blocks", "uncached")
 
@@ -30,7 +30,7 @@ def as_gate(error: BaseException) -> Gate:
 
 def check_engine(config: Any, checked_version: str) -> None:
     version = vllm.__version__
-    if not version.startswith(f"{TESTED_VLLM}.") and version != checked_version:
+    if not version.startswith(TESTED_VLLM) and version != checked_version:
         raise Gate(
             "vllm_version",
             f"vLLM {version} is untested. Run `python -m kvcairn_connectors.vllm MODEL`, "
@@ -49,18 +49,6 @@ def check_engine(config: Any, checked_version: str) -> None:
         raise Gate("replayed_state", "the recurrent state lags behind the tokens")
     if config.aux_output_config.enabled:
         raise Gate("routed_experts", "the experts of restored tokens could not be returned")
-
-
-def lesser_gate(config: Any, cache_config: Any, whole_blocks: bool) -> Gate | None:
-    specs = [spec for group in cache_config.kv_cache_groups for spec in group.distinct_specs]
-    states = {spec.mamba_type.name for spec in specs if hasattr(spec, "mamba_type")}
-    in_stages = config.parallel_config.pipeline_parallel_size > 1
-    if config.speculative_config and states and (states != {"GDN_ATTN"} or in_stages):
-        why = "the accepted state is known only for GatedDeltaNet layers, without pipeline stages"
-        return Gate("speculative_decoding", why, BLOCKS)
-    if whole_blocks:
-        return Gate("cache_layout", "the attention back end's order within a block is not known", BLOCKS)
-    return None
 
 
 def check_request(config: Any, request: Any) -> None:

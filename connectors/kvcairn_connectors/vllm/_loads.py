@@ -13,7 +13,7 @@ from kvcairn_connectors.vllm._costs import Costs
 from kvcairn_connectors.vllm._messages import Job
 from kvcairn_connectors.vllm._saves import Tokens, media_of
 from kvcairn_connectors.vllm._settings import Settings
-from kvcairn_connectors.vllm._tables import Tables
+from kvcairn_connectors.vllm._vllm.tables import Tables
 from kvcairn_connectors.waiting import WaitBudget
 
 # In `kv_transfer_params`: the tokens that another engine is saving for this request.

@@ -17,7 +17,7 @@ import kvcairn
 from kvcairn._keys import Media
 from kvcairn_connectors.vllm._gates import log
 from kvcairn_connectors.vllm._messages import Blocks, Job, Rollback
-from kvcairn_connectors.vllm._tables import Tables
+from kvcairn_connectors.vllm._vllm.tables import Tables
 
 # Past this part of vLLM's pool, a slow cache loses saves rather than the engine its memory.
 _POOL_SHARE = 0.25

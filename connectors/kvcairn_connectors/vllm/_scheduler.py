@@ -9,16 +9,16 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 import kvcairn
-from kvcairn_connectors.vllm._drafts import LastStep, end_tally, last_state, start_tally
-from kvcairn_connectors.vllm._events import all_gone, blocks_stored
-from kvcairn_connectors.vllm._gates import Gate, as_gate, check_request, lesser_gate, log
-from kvcairn_connectors.vllm._layers import arrange
+from kvcairn_connectors.vllm._gates import Gate, as_gate, check_request, log
 from kvcairn_connectors.vllm._loads import HANDED_OVER, Loads
 from kvcairn_connectors.vllm._messages import Greeting, Jobs, Rollback
 from kvcairn_connectors.vllm._saves import Run, Saves, Tokens
 from kvcairn_connectors.vllm._settings import Settings
 from kvcairn_connectors.vllm._spaces import Spaces
-from kvcairn_connectors.vllm._tables import Tables
+from kvcairn_connectors.vllm._vllm.drafts import LastStep, end_tally, last_state, start_tally
+from kvcairn_connectors.vllm._vllm.events import all_gone, blocks_stored
+from kvcairn_connectors.vllm._vllm.layers import arrange, lesser_gate
+from kvcairn_connectors.vllm._vllm.tables import Tables
 
 _CUT = "_p_side_truncated"  # NIXL's connector cuts a prompt as we do, and marks it so.
 _ENDED_WELL = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
@@ -56,10 +56,8 @@ class Scheduler:
         if gate := next((greeting.gate for greeting in greetings if greeting.gate), None):
             raise gate
         self._config, self._settings, self._counts, self._pool = config, settings, counts, manager.block_pool
-        self._arrangement = arrange(
-            {name: layer for each in greetings for name, layer in each.layers.items()}
-        )
-        self.gate = lesser_gate(config, cache_config, self._arrangement.unit > 1)
+        layers = {name: layer for each in greetings for name, layer in each.layers.items()}
+        self._arrangement, self.gate = arrange(layers), lesser_gate(config, layers)
         self.spaces = Spaces(config, settings, self._arrangement)
         self._tables = Tables(manager, cache_config, self._arrangement)
         # Data-parallel engines step together, so one that waited would hold up the others.

@@ -15,8 +15,8 @@ from huggingface_hub import try_to_load_from_cache
 from kvcairn import Space
 from kvcairn._weights import content_digest, weight_files
 from kvcairn_connectors.vllm._gates import Gate, as_gate
-from kvcairn_connectors.vllm._layers import Arrangement
 from kvcairn_connectors.vllm._settings import Settings
+from kvcairn_connectors.vllm._vllm.layers import Arrangement
 
 # The engine's start waits this long for its weights to be hashed. After that it serves uncached meanwhile.
 _START_SECONDS = 10

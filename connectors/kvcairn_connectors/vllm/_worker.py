@@ -12,11 +12,11 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.v1.worker import gpu_worker
 
 import kvcairn
-from kvcairn_connectors.vllm._drafts import roll_back
 from kvcairn_connectors.vllm._gates import Gate, as_gate, log
-from kvcairn_connectors.vllm._layers import Arrangement, Layer, arrange, declare
 from kvcairn_connectors.vllm._messages import IDLE_SECONDS, Greeting, Job, Jobs, Results
 from kvcairn_connectors.vllm._settings import Settings
+from kvcairn_connectors.vllm._vllm.drafts import roll_back
+from kvcairn_connectors.vllm._vllm.layers import Arrangement, Layer, arrange, declare
 
 
 def _watch_for_changes(changes: list[int | None]) -> None:

@@ -166,8 +166,8 @@ def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, slots, *_)
 
 
 @stand_in
-def mamba_chunk_scan_fwd_cpu(output, states, x, steps, decay, into, out_of, skip, gate, starts):
-    assert gate is None
+def mamba_chunk_scan_fwd_cpu(output, states, x, steps, decay, into, out_of, skip, gate, starts, *chunks):
+    assert gate is None and all(each is None for each in chunks)
     into, out_of = _for_each_head(into, x.shape[1]), _for_each_head(out_of, x.shape[1])
     for row, _, start, end in _spans(starts[1:], starts):
         for t in range(start, end):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kvcairn_connectors.vllm._layers import Arrangement
 from kvcairn_connectors.vllm._messages import Blocks
+from kvcairn_connectors.vllm._vllm.layers import Arrangement
 
 
 class Tables:

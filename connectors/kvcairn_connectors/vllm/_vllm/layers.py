@@ -11,7 +11,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 
 from kvcairn import Buffer, Group, Layout
-from kvcairn_connectors.vllm._gates import Gate
+from kvcairn_connectors.vllm._gates import BLOCKS, Gate
 
 _PAGE_TOKENS = 64
 # These keep a row for each head and token: K then V, or MLA's latent.
@@ -31,6 +31,7 @@ class Layer(NamedTuple):
     group: Group  # Of this one layer.
     detail: str = ""  # What else decides its bytes.
     unit: int = 1  # It can be cut only at multiples of so many tokens.
+    recurrence: str = ""  # Of a state, vLLM's name for its kind of layer.
 
 
 class Arrangement(NamedTuple):
@@ -130,8 +131,10 @@ def declare(config: Any, cache_config: Any, tensors: dict[str, Any]) -> dict[str
                 )
             if isinstance(spec, MambaSpec):
                 group = Group.state(1, spec.state_content_size_bytes, ranks)
-                detail = repr((current_platform.device_type, spec.shapes, spec.dtypes, spec.state_alignment))
-                declared[name] = Layer(table, group, detail), Buffer(tensors[name], "state")
+                alignment = getattr(spec, "state_alignment", None) or spec.component_alignment  # 0.35; 0.36
+                detail = repr((current_platform.device_type, spec.shapes, spec.dtypes, alignment))
+                layer = Layer(table, group, detail, recurrence=spec.mamba_type.name)
+                declared[name] = layer, Buffer(tensors[name], "state")
             elif not getattr(modules[name], "kv_sharing_target_layer_name", None):
                 declared[name] = _attention(table, source, spec, tensors[name], modules[name], ranks)
     return declared
@@ -152,3 +155,14 @@ def arrange(layers: dict[str, Layer]) -> Arrangement:
         [layer.detail for layer, _ in runs],
         unit,
     )
+
+
+def lesser_gate(config: Any, layers: dict[str, Layer]) -> Gate | None:
+    states = {layer.recurrence for layer in layers.values() if layer.recurrence}
+    in_stages = config.parallel_config.pipeline_parallel_size > 1
+    if config.speculative_config and states and (states != {"GDN_ATTN"} or in_stages):
+        why = "the accepted state is known only for GatedDeltaNet layers, without pipeline stages"
+        return Gate("speculative_decoding", why, BLOCKS)
+    if any(layer.unit > 1 for layer in layers.values()):
+        return Gate("cache_layout", "the attention back end's order within a block is not known", BLOCKS)
+    return None
