@@ -1,19 +1,37 @@
-# Targets: node, operator, node-cuda and engine. `make images` builds them all.
+# Targets: node, operator, node-cuda, engine and client. `make images` builds them all.
 ARG BASE=python:3.11-slim
 
 # Wheels to prefer to the package index's, if given with --build-context wheels=DIR.
 FROM scratch AS wheels
 COPY LICENSE /
 
-FROM ${BASE} AS build
+FROM --platform=$BUILDPLATFORM ${BASE} AS compiler
 RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends gcc libc6-dev \
     && (python -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null \
         || apt-get install -y -qq --no-install-recommends python3-dev)
+
+# All that runs is the builder's own, so another architecture needs no emulator.
+FROM compiler AS target-compiler
+ARG TARGETARCH
+COPY scripts/build-wheel /usr/local/bin/
+RUN build-wheel --install-tools $TARGETARCH
+
+FROM target-compiler AS build
+ARG TARGETARCH
 COPY . /source
-RUN pip wheel --quiet --no-deps --wheel-dir /dist /source
-# What the webhook copies into an engine's pod. With no dependencies, it hides none of that image's packages.
-RUN pip install --quiet --no-deps --no-compile --target /all /dist/*.whl && mkdir /client \
-    && cp -R /all/kvcairn /all/kvcairn_kernels /all/kvcairn_connectors /all/kvcairn-*.dist-info /client
+RUN build-wheel $TARGETARCH /source /dist
+
+FROM build AS client-files
+RUN python -m zipfile -e /dist/*.whl /all && mkdir -p /client/opt/kvcairn-client /client/bin \
+    && cp -R /all/kvcairn /all/kvcairn_kernels /all/kvcairn_connectors /all/kvcairn-*.dist-info /client/opt/kvcairn-client \
+    && cp $(find /busybox -type f -path '*/bin/busybox') /client/bin/sh && ln -s sh /client/bin/cp \
+    && cp /busybox/usr/share/doc/busybox-static/copyright /client/busybox-copyright
+
+# What the webhook copies into an engine's pod: our package with no dependencies, and a static shell.
+FROM scratch AS client
+COPY --from=client-files /client /
+ENV PATH=/bin
+USER 65532:65532
 
 # Dependencies have layers of their own, so a change to the code rebuilds and pulls little.
 # Our wheel is copied and not mounted: buildah would reuse the layer of an older one.
@@ -51,6 +69,5 @@ ENTRYPOINT ["kvcairn"]
 FROM base AS node
 COPY --from=build /dist /opt/build/dist
 RUN pip install --quiet --no-deps /opt/build/dist/*.whl
-COPY --from=build /client /opt/kvcairn-client
 USER 65532:65532
 ENTRYPOINT ["kvcairn"]

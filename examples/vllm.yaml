@@ -12,8 +12,10 @@ spec:
     spec:
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           args: [Qwen/Qwen3.5-0.8B, --enable-prompt-tokens-details]
           ports: [{containerPort: 8000}]
+          readinessProbe:
+            httpGet: {path: /health, port: 8000}
           resources:
             limits: {nvidia.com/gpu: 1}

@@ -4,16 +4,16 @@ image:
   # By default, the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
-  # As in a pod. They must also exist in the namespaces of caches and of vLLM pods.
+  # As in a pod. They must also exist in the namespaces of caches and of engines.
   pullSecrets: []
 
 # Whole references, in place of REGISTRY/kvcairn-NAME:TAG. Pin node and nodeCuda, and an upgrade of the
-# operator restarts no cache; pin client, and new vLLM pods keep getting the same package.
+# operator restarts no cache; pin client, and new engine pods keep getting the same package.
 images:
   operator: ""
   node: ""
   nodeCuda: ""
-  # The image that the package for vLLM is copied from. By default, the node's.
+  # The image that engines' pods copy our package from.
   client: ""
   redis: redis:7
 

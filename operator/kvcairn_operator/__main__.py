@@ -15,13 +15,14 @@ from aiohttp import web
 from prometheus_client import REGISTRY, generate_latest
 
 from kvcairn_operator.api import Api
+from kvcairn_operator.engine_pods import EnginePods
 from kvcairn_operator.metrics import OperatorCollector
 from kvcairn_operator.names import GROUP, VERSION, Key
 from kvcairn_operator.queue import Queue
 from kvcairn_operator.reconcile import Reconciler
 from kvcairn_operator.resync import Resync, repeat
 from kvcairn_operator.settings import Settings
-from kvcairn_operator.webhook import Webhook
+from kvcairn_operator.webhook import CONFINED_PATH, PATH, Webhook
 from kvcairn_operator.webhook_certificate import WebhookCertificate
 
 
@@ -74,7 +75,8 @@ async def run(settings: Settings) -> None:
     reconciler = Reconciler(api, settings)
     queue = Queue(reconciler.reconcile, settings.workers)
     resync, certificate = Resync(api, settings, reconciler, queue), WebhookCertificate(api, settings)
-    REGISTRY.register(OperatorCollector(queue, reconciler, resync))
+    engine_pods = EnginePods(api, settings, reconciler)
+    REGISTRY.register(OperatorCollector(queue, reconciler, engine_pods))
 
     async def alive(_: web.Request) -> web.Response:
         why = resync.why_stuck()
@@ -96,14 +98,15 @@ async def run(settings: Settings) -> None:
     await _listen(routes, settings.host, settings.http_port)
     if settings.webhook:
         repeat(certificate.keep_certificate, settings.resync_seconds)
+        review = Webhook(settings.images, reconciler.caches).review
         await _listen(
-            [web.post("/pods", Webhook(settings.images, reconciler.caches).review)],
+            [web.post(PATH, review), web.post(CONFINED_PATH, review)],
             settings.host,
             settings.webhook_port,
             ssl_context=certificate.context,
         )
     repeat(resync.list_caches, settings.resync_seconds)
-    repeat(resync.check_engine_pods, settings.resync_seconds)
+    repeat(engine_pods.check_engine_pods, settings.resync_seconds)
     while not await asyncio.to_thread(resync.listed.wait, 1):
         pass  # kopf looks for the CRDs only once, and they may still be on their way.
     await kopf.operator(

@@ -6,6 +6,7 @@ from datetime import datetime
 from decimal import Decimal
 
 from kvcairn._admin import NodeState
+from kvcairn._protocol import EngineInfo
 from kvcairn_operator.models import Object
 from kvcairn_operator.names import GROUP
 
@@ -13,6 +14,8 @@ from kvcairn_operator.names import GROUP
 LEAVING_SINCE = f"{GROUP}/leaving-since"
 _UNITS = {unit: Decimal(1000) ** power for power, unit in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)}
 _UNITS |= {f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)}
+
+Engines = dict[tuple[str, str], list[EngineInfo]]  # By tenant and pod.
 
 
 def storage_bytes(resources: Object) -> int:
@@ -90,3 +93,11 @@ class Member:
     @property
     def engines(self) -> set[str]:
         return {seen.engine.id for seen in self.state.engines} if self.state else set()
+
+
+def engines_of(members: list[Member]) -> Engines:
+    """Each once, though it announces itself to every node."""
+    found: Engines = {}
+    for seen in {e.engine.id: e for m in members if m.state for e in m.state.engines}.values():
+        found.setdefault((seen.tenant, seen.engine.pod), []).append(seen.engine)
+    return found

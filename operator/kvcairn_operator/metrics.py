@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvcairn_operator.engine_pods import EnginePods
 from kvcairn_operator.queue import Queue
 from kvcairn_operator.reconcile import Reconciler
-from kvcairn_operator.resync import Resync
 
 
 class OperatorCollector(Collector):
-    def __init__(self, queue: Queue, reconciler: Reconciler, resync: Resync) -> None:
-        self._queue, self._reconciler, self._resync = queue, reconciler, resync
+    def __init__(self, queue: Queue, reconciler: Reconciler, pods: EnginePods) -> None:
+        self._queue, self._reconciler, self._pods = queue, reconciler, pods
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("kvcairn_operator_passes", "Passes over a CacheCluster", self._queue.passes)
@@ -40,6 +40,6 @@ class OperatorCollector(Collector):
             "1 if a running pod with the label is connected to its cache",
             labels=["engine_namespace", "engine_pod", "cache_namespace", "cache"],
         )
-        for pod in self._resync.engine_pods:
+        for pod in self._pods.engine_pods:
             connected.add_metric([pod.namespace, pod.name, *pod.cache], pod.connected)
         yield connected

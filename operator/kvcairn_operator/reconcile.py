@@ -14,7 +14,7 @@ from kvcairn_operator.builders.pods import DISK_VOLUME
 from kvcairn_operator.calls import Calls
 from kvcairn_operator.certificates import Files
 from kvcairn_operator.children import Children, connection_secrets
-from kvcairn_operator.members import Member, condition_of
+from kvcairn_operator.members import Engines, Member, condition_of, engines_of
 from kvcairn_operator.models import ClusterSpec, ClusterStatus, Object, Status
 from kvcairn_operator.names import GROUP, Key
 from kvcairn_operator.plan import Step
@@ -34,7 +34,7 @@ class Reconciler:
         self.ready: dict[Key, bool] = {}
         self.hit_rates: dict[Key, dict[float, float]] = {}
         self.caches: dict[Key, Cache] = {}
-        self.connected_pods: dict[Key, set[str]] = {}
+        self.engines: dict[Key, Engines] = {}
 
     def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass, if it is to come before the next resync."""
@@ -76,7 +76,7 @@ class Reconciler:
 
     def _forget(self, key: Key) -> None:
         """Owner references take the rest."""
-        for known in (self.ready, self.hit_rates, self.caches, self.connected_pods):
+        for known in (self.ready, self.hit_rates, self.caches, self.engines):
             known.pop(key, None)
         for secret in connection_secrets(self._api, self._settings, key):
             if secret["metadata"]["namespace"] != key.namespace:
@@ -121,7 +121,7 @@ class Reconciler:
             if error.is_refusal:
                 raise Blocked("Refused", str(error)) from error
             raise
-        self.connected_pods[cache.key] = {e.engine.pod for m in members if m.state for e in m.state.engines}
+        self.engines[cache.key] = engines_of(members)
         self.hit_rates[cache.key] = hit_rates(member.state for member in members if member.state)
         refusal = self._refusal(live) if live and len(members) < step.replicas else ""
         return status.cluster_status(cache, members, wanted, step, refusal, warnings, now)

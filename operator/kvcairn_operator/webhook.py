@@ -15,15 +15,18 @@ from kvcairn_operator.settings import Images
 
 log = logging.getLogger("kvcairn.operator")
 
+# The chart has the API server call the second for namespaces whose Pod Security level refuses a hostPath.
+PATH, CONFINED_PATH = "/pods", "/confined-pods"
+
 
 class Webhook:
     def __init__(self, images: Images, caches: dict[Key, Cache]) -> None:
         self._images, self._caches = images, caches
 
-    def _answer(self, request: Object) -> Object:
+    def _answer(self, request: Object, host_paths: bool) -> Object:
         pod, namespace = request["object"], request["namespace"]
         cache = self._caches.get(target_of(pod, namespace)[0])
-        new, warning = injected(pod, namespace, cache, self._images)
+        new, warning = injected(pod, namespace, cache, self._images, host_paths)
         patch = base64.b64encode(json.dumps(jsonpatch.make_patch(pod, new).patch).encode()).decode()
         return {
             "patchType": "JSONPatch",
@@ -34,7 +37,7 @@ class Webhook:
     async def review(self, http: web.Request) -> web.Response:
         request = (await http.json())["request"]
         try:
-            answer = self._answer(request)
+            answer = self._answer(request, host_paths=http.path != CONFINED_PATH)
         except Exception:  # Such as a pod that Kubernetes is about to refuse anyway.
             log.exception("leaving a pod in %s as it is", request.get("namespace"))
             answer = {}

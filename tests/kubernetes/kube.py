@@ -74,7 +74,9 @@ def container(name="main", target="node", **fields):
 
 def idle_pod(name, labels, **pod):
     spec = {"terminationGracePeriodSeconds": 0, "containers": [container(command=["sleep", "infinity"])]}
-    return resource("Pod", name, spec | pod, "v1", labels={"kvcairn.io/cache": "demo"} | labels)
+    labels = {"kvcairn.io/cache": "demo"} | labels
+    # Its image has our package, and it starts sooner with no init containers.
+    return resource("Pod", name, spec | pod, "v1", labels=labels, annotations={"kvcairn.io/vllm": "none"})
 
 
 def resource(kind, name, spec, version="kvcairn.io/v1alpha1", **metadata):

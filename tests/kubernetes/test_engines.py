@@ -1,15 +1,13 @@
 """Pods that join a cache by its label."""
 
 import json
-import shlex
 import shutil
 
 import pytest
 import yaml
 
-from kvcairn_operator.inject.vllm import CONNECTOR
 from tests.kubernetes.conftest import untainted_machines
-from tests.kubernetes.kube import CHECKOUT, container, deployment, image, resource, until
+from tests.kubernetes.kube import CHECKOUT, container, deployment, idle_pod, image, resource, until
 
 LABEL = {"kvcairn.io/cache": "demo"}
 SEED_A_HYBRID = (
@@ -22,24 +20,22 @@ sys.argv[1:] = ["serve", "/tmp/model", "--host", "0.0.0.0"]
 main()
 """
 )
-# It stands in for vLLM's server, in an image that has numpy and not our package.
-STAND_IN = """#!/usr/bin/env python
-import json, os, sys, time
-import numpy, kvcairn, kvcairn_connectors
-cache = kvcairn.connect(os.environ["KVCAIRN_CACHE"], engine="stand-in")
-print(json.dumps({"argv": sys.argv[1:], "numpy": numpy.__file__, "path": os.listdir("/opt/kvcairn")}))
+GATED = """
+import os, time, kvcairn
+cache = kvcairn.connect(os.environ["KVCAIRN_CACHE"], engine="gated")
+cache.announce(level="uncached", why="trial: it says so")
 time.sleep(3600)
 """
 
 
-def complete(ns, pod, prompt):
+def complete(ns, pod, prompt, **options):
     body = {
         "model": "/tmp/model",
         "prompt": prompt,
         "max_tokens": 16,
         "temperature": 0,
         "return_token_ids": True,
-    }
+    } | options
     post = (
         "import sys, urllib.request as u; print(u.urlopen(u.Request('http://127.0.0.1:8000/v1/completions', "
         "sys.stdin.buffer.read(), {'Content-Type': 'application/json'})).read().decode())"
@@ -51,7 +47,7 @@ def complete(ns, pod, prompt):
     return (
         answer["id"],
         answer["choices"][0]["token_ids"],
-        answer["usage"]["prompt_tokens_details"]["cached_tokens"],
+        (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0),
     )
 
 
@@ -90,79 +86,91 @@ def test_a_replaced_engine_resumes_at_the_exact_token_and_outlives_its_cache(ns)
     assert complete(ns, ns.running_pod("engine"), turn)[1:] == (resumed, 0)
 
 
-def vllm(ns, **command):
-    script = {
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": {"name": "vllm"},
-        "data": {"vllm": STAND_IN},
-    }
-    ns.apply(script)
-    main = container("vllm", "base", volumeMounts=[{"name": "bin", "mountPath": "/stand-in"}], **command)
-    return {
-        "containers": [main],
-        "volumes": [{"name": "bin", "configMap": {"name": "vllm", "defaultMode": 0o755}}],
-    }
-
-
-def started_with(ns, app):
-    name = ns.running_pod(app)["metadata"]["name"]
-    lines = until(
-        lambda: [line for line in ns.kubectl("logs", name).stdout.splitlines() if line.startswith("{")]
-    )
-    seen = json.loads(lines[0])
-    assert all(entry.startswith("kvcairn") for entry in seen["path"]) and "/opt/kvcairn" not in seen["numpy"]
-    until(lambda: name in ns.plugin("status").stdout)
-    assert seen["argv"][-2] == "--kv-transfer-config"
-    return seen["argv"][:-2], json.loads(seen["argv"][-1])
-
-
-def test_vllm_gets_the_package_and_the_connector_from_the_webhook_or_the_patch(ns, tmp_path):
+@pytest.mark.timeout(1200)
+def test_a_second_vllm_pod_resumes_the_firsts_conversation_at_the_exact_token(namespaces, machines):
+    (libraries,) = CHECKOUT.glob(".venv-vllm/lib/python3.*/site-packages")
+    if libraries.parent.name != "python3.11":
+        pytest.skip("vLLM's environment is mounted in an image with Python 3.11: make it with that")
+    ns = namespaces("privileged")
     ns.make_cache()
-    theirs = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
-    flag = f"--kv-transfer-config {shlex.quote(json.dumps(theirs))}"
-    script = f"cd /tmp && exec /stand-in/vllm serve m \\\n  {flag} 2>&1"
-    plain = vllm(ns, command=["/stand-in/vllm", "serve"], args=["m"])
-    offloading = vllm(ns, command=["/stand-in/vllm", "serve", "m", "--kv-offloading-size=4"])
-    ns.apply(deployment("shell", LABEL, **vllm(ns, command=["sh", "-c"], args=[script])))
-    skipped = ns.apply(resource("Pod", "skipped", offloading, "v1", labels=LABEL))
+    mounts = {"site-packages": libraries, "checkout/tests": CHECKOUT / "tests"}
+    flags = "--dtype=float32 --enforce-eager --max-model-len=1024 --kv-cache-memory-bytes=32M"
+    engine = container(
+        "engine",
+        "vllm",
+        args=[*flags.split(), "--enable-prompt-tokens-details"],
+        readinessProbe={"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1},
+        volumeMounts=[
+            {"name": path.name, "mountPath": f"/engine/{at}", "readOnly": True} for at, path in mounts.items()
+        ],
+    )
+    volumes = [{"name": path.name, "hostPath": {"path": str(path)}} for path in mounts.values()]
+    for name, machine in zip(("first", "second"), machines, strict=False):
+        ns.apply(deployment(name, LABEL, containers=[engine], volumes=volumes, nodeName=machine))
+    first, second = ns.running_pod("first", 600), ns.running_pod("second", 600)
 
+    def levels():
+        return [
+            e["level"] for e in json.loads(ns.plugin("status", "--json").stdout)["engines"] if e["spaces"]
+        ]
+
+    until(lambda: levels() == ["exact"] * 2)
+    prompt = list(range(5, 306))
+    _, reply, cached = complete(ns, first, prompt)
+    assert (len(reply), cached) == (16, 0)
+    turn = [*prompt, *reply, 7, 8, 9]
+    tokens = ",".join(map(str, turn))
+    until(lambda: "316 of 320" in ns.plugin("explain", "--tokens", tokens, check=False).stdout)
+    _, resumed, cached = complete(ns, second, turn)
+    assert cached == 301 + 16 - 1
+    assert complete(ns, second, turn, cache_salt="cold")[1:] == (resumed, 0)
+
+
+def test_a_strict_namespace_takes_a_labelled_pod_which_starts_even_without_our_image(ns):
+    ns.make_cache()
+    least = {"cpu": "20m", "memory": "128Mi"}
+    only = {"type": "Container", "min": least, "max": least}
+    ns.apply(
+        resource("LimitRange", "range", {"limits": [only]}, "v1"),
+        resource("ResourceQuota", "quota", {"hard": {"limits.memory": "1Ti"}}, "v1"),
+    )
+    until(lambda: ns.get("resourcequota", "quota").get("status"))
+    main = container(target="vllm", command=["sleep", "infinity"], resources={})
+    pod = resource("Pod", "freed", {"containers": [main]}, "v1", labels=LABEL | {"app": "freed"})
+    pod = json.loads(ns.apply(pod, flags=["--dry-run=server", "-o", "json"]).stdout)
+    pod["spec"]["initContainers"][0]["image"] = image("missing")
+    pod["spec"]["terminationGracePeriodSeconds"] = 0
+    ns.apply(pod)
+
+    ns.running_pod("freed")
+    assert image("missing") in ns.events("CachePackageUnavailable")[0]
+    path = ns.kubectl("exec", "freed", "--", "python", "-c", "import sys; print(sys.path)").stdout
+    assert "'/engine/site-packages', '/engine/checkout'" in path
+
+
+def test_without_the_webhook_the_patch_connects_a_pod_and_its_engines_reason_becomes_an_event(ns, tmp_path):
+    ns.make_cache(wait=False)
     shutil.copytree(CHECKOUT / "examples/no-webhook", tmp_path / "patch")
     patch = tmp_path / "patch/kustomization.yaml"
     patch.write_text(
         patch.read_text()
         .replace("my-namespace", ns.name)
-        .replace("localhost/kvcairn-node", image("node").rpartition(":")[0])
+        .replace("localhost/kvcairn-client", image("client").rpartition(":")[0])
     )
-    (tmp_path / "vllm.yaml").write_text(json.dumps(deployment("vllm", {}, **plain)))
+    check = "import kvcairn; assert kvcairn.__file__.startswith('/var/run/kvcairn/package/')"
+    plain = deployment("vllm", {}, containers=[container("vllm", command=["python", "-c", check + GATED])])
+    (tmp_path / "vllm.yaml").write_text(json.dumps(plain))
     (tmp_path / "kustomization.yaml").write_text("resources: [vllm.yaml]\ncomponents: [patch]\n")
-    patched = yaml.safe_load(ns.kubectl("kustomize", tmp_path).stdout)
-    del patched["spec"]["template"]["metadata"]["labels"][
-        "kvcairn.io/cache"
-    ]  # So the webhook has no part in it.
-    ns.apply(patched)
+    ns.settled()
+    ns.apply(yaml.safe_load(ns.kubectl("kustomize", tmp_path).stdout))
+    skipped = ns.apply(idle_pod("skipped", {"kvcairn.io/tenant": "No_Name"}))
 
-    def admitted(spec, **metadata):
-        made = ns.apply(
-            resource("Pod", "trial", spec, "v1", **metadata), flags=["--dry-run=server", "-o", "json"]
-        )
-        spec = json.loads(made.stdout)["spec"]
-        containers = [*spec["initContainers"], *spec["containers"]]
-        for owner, field in [(spec, "volumes"), *((each, "volumeMounts") for each in containers)]:
-            owner[field] = {
-                item["name"]: item for item in owner[field] if "kube-api-access" not in item["name"]
-            }
-        return containers, spec["volumes"]
-
-    assert admitted(patched["spec"]["template"]["spec"]) == admitted(plain, labels=LABEL)
-    assert started_with(ns, "vllm") == (["serve", "m"], CONNECTOR | {"kv_load_failure_policy": "recompute"})
-    options, config = started_with(ns, "shell")
-    assert (options, config["kv_connector_extra_config"]) == (
-        ["serve", "m"],
-        {"connectors": [theirs, CONNECTOR]},
-    )
-    assert "--kv-offloading-size" in skipped.stderr
-    assert "--kv-offloading-size" in until(lambda: ns.events("CacheSkipped"))[0]
+    assert len(ns.running_pod("vllm")["spec"]["initContainers"]) == 1  # The webhook had no part in it.
+    assert until(lambda: ns.events("CacheUnused")) == [
+        "gated serves at the level uncached. trial: it says so"
+    ]
+    assert "a tenant's name" in skipped.stderr
+    assert "a tenant's name" in until(lambda: ns.events("CacheSkipped"))[0]
 
 
 def test_node_local_engines_read_through_shared_memory(namespaces, machines):
@@ -180,3 +188,7 @@ def test_node_local_engines_read_through_shared_memory(namespaces, machines):
         is_local = pod["spec"]["nodeName"] == machines[0]
         assert ('kvcairn_loaded_bytes_total{transport="shm"} 0.0' not in metrics) == is_local
     assert ns.client("remote", nodeName=machines[1]).hits(20) == 20
+
+    confined = namespaces("baseline")  # Which would refuse a pod with a hostPath.
+    pod = idle_pod("confined", {"kvcairn.io/cache": f"demo.{ns.name}"})
+    assert "KVCAIRN_ZONE" in confined.apply(pod, flags=["--dry-run=server", "-o", "json"]).stdout

@@ -30,6 +30,11 @@ def test_caches_outlive_an_uninstall_and_the_readmes_commands_install_it_again(n
     for target in ("operator", "node", "node-cuda", "engine"):
         assert f"docker build --target {target} --tag {image(target)} ." in said
         assert f"docker push {image(target)}" in said
+    client_image = image("client")
+    assert (
+        f"docker buildx imagetools create --tag {client_image} {client_image}-amd64 {client_image}-arm64"
+        in said
+    )
 
     assert new.settled()["ready"] == "2/2"
     new.client().store(1)

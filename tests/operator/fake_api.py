@@ -120,6 +120,8 @@ class FakeApi(ThreadingHTTPServer):
             version = body["metadata"].get("resourceVersion")
             if old and (method == "POST" or version not in (None, old["metadata"]["resourceVersion"])):
                 return 409, {}
+            if method == "PATCH" and plural == "pods":  # Only these get a merge patch of their spec.
+                body = old | {field: old[field] | part for field, part in body.items()}
             return 200, self.put(plural, body)
 
     def _page(self, plural, namespace, query):

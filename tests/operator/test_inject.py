@@ -1,168 +1,198 @@
-import json
-import subprocess
+import copy
 
 import pytest
 
+from kvcairn_operator.inject import package
 from kvcairn_operator.inject.pod import SKIPPED, injected
-from kvcairn_operator.inject.vllm import CONNECTOR
 from tests.operator.conftest import IMAGES, cache_with
 
-FLAG = "--kv-transfer-config"
-OURS = CONNECTOR | {"kv_load_failure_policy": "recompute"}
-NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+GPU = {"limits": {"nvidia.com/gpu": "1"}}
+SETTING = "expandable_segments:True"
 
 
-def pod_with(annotations=None, label="demo", others=(), **container):
-    main = {"name": "main", "image": "vllm/vllm-openai:v0.35.0"} | container
+def pod_with(annotations=None, label="demo", others=(), spec=None, **container):
+    main = {"name": "engine", "image": "vllm/vllm-openai:v0.35.0"} | container
     metadata = {"labels": {"kvcairn.io/cache": label}, "annotations": annotations or {}}
-    return {"metadata": metadata, "spec": {"containers": [*others, main]}}
+    return {"metadata": metadata, "spec": {"containers": [*others, main]} | (spec or {})}
 
 
 def inject(pod, namespace="team", **spec):
     return injected(pod, namespace, cache_with(**spec), IMAGES)
 
 
-def main_of(**container):
-    pod, warning = inject(pod_with(**container))
+def spec_of(**given):
+    pod, warning = inject(pod_with(**given))
     assert warning == ""
-    return pod["spec"]["containers"][-1]
+    return pod["spec"]
 
 
 def variables(container):
-    return {each["name"]: each.get("value") or each.get("valueFrom") for each in container["env"]}
+    return {each["name"]: each.get("value") or each.get("valueFrom") for each in container.get("env", [])}
+
+
+def is_equipped(container):
+    mounts = {mount["name"] for mount in container.get("volumeMounts", [])}
+    found = variables(container)
+    return (
+        mounts >= {"kvcairn-package", "kvcairn-connection"}
+        and found["PYTHONPATH"].startswith(package.FOLDER)
+        and found["KVCAIRN_VLLM"] == "1"
+    )
+
+
+def shell(script):
+    return {"command": ["sh", "-c"], "args": [script]}
 
 
 @pytest.mark.parametrize(
     "given",
     [
-        {"args": ["--model", "m"]},
-        {"command": ["vllm", "serve", "m"], "image": "own/engine"},
-        {
-            "command": ["python3", "-m", "vllm.entrypoints.openai.api_server"],
-            "args": ["--model=m"],
-            "image": "own",
-        },
-        {"command": ["vllm", "serve", "m", FLAG, json.dumps(CONNECTOR)]},
-        {"command": ["vllm", "serve", "m", FLAG], "args": [json.dumps(CONNECTOR)]},
+        # vLLM refuses any connector under these, which only the engine can know.
+        {"args": ["--model", "m"], "env": [{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": SETTING}]},
+        {"args": ["m"], "env": [{"name": "PYTORCH_ALLOC_CONF", "value": f"max_split_size_mb:64,{SETTING}"}]},
+        {"args": ["m"], "envFrom": [{"configMapRef": {"name": "allocator"}}]},
+        shell(f"export PYTORCH_CUDA_ALLOC_CONF={SETTING}\nvllm serve m"),
+        {"command": ["env", f"PYTORCH_CUDA_ALLOC_CONF={SETTING}", "vllm", "serve", "m"]},
+        {"args": ["m", "--use-replayssm"]},
+        # A tag says nothing.
+        *(
+            {"image": image, "command": ["vllm", "serve", "m"]}
+            for image in (
+                "vllm/vllm-openai:v0.11.0",
+                "mirror.example.com/vllm/vllm-openai:0.11.0",
+                "mirror.example.com/team/vllm-openai:kvcache-v0.8.5-20250520",
+                "mirror.example.com/ascend/vllm-ascend:v0.11.0rc1-a3",
+                "rocm/vllm:rocm6.2_mi300_ubuntu20.04_py3.9_vllm_0.6.4",
+                "vllm/vllm-openai:latest",
+                f"vllm/vllm-openai@sha256:{'0' * 64}",
+            )
+        ),
+        # Every rank of a group builds the connector.
+        shell("bash /w/join.sh leader --size=$(LWS_GROUP_SIZE); vllm serve m -pp 2"),
+        shell("bash /w/join.sh worker --address=$(LWS_LEADER_ADDRESS)"),
+        shell("ray start --address=head:6379 --block"),
+        {"image": "rayproject/ray", "command": ["ray", "start", "--address=head:6379", "--block"]},
+        {"image": "own", **shell("ulimit -n 65536; $KUBERAY_GEN_RAY_START_CMD")},
+        {"args": ["m", "--headless", "--data-parallel-start-rank", "2"]},
+        # And none of these shows vLLM's configuration.
+        {"image": "own"},
+        {"image": "own", "command": ["/start.sh"]},
+        {"args": ["--config", "a.yaml"]},
+        {"args": ["m", "--kv-transfer-config", "$(CONFIG)"]},
+        shell("eval vllm serve `cat m` $MORE"),
     ],
 )
-def test_a_plain_command_gets_the_connector_last(given):
-    container = main_of(**given)
-    before, after = ([*each.get("command", []), *each.get("args", [])] for each in (given, container))
-    assert (after[-2], json.loads(after[-1]), after.count(FLAG)) == (FLAG, OURS, 1)
-    assert after[:-2] == before[: len(after) - 2] and ("command" in container) == ("command" in given)
+def test_any_engine_is_equipped_and_starts_as_it_did(given):
+    (before,), (after,) = pod_with(**given)["spec"]["containers"], spec_of(**given)["containers"]
+    assert is_equipped(after)
+    assert {field: after[field] for field in after.keys() - {"env", "volumeMounts"}} == {
+        field: before[field] for field in before.keys() - {"env"}
+    }
+    assert variables(before).items() <= variables(after).items()
 
 
 @pytest.mark.parametrize(
-    ("script", "options"),
+    ("containers", "annotations", "chosen"),
     [
-        ("vllm serve m", ["m"]),
-        ("vllm serve 'org/é \"x\" $(echo y); `z`'", ['org/é "x" $(echo y); `z`']),
-        ("vllm serve m --size $(((1 + 1) * 4)) 2>$(echo /dev/null)", ["m", "--size", "8"]),
-        ("PYTHONPATH=/app:$PYTHONPATH vllm serve $(dirname $(echo /a/b))", ["/a"]),
-        (
-            "echo 'vllm serve; now' >&2 && exec vllm serve \"$M\" --port ${P:-1} 2>&1 | cat",
-            ["m", "--port", "1"],
-        ),
-        (
-            "set -e\n# vllm serve old\nA=b vllm serve m \\\n  --x 'a;b#c' # why\necho done >&2\n",
-            ["m", "--x", "a;b#c"],
-        ),
-        ('vllm serve m --ip $(echo 1) --y "$(echo "a b")" & wait', ["m", "--ip", "1", "--y", "a b"]),
-        (f"(vllm serve m {FLAG}='{json.dumps(CONNECTOR)}')", ["m"]),
+        ({"proxy": {"image": "own/vllm-router"}, "a": {"image": "vllm/vllm-openai"}}, {}, "a"),
+        ({"proxy": {}, "a": {"resources": GPU}}, {}, "a"),
+        ({"proxy": {}, "a": {"resources": {"limits": {"amd.com/gpu": "8"}}}}, {}, "a"),
+        ({"proxy": {}, "a": {"resources": {"claims": [{"name": "gpu"}]}}}, {}, "a"),
+        ({"fuse": {"resources": {"limits": {"example.com/fuse": "1"}}}, "a": shell("vllm serve m")}, {}, "a"),
+        ({"watch": shell("pgrep -f 'vllm serve'"), "a": {"resources": GPU}}, {}, "a"),
+        ({"embedder": {"resources": GPU}, "a": {"resources": GPU, **shell("vllm serve m")}}, {}, "a"),
+        ({"a": shell("vllm serve m"), "logs": {}, "b": shell("vllm serve n")}, {}, "a b"),
+        ({"queue-proxy": {}, "kserve-container": {}}, {}, "kserve-container"),
+        ({"a": shell("ray start --head"), "scaler": {"image": "vllm-openai", "command": ["ray"]}}, {}, "a"),
+        ({"proxy": {}, "a": {}}, {"kubectl.kubernetes.io/default-container": "a"}, "a"),
+        ({"a": {}, "logs": {}}, {}, "a"),
+        ({"a": {"resources": GPU}, "b": {}}, {"kvcairn.io/container": "b"}, "b"),
     ],
 )
-def test_a_real_shell_passes_vllm_the_connector(tmp_path, script, options):
-    (tmp_path / "vllm").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (tmp_path / "vllm").chmod(0o755)
-    container = main_of(command=["/bin/sh", "-ec"], args=[script])
-    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "M": "m"}
-    done = subprocess.run(
-        container["command"] + container["args"], env=environment, capture_output=True, text=True
-    )
-    words = done.stdout.splitlines()
-    config = words.pop(words.index(FLAG) + 1)
-    words.remove(FLAG)
-    assert (words, json.loads(config)) == (["serve", *options], OURS)
+def test_a_sidecar_gets_no_credential(containers, annotations, chosen):
+    pod = pod_with(annotations)
+    pod["spec"]["containers"] = [{"name": name, "image": "own"} | c for name, c in containers.items()]
+    new, _ = inject(pod)
+    for before, after in zip(pod["spec"]["containers"], new["spec"]["containers"], strict=True):
+        assert is_equipped(after) if after["name"] in chosen.split() else after == before
+    assert all("connection" not in str(each["volumeMounts"]) for each in new["spec"]["initContainers"])
+    assert inject(new) == (new, "")
 
 
-def test_a_connector_in_a_variable_that_cannot_be_seen_comes_last_and_so_wins():
-    assert main_of(args=["$(MODEL)", "$(MORE)"])["args"][1::2] == [FLAG, "$(MORE)"]
-    assert main_of(command=["sh", "-c", "vllm serve m --x 1 $MORE"])["command"][2].endswith("' --x 1 $MORE")
+def test_the_annotation_leaves_out_the_plug_in_or_the_package_too():
+    connection = {"KVCAIRN_CACHE", "KVCAIRN_CONNECTION_DIR", "POD_NAME"}
+    only, none = (spec_of(annotations={"kvcairn.io/vllm": value}) for value in ("package", "none"))
+    assert variables(only["containers"][0]).keys() == connection | {"PYTHONPATH"}
+    assert variables(none["containers"][0]).keys() == connection and "initContainers" not in none
 
 
-def test_an_existing_connector_is_kept_beside_ours():
-    args = main_of(args=["m", f"--kv_transfer_config={json.dumps(NIXL | {'engine_id': 'p0'})}", "--z"])[
-        "args"
-    ]
-    config = json.loads(args[2])
-    assert (args[:2], args[3:]) == (["m", FLAG], ["--z"])
-    assert config == {
-        "kv_connector": "MultiConnector",
-        "kv_role": "kv_producer",
-        "engine_id": "p0",
-        "kv_connector_extra_config": {"connectors": [NIXL, CONNECTOR]},
-        "kv_load_failure_policy": "recompute",
-    }
-    assert main_of(args=args)["args"] == args
-    config["kv_connector_extra_config"]["connectors"] = [NIXL]
-    assert json.loads(main_of(args=[FLAG, json.dumps(config)])["args"][1]) == json.loads(args[2])
+def mounted(path, source, **options):
+    mounts = [{"name": "own", "mountPath": path} | options]
+    return {"volumeMounts": mounts, "spec": {"volumes": [{"name": "own", source: {}}]}}
 
 
 @pytest.mark.parametrize(
     ("given", "why"),
     [
-        ({"args": ["m", "--kv-offloading-size", "8"]}, "replace any other connector"),
-        ({"args": ["--config", "a.yaml"]}, "--config file"),
-        ({"args": [f"{FLAG}.kv_role=kv_both"]}, "field by field"),
-        ({"args": [FLAG, "$(CONFIG)"]}, "not literal JSON"),
-        ({"command": ["/start.sh"]}, "does not show where"),
-        ({"command": ["sh", "-c", "export PYTHONPATH=/app; vllm serve m"]}, "replaces PYTHONPATH"),
-        ({"command": ["env", "PYTHONPATH=/app", "vllm", "serve", "m"]}, "replaces PYTHONPATH"),
-        ({"command": ["sh", "-c", "eval vllm serve m $X"]}, "through eval"),
-        ({"command": ["sh", "-c", "vllm serve $(a $(b $(c $(d))))"]}, "cannot follow"),
-        ({"command": ["sh", "-c", 'X="--config f"; vllm serve m $X']}, "variable holds"),
-        ({"args": ["m", "$(X)"], "env": [{"name": "X", "value": f"{FLAG}={{}}"}]}, "variable holds"),
-        ({"args": ["m"], "image": "vllm/vllm-openai:v0.10.1"}, "older than 0.12"),
-        ({"image": "own/vllm", "args": ["m"]}, "does not show where"),
-        ({"command": ["sh", "-c", "vllm serve `cat m`"]}, "cannot follow"),
-        ({"command": ["sh", "-c", "cat <<E\nvllm serve m\nE"]}, "cannot follow"),
-        ({"command": ["sh", "-c", "vllm serve a & vllm serve b"]}, "2 times"),
-        (
-            {"command": ["sh", "-c", f'vllm serve m {FLAG} "{{\\"kv_connector\\":\\"$C\\"}}"']},
-            "depends on a variable",
-        ),
-        (
-            {"command": ["sh", "-c", "vllm serve m $X"], "env": [{"name": "X", "value": f"{FLAG} {{}}"}]},
-            "variable holds",
-        ),
-        ({"args": ["m"], "label": "Demo_1"}, "must be NAME"),
-        ({"args": ["m"], "annotations": {"kvcairn.io/container": "other"}}, "no container other"),
+        ({"label": "Demo_1"}, "must be NAME"),
+        ({"annotations": {"kvcairn.io/container": "other"}}, "no container other"),
+        ({"spec": {"os": {"name": "windows"}}}, "for Linux"),
+        ({"spec": {"nodeSelector": {"kubernetes.io/os": "windows"}}}, "for Linux"),
+        ({"spec": {"nodeSelector": {"kubernetes.io/arch": "s390x"}}}, "amd64 and arm64"),
+        ({"spec": {"volumes": [{"name": "kvcairn-package"}]}}, "name kvcairn-package"),
+        ({"spec": {"initContainers": [{"name": "kvcairn-path-0"}]}}, "name kvcairn-path-0"),
+        ({"name": "kvcairn-package"}, "name kvcairn-package"),
+        (mounted("/run/kvcairn/package/", "emptyDir"), "leaves no room"),
+        (mounted("/var/run/kvcairn/connection/more", "emptyDir"), "leaves no room"),
+        (mounted("/var/run/kvcairn", "secret"), "leaves no room"),
+        (mounted("/run", "hostPath", readOnly=True), "leaves no room"),
     ],
 )
-def test_a_pod_that_cannot_be_understood_is_left_whole_and_told_why(given, why):
+def test_a_pod_that_our_additions_would_stop_is_left_whole_and_told_why(given, why):
     pod = pod_with(**given)
     new, warning = inject(pod)
     assert new["spec"] == pod["spec"] and why in warning == new["metadata"]["annotations"][SKIPPED]
 
 
-def test_the_pods_own_python_path_comes_first():
-    assert (
-        variables(main_of(args=["m"], env=[{"name": "PYTHONPATH", "value": "/a"}]))["PYTHONPATH"]
-        == "/a:/opt/kvcairn"
-    )
-    found = variables(main_of(args=["m"], env=[{"name": "PYTHONPATH", "valueFrom": {"some": "where"}}]))
-    assert found["PYTHONPATH"] == "$(KVCAIRN_OWN_PYTHONPATH):/opt/kvcairn"
-    assert found["KVCAIRN_OWN_PYTHONPATH"] == {"some": "where"}
+@pytest.mark.parametrize(
+    "given",
+    [
+        mounted("/run", "emptyDir"),
+        mounted("/opt", "configMap"),
+        {"spec": {"nodeSelector": {"kubernetes.io/arch": "arm64", "kubernetes.io/os": "linux"}}},
+    ],
+)
+def test_a_near_miss_is_equipped(given):
+    assert is_equipped(spec_of(**given)["containers"][0])
 
 
-def test_only_the_engine_is_touched_and_only_once():
-    sidecar = {"name": "proxy", "image": "own/vllm-router", "args": ["--port=1"]}
-    pod, _ = inject(pod_with(args=["m"], others=[sidecar]))
-    assert pod["spec"]["containers"][0] == sidecar and inject(pod) == (pod, "")
-    own_flags = main_of(command=["/start.sh"], annotations={"kvcairn.io/vllm": "package"})
-    assert "args" not in own_flags and "PYTHONPATH" in variables(own_flags)
-    assert variables(main_of(image="own")).keys() == {"KVCAIRN_CACHE", "KVCAIRN_CONNECTION_DIR", "POD_NAME"}
+@pytest.mark.parametrize(
+    ("resources", "ours"),
+    [
+        ({}, {}),
+        (
+            {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "9Gi", "nvidia.com/gpu": "1"}},
+            {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "9Gi"}},
+        ),
+        (  # Still Guaranteed, and with no core of its own.
+            {kind: {"cpu": "8", "memory": "8Gi"} for kind in ("requests", "limits")},
+            {kind: {"cpu": "7999m", "memory": "8Gi"} for kind in ("requests", "limits")},
+        ),
+    ],
+)
+def test_the_init_containers_ask_for_no_more_than_the_engine_and_have_no_privilege(resources, ours):
+    identity = {"runAsUser": 1000740000, "seccompProfile": {"type": "Localhost", "localhostProfile": "a"}}
+    own = identity | {"privileged": True, "capabilities": {"add": ["IPC_LOCK"]}}
+    theirs = [{"name": "sidecar", "restartPolicy": "Always"}]
+    spec = spec_of(resources=copy.deepcopy(resources), securityContext=own, spec={"initContainers": theirs})
+    assert spec["containers"][0]["resources"] == resources and spec["initContainers"][2:] == theirs
+    for container in spec["initContainers"][:2]:
+        assert container["resources"] == ours
+        assert container["securityContext"] == identity | {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        }
 
 
 def test_a_pod_is_connected_before_its_cache_exists_or_lets_it_in():
@@ -174,10 +204,11 @@ def test_a_pod_is_connected_before_its_cache_exists_or_lets_it_in():
     assert early["spec"]["volumes"][0]["secret"] == {"secretName": "demo.team-connection", "optional": True}
 
 
-def test_shared_memory_can_be_declined():
-    def has_host_path(annotations):
-        pod, _ = inject(pod_with(annotations, image="own"), mode="NodeLocal")
+def test_shared_memory_can_be_declined_by_the_pod_or_its_namespace():
+    def has_host_path(annotations, **options):
+        pod, _ = injected(pod_with(annotations), "team", cache_with(mode="NodeLocal"), IMAGES, **options)
         assert "KVCAIRN_ZONE" in variables(pod["spec"]["containers"][0])
         return any("hostPath" in volume for volume in pod["spec"]["volumes"])
 
     assert has_host_path({}) and not has_host_path({"kvcairn.io/shared-memory": "false"})
+    assert not has_host_path({}, host_paths=False)

@@ -10,15 +10,16 @@ from kvcairn_operator.queue import Queue
 from kvcairn_operator.reconcile import Reconciler
 from kvcairn_operator.resync import Resync
 from kvcairn_operator.settings import Settings
-from kvcairn_operator.webhook import Webhook
+from kvcairn_operator.webhook import CONFINED_PATH, PATH, Webhook
 from tests.operator.conftest import IMAGES
 
 
-def review(pod, caches=None):
+def review(pod, caches=None, path=PATH):
     async def body():
         return {"request": {"uid": "request-1", "namespace": "team", "object": pod}}
 
-    answer = json.loads(asyncio.run(Webhook(IMAGES, caches or {}).review(SimpleNamespace(json=body))).text)
+    http = SimpleNamespace(json=body, path=path)
+    answer = json.loads(asyncio.run(Webhook(IMAGES, caches or {}).review(http)).text)
     assert (answer["apiVersion"], answer["kind"]) == ("admission.k8s.io/v1", "AdmissionReview")
     assert (answer["response"]["uid"], answer["response"]["allowed"]) == ("request-1", True)
     return answer["response"]
@@ -48,3 +49,4 @@ def test_after_a_restart_a_cache_is_known_before_its_first_pass(api, client):
     pod = {"metadata": {"labels": {"kvcairn.io/cache": "demo"}}, "spec": {"containers": [{"name": "main"}]}}
     response = review(pod, reconciler.caches)
     assert response["warnings"] == [] and b"/run/kvcairn/team/demo" in base64.b64decode(response["patch"])
+    assert b"hostPath" not in base64.b64decode(review(pod, reconciler.caches, CONFINED_PATH)["patch"])

@@ -29,12 +29,11 @@ labels:
 {{- end }}
 
 {{- define "kvcairn.images" -}}
-{{- $from := printf "%s/kvcairn-%%s:%s" (trimSuffix "/" .Values.image.registry) (.Values.image.tag | default .Chart.AppVersion) }}
-{{- $node := .Values.images.node | default (printf $from "node") -}}
+{{- $from := printf "%s/kvcairn-%%s:%s" (trimSuffix "/" .Values.image.registry) (.Values.image.tag | default .Chart.AppVersion) -}}
 operator: {{ .Values.images.operator | default (printf $from "operator") | quote }}
-node: {{ $node | quote }}
+node: {{ .Values.images.node | default (printf $from "node") | quote }}
 cudaNode: {{ .Values.images.nodeCuda | default (printf $from "node-cuda") | quote }}
-client: {{ .Values.images.client | default $node | quote }}
+client: {{ .Values.images.client | default (printf $from "client") | quote }}
 redis: {{ .Values.images.redis | quote }}
 pullPolicy: {{ .Values.image.pullPolicy }}
 pullSecrets: {{ toJson .Values.image.pullSecrets }}

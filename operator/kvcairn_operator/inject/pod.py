@@ -2,12 +2,15 @@
 
 import copy
 import re
+from collections import Counter
+from pathlib import PurePosixPath
 
 from kvcairn_operator.builders.cache import Cache
-from kvcairn_operator.builders.pods import RESTRICTED, from_field
-from kvcairn_operator.inject.vllm import Skip, add_connector, is_vllm, may_be_vllm
+from kvcairn_operator.builders.pods import from_field
+from kvcairn_operator.inject import package
+from kvcairn_operator.inject.containers import likely_engines
 from kvcairn_operator.models import Object
-from kvcairn_operator.names import CACHE_LABEL, DEFAULT_TENANT, DNS_LABEL, GROUP, TENANT_LABEL, USER, Key
+from kvcairn_operator.names import CACHE_LABEL, DEFAULT_TENANT, DNS_LABEL, GROUP, TENANT_LABEL, Key
 from kvcairn_operator.settings import Images
 
 # Annotations that users may set,
@@ -17,12 +20,18 @@ SHARED_MEMORY = f"{GROUP}/shared-memory"
 # and the one that the webhook sets.
 SKIPPED = f"{GROUP}/skipped"
 
-_CONNECTION, _PACKAGE, _SOCKETS = "kvcairn-connection", "kvcairn-package", "kvcairn-sockets"
+PLUG_IN = {"name": "KVCAIRN_VLLM", "value": "1"}
+
+_CONNECTION, _SOCKETS = "kvcairn-connection", "kvcairn-sockets"
 _MOUNTS = {
     _CONNECTION: "/var/run/kvcairn/connection",
-    _PACKAGE: "/opt/kvcairn",
+    package.NAME: package.FOLDER,
     _SOCKETS: "/var/run/kvcairn/sockets",
 }
+
+
+class Skip(Exception):
+    """The pod is left as it is. The message says why."""
 
 
 def target_of(pod: Object, namespace: str) -> tuple[Key, str]:
@@ -48,107 +57,90 @@ def why_not_let_in(pod: Object, namespace: str, cache: Cache | None) -> str:
 
 
 def _engines(pod: Object) -> list[Object]:
-    annotations, containers = pod["metadata"].get("annotations", {}), pod["spec"]["containers"]
-    if named := annotations.get(CONTAINER):
-        if found := [container for container in containers if container["name"] == named]:
-            return found
-        raise Skip(f"it has no container {named}, which {CONTAINER} names")
-    default = [
-        c for c in containers if c["name"] == annotations.get("kubectl.kubernetes.io/default-container")
-    ]
-    return list(filter(is_vllm, containers)) or default or containers[:1]
+    if not (named := pod["metadata"].get("annotations", {}).get(CONTAINER)):
+        return likely_engines(pod)
+    if found := [container for container in pod["spec"]["containers"] if container["name"] == named]:
+        return found
+    raise Skip(f"it has no container {named}, which {CONTAINER} names")
 
 
-def _mount(pod: Object, container: Object, name: str, source: Object, *variables: Object) -> None:
-    volumes = pod["spec"].setdefault("volumes", [])
-    if all(volume["name"] != name for volume in volumes):
-        volumes.append({"name": name} | source)
-    mounts = container.setdefault("volumeMounts", [])
-    if any(mount["mountPath"].rstrip("/") == _MOUNTS[name] for mount in mounts):
-        raise Skip(f"it has a volume of its own at {_MOUNTS[name]}")
-    mounts.append({"name": name, "mountPath": _MOUNTS[name], "readOnly": True})
-    own = {variable["name"] for variable in container.setdefault("env", [])}
-    container["env"] += [variable for variable in variables if variable["name"] not in own]
+def _check_machine(spec: Object) -> None:
+    selected = spec.get("nodeSelector", {})
+    system = spec.get("os", {}).get("name") or selected.get("kubernetes.io/os", "linux")
+    architecture = selected.get("kubernetes.io/arch", package.ARCHITECTURES[0])
+    if system != "linux" or architecture not in package.ARCHITECTURES:
+        raise Skip(f"our package is for Linux on {' and '.join(package.ARCHITECTURES)} only")
 
 
-def _add_package(pod: Object, container: Object, images: Images) -> None:
-    """Only our own modules go on the path: numpy, msgspec and blake3 are the image's."""
-    _mount(pod, container, _PACKAGE, {"emptyDir": {}})
-    own: Object = next((variable for variable in container["env"] if variable["name"] == "PYTHONPATH"), {})
-    if own.get("value"):
-        own["value"] += f":{_MOUNTS[_PACKAGE]}"
-    else:
-        # One that comes from elsewhere is not known here, but the kubelet can put it in.
-        before = (
-            "$(KVCAIRN_OWN_PYTHONPATH):"
-            if "valueFrom" in own
-            else "$(PYTHONPATH):"
-            if container.get("envFrom")
-            else ""
-        )
-        own["name"] = "KVCAIRN_OWN_PYTHONPATH"
-        container["env"].append({"name": "PYTHONPATH", "value": before + _MOUNTS[_PACKAGE]})
-    first = pod["spec"].setdefault("initContainers", [])
-    if all(other["name"] != _PACKAGE for other in first):
-        as_root = pod["spec"].get("securityContext", {}).get("runAsUser") == 0
-        resources = {"cpu": "100m", "memory": "32Mi"}  # Requests equal limits, which keeps a pod Guaranteed.
-        first.append(
-            {
-                "name": _PACKAGE,
-                "image": images.client,
-                "imagePullPolicy": images.pull_policy,
-                "command": ["cp", "-R", "/opt/kvcairn-client/.", _MOUNTS[_PACKAGE]],
-                "resources": {"requests": resources, "limits": resources},
-                "securityContext": RESTRICTED | ({"runAsUser": USER} if as_root else {}),
-                "volumeMounts": [{"name": _PACKAGE, "mountPath": _MOUNTS[_PACKAGE]}],
-            }
-        )
-        pulls = pod["spec"].get("imagePullSecrets", [])
-        if more := [secret for secret in images.pull_secrets if secret not in pulls]:
-            pod["spec"]["imagePullSecrets"] = pulls + more
+def _check_names(spec: Object) -> None:
+    for things in (spec["volumes"], [*spec.get("initContainers", []), *spec["containers"]]):
+        ((name, count),) = Counter(each["name"] for each in things).most_common(1)
+        if count > 1:
+            raise Skip(f"it uses the name {name}, which is ours")
 
 
-def _connect(pod: Object, namespace: str, cache: Cache | None, images: Images) -> None:
+def _is_in_the_way(pod: Object, mount: Object, path: str) -> bool:
+    """Nothing can be mounted within a read-only volume, and ours are read-only too."""
+    theirs, ours = (PurePosixPath(re.sub("^/var/run", "/run", each)) for each in (mount["mountPath"], path))
+    volume: Object = next((each for each in pod["spec"]["volumes"] if each["name"] == mount["name"]), {})
+    read_only = mount.get("readOnly") or volume.keys() & {"configMap", "secret", "projected", "downwardAPI"}
+    return theirs.is_relative_to(ours) or bool(read_only and ours.is_relative_to(theirs))
+
+
+def _mount(pod: Object, engines: list[Object], name: str, source: Object) -> None:
+    pod["spec"].setdefault("volumes", []).append({"name": name} | source)
+    for engine in engines:
+        for mount in engine.setdefault("volumeMounts", []):
+            if _is_in_the_way(pod, mount, _MOUNTS[name]):
+                raise Skip(f"its volume at {mount['mountPath']} leaves no room for ours at {_MOUNTS[name]}")
+        engine["volumeMounts"].append({"name": name, "mountPath": _MOUNTS[name], "readOnly": True})
+
+
+def _set(engines: list[Object], *variables: Object) -> None:
+    """Unless the pod sets them itself."""
+    for engine in engines:
+        own = {variable["name"] for variable in engine.setdefault("env", [])}
+        engine["env"] += [variable for variable in variables if variable["name"] not in own]
+
+
+def _connect(pod: Object, namespace: str, cache: Cache | None, images: Images, host_paths: bool) -> None:
     key, tenant = target_of(pod, namespace)
     if not all(re.fullmatch(DNS_LABEL, name) for name in (*key, tenant)):
         raise Skip(f"{CACHE_LABEL} must be NAME or NAME.NAMESPACE, and {TENANT_LABEL} a tenant's name")
-    annotations = pod["metadata"].get("annotations", {})
-    for container in _engines(pod):
-        _mount(
-            pod,
-            container,
-            _CONNECTION,
-            # Optional, so that the pod starts without it. The kubelet adds the files when it comes.
-            {"secret": {"secretName": key.connection_secret(namespace, tenant), "optional": True}},
-            {"name": "KVCAIRN_CACHE", "value": key.address},
-            {"name": "KVCAIRN_CONNECTION_DIR", "value": _MOUNTS[_CONNECTION]},
-            from_field("POD_NAME", "metadata.name"),
-        )
-        if cache and cache.node_local:
-            container["env"].append(from_field("KVCAIRN_ZONE", "spec.nodeName"))
-            if annotations.get(SHARED_MEMORY) != "false":
-                sockets = {"hostPath": {"path": key.socket_directory, "type": "DirectoryOrCreate"}}
-                _mount(
-                    pod,
-                    container,
-                    _SOCKETS,
-                    sockets,
-                    {"name": "KVCAIRN_SHARED_MEMORY_DIR", "value": _MOUNTS[_SOCKETS]},
-                )
-        if annotations.get(VLLM) == "package":
-            _add_package(pod, container, images)
-        elif may_be_vllm(container) and annotations.get(VLLM) != "none":
-            add_connector(container)
-            _add_package(pod, container, images)
+    annotations, engines = pod["metadata"].get("annotations", {}), _engines(pod)
+    # Optional, so that the pod starts without it. The kubelet adds the files when it comes.
+    secret = {"secretName": key.connection_secret(namespace, tenant), "optional": True}
+    _mount(pod, engines, _CONNECTION, {"secret": secret})
+    _set(
+        engines,
+        {"name": "KVCAIRN_CACHE", "value": key.address},
+        {"name": "KVCAIRN_CONNECTION_DIR", "value": _MOUNTS[_CONNECTION]},
+        from_field("POD_NAME", "metadata.name"),
+    )
+    if cache and cache.node_local:
+        _set(engines, from_field("KVCAIRN_ZONE", "spec.nodeName"))
+        if host_paths and annotations.get(SHARED_MEMORY) != "false":
+            sockets = {"path": key.socket_directory, "type": "DirectoryOrCreate"}
+            _mount(pod, engines, _SOCKETS, {"hostPath": sockets})
+            _set(engines, {"name": "KVCAIRN_SHARED_MEMORY_DIR", "value": _MOUNTS[_SOCKETS]})
+    if annotations.get(VLLM) != "none":
+        _check_machine(pod["spec"])
+        _mount(pod, engines, package.NAME, {"emptyDir": {}})
+        package.add_package(pod, engines, images)
+        if annotations.get(VLLM) != "package":
+            _set(engines, PLUG_IN)
+    _check_names(pod["spec"])
 
 
-def injected(pod: Object, namespace: str, cache: Cache | None, images: Images) -> tuple[Object, str]:
-    """The pod as it is to be, and a warning for whoever made it."""
+def injected(
+    pod: Object, namespace: str, cache: Cache | None, images: Images, host_paths: bool = True
+) -> tuple[Object, str]:
+    """The pod as it is to be, and a warning for whoever made it. `host_paths`: its namespace allows them."""
     if is_injected(pod):
         return pod, ""
     new = copy.deepcopy(pod)
     try:
-        _connect(new, namespace, cache, images)
+        _connect(new, namespace, cache, images, host_paths)
     except Skip as why:
         new, warning = copy.deepcopy(pod), f"the pod runs without the cache: {why}"
         new["metadata"].setdefault("annotations", {})[SKIPPED] = warning

@@ -1,0 +1,193 @@
+"""The periodic look at labelled pods: it tells each why it is not cached, and frees one that we hold up.
+
+The webhook cannot post an Event itself: at admission a pod has no uid, and often no name.
+"""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvcairn._protocol import EngineInfo, label
+from kvcairn_operator.api import Api, ApiError
+from kvcairn_operator.inject import package
+from kvcairn_operator.inject.containers import command_line, has_accelerator
+from kvcairn_operator.inject.pod import PLUG_IN, SKIPPED, is_injected, target_of, why_not_let_in
+from kvcairn_operator.members import condition_of
+from kvcairn_operator.models import Object
+from kvcairn_operator.names import CACHE_LABEL, Key
+from kvcairn_operator.reconcile import Reconciler
+from kvcairn_operator.settings import Settings
+
+_STUCK_SECONDS = 45  # By then the kubelet has tried three times.
+_SILENT_SECONDS = 180  # A late Secret takes the kubelet a minute or two.
+_SILENT_SECONDS_UNPROBED = 1200  # With no probe, a pod is Ready while its model still loads.
+_NOT_STUCK = (None, "PodInitializing", "ContainerCreating")
+# The labels that say a pod's place in its group, each with the leader's value.
+_LEADERS = {
+    "leaderworkerset.sigs.k8s.io/worker-index": "0",
+    "ray.io/node-type": "head",
+    "stormservice.orchestration.aibrix.ai/pod-group-index": "0",
+}
+_JOINS_A_GROUP = re.compile(r"--headless\b|\bray\s+start\b[^;&|]*--address")
+_NOT_CONNECTED = (
+    "no engine of this pod has connected, so it serves uncached. Its log may say why. The likely causes: "
+    "its command replaces PYTHONPATH or clears the environment; "
+    "its image has Python before 3.11, an older kvcairn of its own, or no numpy, msgspec or blake3; "
+    "the cache is down, or a NetworkPolicy is in the way; "
+    "or vLLM runs in another container than {}, which the annotation kvcairn.io/container must then name"
+)
+
+
+class EnginePod(NamedTuple):
+    namespace: str
+    name: str
+    cache: Key
+    connected: bool
+
+
+class _Problem(NamedTuple):
+    reason: str
+    message: str
+    cause: str = ""  # Of several with that reason.
+
+
+@dataclass
+class _Record:
+    """What is remembered of a pod."""
+
+    reported: set[tuple[str, str]] = field(default_factory=set)
+    since: dict[str, float] = field(default_factory=dict)
+
+
+def _is_worker(pod: Object) -> bool:
+    """A rank whose scheduler, which is what connects, runs in another pod."""
+    labels = pod["metadata"]["labels"]
+    if places := [labels[name] != leader for name, leader in _LEADERS.items() if name in labels]:
+        return any(places)
+    joins = any(_JOINS_A_GROUP.search(command_line(each)) for each in pod["spec"]["containers"])
+    return joins and labels.get("apps.kubernetes.io/pod-index") != "0"
+
+
+def _ray_cluster(pod: Object) -> tuple[str, str | None]:
+    return pod["metadata"]["namespace"], pod["metadata"]["labels"].get("ray.io/cluster")
+
+
+def _expected_to_connect(pod: Object) -> list[Object]:
+    """Its equipped containers that look like vLLM's. A plain client connects only when it likes."""
+
+    def looks_like_vllm(container: Object) -> bool:
+        variables = [variable["name"] for variable in container["env"] if variable != PLUG_IN]
+        words = " ".join([container["name"], container["image"], command_line(container), *variables])
+        return has_accelerator(container) or "vllm" in words.lower()
+
+    return [c for c in pod["spec"]["containers"] if PLUG_IN in c.get("env", []) and looks_like_vllm(c)]
+
+
+def _why_held_up(pod: Object) -> str:
+    """By our init container."""
+    for status in pod["status"].get("initContainerStatuses", []):
+        waiting, ended = (status["state"].get(state, {}) for state in ("waiting", "terminated"))
+        if status["name"] == package.NAME and (
+            waiting.get("reason") not in _NOT_STUCK or ended.get("exitCode")
+        ):
+            state = waiting or ended
+            return f"{state.get('reason')}: {state.get('message', status['image'])}"
+    return ""
+
+
+class EnginePods:
+    def __init__(
+        self,
+        api: Api,
+        settings: Settings,
+        reconciler: Reconciler,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.engine_pods: list[EnginePod] = []  # For the metrics.
+        self._api, self._settings, self._reconciler, self._clock = api, settings, reconciler, clock
+        self._records: dict[str, _Record] = {}  # By uid.
+
+    def check_engine_pods(self) -> None:
+        pods = [
+            pod
+            for pod in self._api.each_in(self._settings.namespaces, "Pod", CACHE_LABEL)
+            if "deletionTimestamp" not in pod["metadata"]
+            and pod["status"].get("phase") not in ("Succeeded", "Failed")
+        ]
+        uids = [pod["metadata"]["uid"] for pod in pods]
+        self._records = {uid: self._records.get(uid) or _Record() for uid in uids}
+        # Ray may place the scheduler on any of its machines.
+        ray_clusters = {_ray_cluster(pod) for pod in pods if _ray_cluster(pod)[1] and self._engines(pod)}
+        found = []
+        for pod in pods:
+            metadata = pod["metadata"]
+            key, _ = target_of(pod, metadata["namespace"])
+            connected = bool(self._engines(pod)) or _ray_cluster(pod) in ray_clusters
+            if pod["status"].get("phase") == "Running" and (connected or not _is_worker(pod)):
+                found.append(EnginePod(metadata["namespace"], metadata["name"], key, connected))
+            self._free(pod)
+            for problem in self._problems(pod, key, connected):
+                self._report(pod, problem)
+        self.engine_pods = found
+
+    def _engines(self, pod: Object) -> list[EngineInfo]:
+        key, tenant = target_of(pod, pod["metadata"]["namespace"])
+        return self._reconciler.engines.get(key, {}).get((tenant, label(pod["metadata"]["name"])), [])
+
+    def _report(self, pod: Object, problem: _Problem) -> None:
+        reported = self._records[pod["metadata"]["uid"]].reported
+        if (problem.reason, problem.cause) not in reported:
+            self._api.event(pod, problem.reason, problem.message, warning=True)
+            reported.add((problem.reason, problem.cause))
+
+    def _seconds(self, pod: Object, state: str, holds: bool) -> float:
+        """For how long the pod has been in that state at every look."""
+        since = self._records[pod["metadata"]["uid"]].since
+        if not holds:
+            since.pop(state, None)
+            return 0
+        return self._clock() - since.setdefault(state, self._clock())
+
+    def _free(self, pod: Object) -> None:
+        why = _why_held_up(pod)
+        if self._seconds(pod, "stuck", bool(why)) < _STUCK_SECONDS:
+            return
+        if change := package.without_our_image(pod):
+            with contextlib.suppress(ApiError):  # The next look tries again.
+                self._api.patch(pod, change)
+                message = f"it starts uncached, since the image with our package did not: {why}"
+                self._report(pod, _Problem("CachePackageUnavailable", message))
+
+    def _problems(self, pod: Object, key: Key, connected: bool) -> Iterator[_Problem]:
+        ready = condition_of(pod, "Ready").get("status") == "True"
+        # Until a cache's first pass, nothing is known of its engines.
+        silent = self._seconds(pod, "silent", ready and not connected and key in self._reconciler.engines)
+        if connected:
+            for engine in self._engines(pod):
+                if ready and engine.level != "exact":
+                    reason = "CacheUnused" if engine.level == "uncached" else "CacheLimited"
+                    message = f"{engine.name} serves at the level {engine.level}. {engine.why}"
+                    yield _Problem(reason, message, engine.why.partition(":")[0])
+        elif problem := self._why_not_connected(pod, key):
+            yield problem
+        elif (expected := _expected_to_connect(pod)) and not _is_worker(pod):
+            probed = any("readinessProbe" in each or "startupProbe" in each for each in expected)
+            if silent >= (_SILENT_SECONDS if probed else _SILENT_SECONDS_UNPROBED):
+                names = " and ".join(each["name"] for each in expected)
+                yield _Problem("CacheNotConnected", _NOT_CONNECTED.format(names))
+
+    def _why_not_connected(self, pod: Object, key: Key) -> _Problem | None:
+        metadata, cache = pod["metadata"], self._reconciler.caches.get(key)
+        if why := metadata.get("annotations", {}).get(SKIPPED):
+            return _Problem("CacheSkipped", why)
+        if not is_injected(pod):
+            return _Problem(
+                "CacheNotInjected", "the webhook was off or down when this pod was made: make it again"
+            )
+        if not cache and self._settings.serves(key.namespace) and self._api.get("CacheCluster", *key):
+            return None  # Its first pass is still to come.
+        why = why_not_let_in(pod, metadata["namespace"], cache)
+        return _Problem("CacheUnavailable", why) if why else None

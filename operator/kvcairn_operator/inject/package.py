@@ -1,0 +1,95 @@
+"""Bringing our package into an engine's container, in a way that takes nothing from it."""
+
+from importlib.resources import files
+
+from kvcairn_operator.models import Object
+from kvcairn_operator.settings import Images
+
+NAME = "kvcairn-package"  # Of the volume, and of the init container that fills it.
+FOLDER = "/var/run/kvcairn/package"
+ARCHITECTURES = ("amd64", "arm64")
+
+_SITECUSTOMIZE = (files("kvcairn_operator.inject") / "sitecustomize.py").read_text()
+# Our image's shell is static, so it runs in an engine's image that has none.
+# The package is missing if the engine's image stands in for ours: see `without_our_image`.
+_COPY = f"""cd {FOLDER}
+printf %s "$SITECUSTOMIZE" >sitecustomize.py
+cp -f /bin/sh sh
+cp -R /opt/kvcairn-client/. site-packages || echo "kvcairn's package is not in this image"
+"""
+_IDENTITY = ("runAsUser", "runAsGroup", "runAsNonRoot", "seLinuxOptions", "seccompProfile", "appArmorProfile")
+
+
+def _resources(engine: Object) -> Object:
+    """The engine's own, which pass any LimitRange that it does, and leave the pod's total and QoS class."""
+    resources = {
+        kind: {name: amounts[name] for name in ("cpu", "memory", "ephemeral-storage") if name in amounts}
+        for kind, amounts in engine.get("resources", {}).items()
+        if kind != "claims"
+    }
+    # Whole cores may be pinned, and the engine would inherit them, though its GPU is on another NUMA node.
+    cores = str(resources.get("limits", {}).get("cpu", ""))
+    if cores.isdecimal() and int(cores) > 1 and str(resources.get("requests", {}).get("cpu")) == cores:
+        resources["requests"]["cpu"] = resources["limits"]["cpu"] = f"{int(cores) * 1000 - 1}m"
+    return resources
+
+
+def _init_container(engine: Object, name: str, command: list[str], variables: list[Object]) -> Object:
+    """With the engine's identity and no privilege, it passes any Pod Security level that the engine does."""
+    own = engine.get("securityContext", {})
+    return {
+        "name": name,
+        "command": command,
+        "workingDir": "/",
+        # A CUDA image asks NVIDIA's runtime for every GPU of the machine.
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}, *variables],
+        "resources": _resources(engine),
+        "securityContext": {field: own[field] for field in _IDENTITY if field in own}
+        | {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+        "volumeMounts": [{"name": NAME, "mountPath": FOLDER}],
+    }
+
+
+def _put_on_path(engine: Object, number: int) -> list[Object]:
+    """Returns the init container that this needs, if any."""
+    own = [variable for variable in engine["env"] if variable["name"] == "PYTHONPATH"][-1:]
+    if own and "valueFrom" not in own[0]:
+        own[0]["value"] = ":".join(filter(None, [FOLDER, own[0].get("value")]))
+        return []
+    # Ours replaces a value that cannot be seen from here: the image's, a ConfigMap's or a Secret's.
+    # So a container like the engine's writes that to a file, which sitecustomize.py reads.
+    saved = f"{FOLDER}/{number}.path"
+    engine["env"] = [variable for variable in engine["env"] if variable["name"] != "PYTHONPATH"]
+    engine["env"].insert(0, {"name": "PYTHONPATH", "value": f"{FOLDER}:{saved}"})
+    command = [f"{FOLDER}/sh", "-c", f'printf %s "$PYTHONPATH" >{saved}']
+    same = {field: engine[field] for field in ("image", "imagePullPolicy", "envFrom") if field in engine}
+    return [_init_container(engine, f"kvcairn-path-{number}", command, own) | same]
+
+
+def add_package(pod: Object, engines: list[Object], images: Images) -> None:
+    """Changes the pod and its engines, which must have the volume already."""
+    text = {"name": "SITECUSTOMIZE", "value": _SITECUSTOMIZE}
+    image = {"image": images.client, "imagePullPolicy": images.pull_policy}
+    ours = [_init_container(engines[0], NAME, ["/bin/sh", "-ec", _COPY], [text]) | image]
+    for number, engine in enumerate(engines):
+        ours += _put_on_path(engine, number)
+    # First, since what an init container asks for is added to that of the sidecars before it.
+    pod["spec"]["initContainers"] = ours + pod["spec"].get("initContainers", [])
+    pulls = pod["spec"].get("imagePullSecrets", [])
+    if more := [secret for secret in images.pull_secrets if secret not in pulls]:
+        pod["spec"]["imagePullSecrets"] = pulls + more
+
+
+def without_our_image(pod: Object) -> Object | None:
+    """A patch that lets a pod start though our image does not, or None if it has been made.
+
+    Of a pod's init containers only the images can be changed, so the engine's image takes the place of ours.
+    """
+    spec = pod["spec"]
+    engine = next(c for c in spec["containers"] if any(m["name"] == NAME for m in c.get("volumeMounts", [])))
+    changed = [c | {"image": engine["image"]} if c["name"] == NAME else c for c in spec["initContainers"]]
+    return {"spec": {"initContainers": changed}} if changed != spec["initContainers"] else None

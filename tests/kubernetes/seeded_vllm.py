@@ -1,0 +1,14 @@
+"""Runs in a pod: `vllm serve` on the CPU, with a hybrid whose weights are the same each time."""
+
+# ruff: noqa: E402
+import gc
+import sys
+
+gc.disable()  # Collections would be a quarter of the imports' time.
+
+from tests.engines.vllm import shim  # isort: split
+
+from tests.engines.vllm import models
+
+models.save_model("qwen3_5_text", "/tmp/model")
+shim.run_module("vllm.entrypoints.cli.main", "serve", "/tmp/model", *sys.argv[1:])
