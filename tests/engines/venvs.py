@@ -1,6 +1,10 @@
 """Engines run in environments of their own, which `make test-engines` installs."""
 
+import functools
 import os
+import shutil
+import sysconfig
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -13,9 +17,18 @@ def program(engine, name="python"):
     return str(path)
 
 
+@functools.cache
+def _metadata():
+    """A folder with the package's entry points, and none of this environment's other packages."""
+    folder = tempfile.TemporaryDirectory()
+    (installed,) = Path(sysconfig.get_path("purelib")).glob("kvcairn-*.dist-info")
+    shutil.copytree(installed, Path(folder.name, installed.name))
+    return folder
+
+
 def environment(*more_paths, **variables):
     """With our packages on the path, as the webhook puts them, and with no telemetry."""
-    paths = [*more_paths, *(ROOT / part for part in ("kernels", "client", "connectors"))]
+    paths = [*more_paths, *(ROOT / part for part in ("kernels", "client", "connectors")), _metadata().name]
     paths += [ROOT / ".venv-vllm/older"] * OLDER_VLLM
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),

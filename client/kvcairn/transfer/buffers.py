@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from kvcairn import _pages
 from kvcairn._arrays import is_torch
 from kvcairn._cluster import Cluster
@@ -21,6 +23,8 @@ from kvcairn.transfer.store import Part, store_parts
 from kvcairn.transfer.ticket import LoadFailed, Ticket
 from kvcairn.transfer.transports.base import Worker
 from kvcairn_kernels import cuda
+from kvcairn_kernels.gpu_mover import GpuMover
+from kvcairn_kernels.mover import Mover, memory
 
 log = logging.getLogger("kvcairn")
 
@@ -148,6 +152,27 @@ class Buffers:
         """Send this rank's share of a write from `blocks`, which must not change meanwhile."""
         job = self._job(ticket, blocks, layers, False, for_store=True)
         return self._start(self._storers, job, stream, self._jobs.fail_store)
+
+    def copy(self, length: int, source: Any, target: Any, layers: Iterable[int] | None = None) -> None:
+        """From blocks to blocks by way of the stored form, with no node, to check a declaration. It blocks.
+
+        The engine must be done with both. Raises LoadFailed if the checksums of the two ways differ.
+        """
+        shard, space = self._shard, self._shard.space
+        checkpoint = _pages.checkpoint_bytes(space, length, 0) * _pages.has_checkpoint(space, length, 0)
+        chosen = tuple(shard.buffers if layers is None else layers)
+        gathered, scattered = (
+            shard.select(shard.tables(blocks, length, checkpoint, None), chosen, length, False)
+            for blocks in (source, target)
+        )
+        packed, mover = (
+            np.empty(sum(each.size for each in gathered), np.uint8),
+            GpuMover(self._device) if self._device else Mover(),
+        )
+        mover.move([each.piece for each in gathered], memory(packed), gather=True)
+        mover.move([each.piece for each in scattered], memory(packed), gather=False)
+        if any((a.piece.sums != b.piece.sums).any() for a, b in zip(gathered, scattered, strict=True)):
+            raise LoadFailed("the bytes do not match their checksum")
 
     def _job(
         self, ticket: Ticket, blocks: Any, layers: Iterable[int] | None, by_layer: bool, for_store: bool

@@ -15,8 +15,6 @@ import vllm
 from vllm.config import KVTransferConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvcairn_connectors.vllm._gates import TESTED_VLLM
-
 _HALF = 16
 _SAVE_SECONDS = 60
 # A restore may differ from the uninterrupted run by this part of what another context changes.
@@ -125,7 +123,6 @@ def _main() -> int:
         kv_connector="KvcairnConnector",
         kv_connector_module_path=__package__,
         kv_role="kv_both",
-        kv_load_failure_policy="recompute",
         kv_connector_extra_config=own
         | {"revision": "self-check"},  # Its salts are its own, so any name does.
     )
@@ -136,11 +133,7 @@ def _main() -> int:
         llm.llm_engine.engine_core.shutdown()  # Or this process can hang as it exits.
     for ending, (passed, seen) in results.items():
         print(f"{'Passed' if passed else 'FAILED'} for a reply that ends at {ending}: {seen}", flush=True)
-    if not all(passed for passed, _ in results.values()):
-        return 1
-    if not vllm.__version__.startswith(TESTED_VLLM):
-        print(f'Add "checked_version": "{vllm.__version__}" to kv_connector_extra_config.')
-    return 0
+    return 0 if all(passed for passed, _ in results.values()) else 1
 
 
 if __name__ == "__main__":

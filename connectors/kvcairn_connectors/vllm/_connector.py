@@ -16,9 +16,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvcairn
-from kvcairn_connectors.vllm._gates import EXACT, UNCACHED, Gate, as_gate, check_engine, log
+from kvcairn_connectors.vllm._gates import EXACT, UNCACHED, Gate, as_gate, log
 from kvcairn_connectors.vllm._settings import read_settings
 from kvcairn_connectors.vllm._stats import Metrics, Stats
+from kvcairn_connectors.vllm._vllm.contract import check_release
 
 if TYPE_CHECKING:
     from kvcairn_connectors.vllm._scheduler import Scheduler
@@ -33,11 +34,18 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
         self._cache: kvcairn.Cache | None = None
         self._scheduler: Scheduler | None = None
         self._worker: Worker | None = None
+        self._has_metrics = True
+        # vLLM reads this once we are made. By default it fails a request whose load fails.
+        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
         try:
             self._settings = read_settings(vllm_config.kv_transfer_config)
+            self._has_metrics = self._settings.metrics
             if role == KVConnectorRole.SCHEDULER:
                 self._connect()
-            check_engine(vllm_config, self._settings.checked_version)
+            check_release(self._settings.checked_version)
+            from kvcairn_connectors.vllm._vllm.config import check_engine
+
+            check_engine(vllm_config)
             if role == KVConnectorRole.WORKER:
                 from kvcairn_connectors.vllm import _worker
 
@@ -55,12 +63,6 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
             )
         except ValueError as error:
             raise Gate("settings", str(error)) from error
-        transfer = self._kv_transfer_config
-        if transfer.is_kv_consumer and transfer.kv_load_failure_policy != "recompute":
-            log.error(
-                "kvcairn: REQUESTS WILL FAIL whenever a load does, as when a cache node restarts. "
-                'Add "kv_load_failure_policy": "recompute" to --kv-transfer-config.'
-            )
 
     def _settle(self, gate: Gate | None, space: kvcairn.Space | None = None) -> None:
         self._gate = gate
@@ -88,7 +90,7 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
     def get_kv_connector_stats(self) -> Stats | None:
         counts = dict(self._counts)
         self._counts.clear()
-        return Stats(counts) if counts else None
+        return Stats(counts) if counts and self._has_metrics else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -110,8 +112,6 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
         try:
             from kvcairn_connectors.vllm import _scheduler
 
-            if len(metadata) != self._vllm_config.parallel_config.world_size:
-                raise Gate("error", "the connector has not started on every rank")
             self._scheduler = _scheduler.Scheduler(
                 *(self._vllm_config, self._kv_cache_config, self._kv_cache_manager, list(metadata.values())),
                 *(self._settings, self._cache, self._counts),
@@ -123,7 +123,9 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Any) -> None:
         if not (self._scheduler or self._gate):
-            self._settle(Gate("error", "the connector has started on no rank"))
+            self._settle(
+                Gate("group", "not every rank has the connector: give every pod of the group the label")
+            )
         if self._gate:
             self._counts[f"gated_requests:{self._gate.name}"] += 1
         if self._scheduler and not (self._gate and self._gate.level == UNCACHED):

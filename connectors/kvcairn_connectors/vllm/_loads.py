@@ -11,7 +11,7 @@ from kvcairn._cluster import submit
 from kvcairn._pages import page_bytes
 from kvcairn_connectors.vllm._costs import Costs
 from kvcairn_connectors.vllm._messages import Job
-from kvcairn_connectors.vllm._saves import Tokens, media_of
+from kvcairn_connectors.vllm._saves import Tokens
 from kvcairn_connectors.vllm._settings import Settings
 from kvcairn_connectors.vllm._vllm.tables import Tables
 from kvcairn_connectors.waiting import WaitBudget
@@ -82,7 +82,7 @@ class Loads:
             self.forget(name)
         # vLLM needs the last token computed, and a state cannot be taken back by one.
         known = tokens.first(request.num_tokens - 1)
-        answer = self._cache.match_async(space, known, request_id=name, media=media_of(request))
+        answer = self._cache.match_async(space, known, request_id=name, media=tokens.media)
         self._lookups[name] = _Lookup(space, lookup.first_asked if lookup else now, now, answer)
         if not lookup and self._budget and self._budget.wait_for(answer):
             return self.look_up(request, tokens, space)

@@ -42,7 +42,6 @@ class Job(NamedTuple):
 
 @dataclass
 class Jobs(KVConnectorMetadata):
-    changes: int = 0  # How many of `Results.changes` the scheduler knows.
     registration: tuple[Space, Arrangement] | None = None
     loads: dict[str, Job] = field(default_factory=dict)  # By request.
     saves: dict[int, Job] = field(default_factory=dict)
@@ -51,13 +50,10 @@ class Jobs(KVConnectorMetadata):
 
 @dataclass
 class Results(KVConnectorWorkerMetadata):
-    # Whenever there is a new one, all changes of weights so far: an adapter's id, or None for the model.
-    changes: list[int | None] = field(default_factory=list)
     load_seconds: dict[str, float] = field(default_factory=dict)
     saves: Counter[int] = field(default_factory=Counter)  # How many ranks are done with each one's blocks.
 
     def aggregate(self, other: Self) -> Self:
-        self.changes = max(self.changes, other.changes, key=len)
         for request, seconds in other.load_seconds.items():
             self.load_seconds[request] = max(seconds, self.load_seconds.get(request, 0))
         self.saves += other.saves

@@ -1,10 +1,8 @@
 """Saves under way. Each pins its blocks in vLLM's pool, so its request may end or be preempted meanwhile."""
 
-import functools
 import itertools
 import math
 import time
-from array import array
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +15,7 @@ import kvcairn
 from kvcairn._keys import Media
 from kvcairn_connectors.vllm._gates import log
 from kvcairn_connectors.vllm._messages import Blocks, Job, Rollback
+from kvcairn_connectors.vllm._vllm.pool import Pool
 from kvcairn_connectors.vllm._vllm.tables import Tables
 
 # Past this part of vLLM's pool, a slow cache loses saves rather than the engine its memory.
@@ -27,22 +26,15 @@ _DISK_SECONDS = 5.0  # How long a node may keep a store waiting for its disk.
 
 
 class Tokens:
-    """A request's, as an array. A long prompt takes a millisecond to convert, so that is done once."""
+    """A request's, with the media that some of them stand for."""
 
     def __init__(self, request: Any) -> None:
         self._request = request
-
-    @functools.cached_property
-    def _prompt(self) -> NDArray[np.uint32]:
-        return np.frombuffer(array("I", self._request.prompt_token_ids), np.uint32)
+        self.media: Media = ()
 
     def first(self, length: int) -> NDArray[np.uint32]:
-        return np.append(self._prompt, np.array(self._request.output_token_ids[:], np.uint32))[:length]
-
-
-def media_of(request: Any) -> Media:
-    places = [(item.mm_position, item.mm_hash) for item in request.mm_features]
-    return [(place.offset, place.offset + place.length, content) for place, content in places if place.length]
+        parts = self._request.prompt_token_ids, self._request.output_token_ids[:]
+        return np.concatenate([np.array(part, np.uint32) for part in parts])[:length]
 
 
 @dataclass(eq=False)
@@ -51,7 +43,7 @@ class _Save:
     checkpoint: bool
     blocks: Blocks
     rollback: Rollback | None
-    pinned: list[Any] = field(default_factory=list)
+    pinned: list[int] = field(default_factory=list)
     made: float = field(default_factory=time.monotonic)
     write: kvcairn.Write | None = None
     deadline: float = math.inf  # For its ticket, and then for its end once every rank is done.
@@ -69,6 +61,7 @@ class Run:
     paged: int  # Tokens whose pages the cache has, or is getting.
     reach: int  # Where it can be resumed from the cache, once its saves are done.
     is_awaited: bool  # By the engine that it is handed over to.
+    is_sound: Callable[[], bool | None]  # Whether its KV is what its space says. None until that is known.
     announced: int = 0
     earlier: tuple[int, kvcairn.Write] | None = None
     # One at a time, or each would send the pages of the one before again.
@@ -79,7 +72,7 @@ class Saves:
     def __init__(
         self,
         cache: kvcairn.Cache,
-        pool: Any,
+        pool: Pool,
         tables: Tables,
         ranks: int,
         seconds: float,
@@ -127,9 +120,9 @@ class Saves:
     def _pin(self, save: _Save, blocks: Blocks) -> None:
         if blocks and save.rollback:
             blocks = [*blocks, list(save.rollback.blocks.values())]
-        before, save.pinned = save.pinned, [self._pool.blocks[n] for ids in blocks for n in ids if n >= 0]
-        self._pool.touch(save.pinned)
-        self._pool.free_blocks(reversed(before))  # As vLLM does: a sequence's end is evicted first.
+        before, save.pinned = save.pinned, [number for ids in blocks for number in ids if number >= 0]
+        self._pool.pin(save.pinned)
+        self._pool.unpin(before)
 
     def _open(self, run: Run, save: _Save) -> None:
         after: kvcairn.Hit | kvcairn.Write | None = None
@@ -145,7 +138,7 @@ class Saves:
                 after=after,
                 checkpoint=save.checkpoint,
                 run=run.request.request_id,
-                media=media_of(run.request),
+                media=run.tokens.media,
             )
         except Exception:  # noqa: BLE001 - vLLM ends at any error from a connector.
             log.exception("kvcairn cannot save a request")
@@ -162,7 +155,9 @@ class Saves:
                 self._finish(run, save, save.write)
             elif save.ranks_left:
                 continue
-            elif save.ranks_left == 0 or not save.write.ticket.done():
+            elif (is_sound := run.is_sound()) is False:
+                self._drop(run, "reset")
+            elif save.ranks_left == 0 or not (is_sound and save.write.ticket.done()):
                 if time.monotonic() > save.deadline:
                     self._drop(run, "timeout")
             elif ticket := save.write.ticket.result():
@@ -171,9 +166,7 @@ class Saves:
                     save,
                     self._tables.beyond(save.blocks, (ticket._first or 0) * run.space.page_tokens, False),
                 )
-                if sum(len(other.pinned) for other in self._sending.values()) > _POOL_SHARE * len(
-                    self._pool.blocks
-                ):
+                if sum(len(other.pinned) for other in self._sending.values()) > _POOL_SHARE * len(self._pool):
                     self._drop(run, "busy")
                     continue
                 save.ranks_left, number = self._ranks, next(self._numbers)

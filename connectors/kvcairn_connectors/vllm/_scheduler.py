@@ -2,26 +2,27 @@
 
 import time
 from collections import Counter
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm.v1.request import RequestStatus
-
 import kvcairn
-from kvcairn_connectors.vllm._gates import Gate, as_gate, check_request, log
+from kvcairn._keys import Media
+from kvcairn_connectors.vllm._adapters import Adapters
+from kvcairn_connectors.vllm._gates import Gate, as_gate, log
 from kvcairn_connectors.vllm._loads import HANDED_OVER, Loads
 from kvcairn_connectors.vllm._messages import Greeting, Jobs, Rollback
 from kvcairn_connectors.vllm._saves import Run, Saves, Tokens
 from kvcairn_connectors.vllm._settings import Settings
 from kvcairn_connectors.vllm._spaces import Spaces
+from kvcairn_connectors.vllm._vllm import hooks, requests
+from kvcairn_connectors.vllm._vllm.config import facts_of
 from kvcairn_connectors.vllm._vllm.drafts import LastStep, end_tally, last_state, start_tally
 from kvcairn_connectors.vllm._vllm.events import all_gone, blocks_stored
 from kvcairn_connectors.vllm._vllm.layers import arrange, lesser_gate
+from kvcairn_connectors.vllm._vllm.pool import Pool
 from kvcairn_connectors.vllm._vllm.tables import Tables
-
-_CUT = "_p_side_truncated"  # NIXL's connector cuts a prompt as we do, and marks it so.
-_ENDED_WELL = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 @dataclass
@@ -29,6 +30,7 @@ class _Followed:
     request: Any
     tokens: Tokens
     adapter: Future[str] | None
+    media: Future[Media] | None
     arrived: float = field(default_factory=time.monotonic)
     may_load: bool = True
     # The rest is of its latest admission.
@@ -53,25 +55,28 @@ class Scheduler:
         cache: kvcairn.Cache,
         counts: Counter[str],
     ) -> None:
+        self._facts = facts_of(config)
+        if len(greetings) != self._facts.ranks:
+            raise Gate("group", "not every rank has the connector: give every pod of the group the label")
         if gate := next((greeting.gate for greeting in greetings if greeting.gate), None):
             raise gate
-        self._config, self._settings, self._counts, self._pool = config, settings, counts, manager.block_pool
+        self._config, self._settings, self._counts, self._pool = config, settings, counts, Pool(manager)
         layers = {name: layer for each in greetings for name, layer in each.layers.items()}
         self._arrangement, self.gate = arrange(layers), lesser_gate(config, layers)
         self.spaces = Spaces(config, settings, self._arrangement)
         self._tables = Tables(manager, cache_config, self._arrangement)
-        # Data-parallel engines step together, so one that waited would hold up the others.
-        self._may_wait = config.parallel_config.data_parallel_size == 1
-        self._loads = Loads(cache, self._tables, settings, counts, self._may_wait)
+        self._loads = Loads(cache, self._tables, settings, counts, self._facts.steps_alone)
         self.saves = Saves(
             cache, self._pool, self._tables, len(greetings), 2 * settings.timeout, counts, self._announce
         )
         self.events: list[Any] = []
-        self._drafts_states = bool(config.speculative_config and self._tables.states)
+        self._drafts_states = bool(self._facts.draft_method and self._tables.states)
         self._followed: dict[str, _Followed] = {}
         self._prefilling: dict[str, _Followed] = {}
         self._logged: set[str] = set()
-        self._changes, self._registered = 0, False
+        self._adapters, self._media_reader = Adapters(), ThreadPoolExecutor(1, "kvcairn-media")
+        self._registered = False
+        hooks.watch(self)
 
     def _pass_over(self, gate: Gate) -> None:
         self._counts[f"gated_requests:{gate.name}"] += 1
@@ -89,26 +94,22 @@ class Scheduler:
                 raise Gate("weights_being_hashed", "the setting `revision` would spare this wait")
             if error := self.spaces.base.exception():
                 raise as_gate(error)
-            check_request(self._config, request)
+            requests.check_request(self._config, request)
         except Gate as gate:
             return self._pass_over(gate)
         lora = request.lora_request
-        followed = _Followed(request, Tokens(request), self.spaces.name_adapter(lora) if lora else None)
+        media = self._media_reader.submit(requests.media_of, request) if request.mm_features else None
+        followed = _Followed(request, Tokens(request), self._adapters.name(lora) if lora else None, media)
         self._followed[request.request_id] = followed
         if self._drafts_states:
-            start_tally(request, self._config.num_speculative_tokens)
-        followed.may_load = self._config.kv_transfer_config.is_kv_consumer
+            start_tally(request, self._facts.draft_tokens)
+        followed.may_load = self._facts.loads
         if request.skip_reading_external_kv:
             followed.may_load = False
             self._pass_over(Gate("prompt_logprobs", "it needs its prompt computed"))
         elif self._is_handed_over(request) and not self.gate and request.num_prompt_tokens > 1:
-            if request.kv_transfer_params.get(_CUT):
-                return None
-            request.kv_transfer_params[_CUT] = True
             # The decoder computes the last token itself, and needs the state before it.
-            del request.prompt_token_ids[-1], request._all_token_ids[-1]
-            request.num_prompt_tokens, request.max_tokens = request.num_prompt_tokens - 1, 1
-            request.truncate_block_hashes(self._pool.hash_block_size, self._config.num_hash_lookahead_tokens)
+            requests.cut_last_token(self._config, request, self._pool.hash_block)
         return None
 
     def matched(self, request: Any, local: int) -> int | None:
@@ -117,14 +118,17 @@ class Scheduler:
             return 0
         followed.found, followed.loaded, followed.run, adapter = None, False, None, followed.adapter
         try:
-            if adapter and not adapter.done():
-                if time.monotonic() < followed.arrived + self._settings.timeout:
-                    return None
-                raise Gate("adapter_being_hashed", "reading its files takes longer than `timeout`")
-            if self.spaces.is_spoiled(request.lora_request):
+            for what, named in (("adapter", adapter), ("media", followed.media)):
+                if named and not named.done():
+                    if time.monotonic() < followed.arrived + self._settings.timeout:
+                        return None
+                    raise Gate(f"{what}_being_hashed", "reading it takes longer than `timeout`")
+            if self._adapters.is_spoiled(request.lora_request):
                 self._leave_spoiled()
                 raise Gate("adapter_changed", "it has been replaced in place: give each version its own path")
-            followed.space = self.spaces.of(adapter.result() if adapter else None, request.cache_salt)
+            followed.tokens.media = followed.media.result() if followed.media else ()
+            variant = adapter.result() if adapter else None, request.cache_salt, requests.extras_of(request)
+            followed.space = self.spaces.of(*variant)
             if not followed.may_load or local >= request.num_tokens - 1:
                 return 0
             hit = self._loads.look_up(request, followed.tokens, followed.space)
@@ -136,20 +140,19 @@ class Scheduler:
             return None
         fork = hit.fork - hit.fork % self._tables.state_block
         if self._tables.states and fork > max(hit.length, local):
-            # So vLLM keeps the state where this prompt parts from another, and offers it to be saved.
-            request.shared_prefix_boundary = max(request.shared_prefix_boundary, fork)
+            requests.keep_state_at(request, fork)  # Where this prompt parts from another.
         return self._loads.offer(request, local)
 
     def admitted(self, request: Any, tokens: int) -> None:
         """Called again when a load is done."""
         if (followed := self._followed.get(request.request_id)) and followed.space and not followed.loaded:
             followed.found, followed.loaded = self._loads.start(request, tokens) or followed.found, tokens > 0
-            if self._config.kv_transfer_config.is_kv_producer:
+            if self._facts.saves:
                 self._prefilling[request.request_id] = followed
 
     def jobs(self, step: Any) -> Jobs:
-        jobs = Jobs(self._changes, None, self._loads.take_jobs(), self.saves.advance())
-        jobs.idle = self._may_wait and not step.num_scheduled_tokens and len(self._followed) == 1
+        jobs = Jobs(None, self._loads.take_jobs(), self.saves.advance())
+        jobs.idle = self._facts.steps_alone and not step.num_scheduled_tokens and len(self._followed) == 1
         if not self._registered and self.spaces.base.done() and not self.spaces.base.exception():
             jobs.registration, self._registered = (self.spaces.base.result(), self._arrangement), True
         for name in self._followed.keys() & (step.preempted_req_ids or ()):
@@ -166,9 +169,9 @@ class Scheduler:
                 followed.run = followed.run or self._start_run(followed)
                 if request.num_computed_tokens < request.num_tokens:
                     ends[name] = min(request.num_computed_tokens + scheduled, request.num_tokens)
-        for name, offers in step.kv_connector_block_state.boundary_state_offloads.items():
+        for name, kept in self._pool.kept_states(step).items():
             if name in self._followed and (run := self._followed[name].run):
-                self._save_states(run, offers)
+                self._save_states(run, kept)
         for name, end in ends.items():
             self._save_chunk(self._followed[name], end)
         return jobs
@@ -183,19 +186,36 @@ class Scheduler:
         )
         reach, paged = (found.length, max(found.length, found.fork)) if found else (0, 0)
         loaded, is_awaited = found if followed.loaded else None, self._is_handed_over(request)
-        return Run(request, followed.tokens, followed.space, loaded, paged, reach, is_awaited)
+        return Run(
+            request,
+            followed.tokens,
+            followed.space,
+            loaded,
+            paged,
+            reach,
+            is_awaited,
+            self._soundness(request),
+        )
+
+    def _soundness(self, request: Any) -> Callable[[], bool | None]:
+        """A worker may read an adapter's files for this run's first step, so they are checked after it."""
+        lora, start, looks = request.lora_request, request.num_computed_tokens, list[Future[str]]()
+
+        def is_sound() -> bool | None:
+            if not looks and (not request.num_in_flight_tokens or requests.settled_tokens(request) > start):
+                looks.append(self._adapters.name(lora))
+            if not (looks and looks[0].done()):
+                return None
+            return not (looks[0].exception() or self._adapters.is_spoiled(lora))
+
+        return is_sound if lora else lambda: True
 
     def _end_prefill(self, name: str) -> None:
         started, _, tokens = self._prefilling.pop(name).prefill
         self._loads.costs.note_prefill(tokens, time.monotonic() - started)
 
-    def _save_states(self, run: Run, offers: list[tuple[int, int, int]]) -> None:
-        """Those that vLLM keeps for its own prefix cache, and so no longer writes to."""
-        by_length: dict[int, dict[int, int]] = {}
-        for table, block, length in offers:
-            if self._pool.blocks[block].block_hash_num_tokens == length:
-                by_length.setdefault(length, {})[table] = block
-        for length, states in sorted(by_length.items()):
+    def _save_states(self, run: Run, kept: dict[int, dict[int, int]]) -> None:
+        for length, states in sorted(kept.items()):
             fits = length % self._arrangement.unit == 0 and length <= run.request.num_tokens
             if fits and states.keys() == self._tables.states and length != run.reach:
                 self.saves.add(run, length, True, states)
@@ -230,15 +250,13 @@ class Scheduler:
             and request.num_tokens > followed.prefill[1]
         ):
             self._end_prefill(name)
-        if not (followed and followed.run) or request.status == RequestStatus.FINISHED_ERROR:
+        if not (followed and followed.run) or requests.has_failed(request):
             return None
         run = followed.run
-        settled = max(
-            0, min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-        )
+        settled = max(0, min(requests.settled_tokens(request), request.num_tokens - 1))
         if (
             self.gate
-            or request.status not in _ENDED_WELL
+            or not requests.has_ended_well(request)
             or not self._save_end(run, followed.last_step, settled)
         ):
             if run.reach < (held := self._tables.held_state(request)) <= request.num_tokens:
@@ -271,25 +289,22 @@ class Scheduler:
         if results := output.kv_connector_worker_meta:
             self._loads.note_seconds(results.load_seconds)
             self.saves.note_sent(results.saves)
-            self._note_changes(results.changes[self._changes :])
         for name in output.finished_recving or ():
             self._loads.finish(name, name in output.failed_recving)
             if name in output.failed_recving and name in self._followed:
                 self._followed[name].may_load = False  # vLLM asks again, and must not get the same hit.
 
-    def _note_changes(self, changes: list[int | None]) -> None:
-        self._changes += len(changes)
-        if None in changes:
-            self.reset("the weights have been updated")
-        for adapter in filter(None, changes):
-            self.spaces.spoil(adapter)
-            self.saves.drop_all()
-            self._leave_spoiled()
+    def before_weights_change(self, call: str) -> None:
+        self.reset(f"its workers are to run {call}, which may change the weights")
+
+    def before_adapter_loads(self, lora: Any) -> None:
+        self._adapters.note_load(lora)
+        self._leave_spoiled()
 
     def _leave_spoiled(self) -> None:
         """Those that are running go on with the new weights."""
         for name, followed in self._followed.items():
-            if self.spaces.is_spoiled(followed.request.lora_request):
+            if self._adapters.is_spoiled(followed.request.lora_request):
                 followed.space = followed.run = None
                 self._prefilling.pop(name, None)
 
@@ -297,7 +312,7 @@ class Scheduler:
         log.info("kvcairn goes on in a space of this engine's own, as %s", why)
         self.spaces.start_afresh()
         self.saves.drop_all()
-        if self._pool.enable_kv_cache_events:  # What was announced is out of this engine's reach now.
+        if self._pool.has_events:  # What was announced is out of this engine's reach now.
             self.events = all_gone()
         self._prefilling.clear()
         for name, followed in self._followed.items():
@@ -305,10 +320,11 @@ class Scheduler:
             self._loads.forget(name)
 
     def _announce(self, run: Run, length: int) -> None:
-        if self._pool.enable_kv_cache_events:
-            self.events += blocks_stored(run.request, run.announced, length, self._pool.hash_block_size)
+        if self._pool.has_events:
+            self.events += blocks_stored(run.request, run.announced, length, self._pool.hash_block)
             run.announced = max(run.announced, length)
 
     def close(self) -> None:
-        self.spaces.close()
+        self._adapters.close()
+        self._media_reader.shutdown(wait=False, cancel_futures=True)
         self._loads.close()

@@ -16,6 +16,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     shared_memory: bool = True
     always_load: bool = False
     hand_over: bool = False
+    metrics: bool = True
     checked_version: str = ""
 
 

@@ -3,43 +3,27 @@
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
-from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.v1.worker import gpu_worker
 
 import kvcairn
 from kvcairn_connectors.vllm._gates import Gate, as_gate, log
 from kvcairn_connectors.vllm._messages import IDLE_SECONDS, Greeting, Job, Jobs, Results
 from kvcairn_connectors.vllm._settings import Settings
+from kvcairn_connectors.vllm._vllm.config import facts_of, modules_of, tensor_rank
+from kvcairn_connectors.vllm._vllm.contract import is_tested
 from kvcairn_connectors.vllm._vllm.drafts import roll_back
 from kvcairn_connectors.vllm._vllm.layers import Arrangement, Layer, arrange, declare
-
-
-def _watch_for_changes(changes: list[int | None]) -> None:
-    """vLLM has no hook for these. Unnoticed, one would pass new KV to replicas with the old weights."""
-
-    def watch(name: str, changed: Callable[..., list[int | None]]) -> None:
-        method = getattr(gpu_worker.Worker, name)
-
-        @functools.wraps(method)
-        def call(worker: Any, *arguments: Any, **options: Any) -> Any:
-            changes.extend(changed(*arguments, **options))
-            return method(worker, *arguments, **options)
-
-        setattr(gpu_worker.Worker, name, call)
-
-    for name in ("reload_weights", "update_weights", "finish_weight_update", "apply_model"):
-        watch(name, lambda *_, **__: [None])
-    watch("add_lora", lambda lora_request: [lora_request.lora_int_id] * lora_request.load_inplace)
+from kvcairn_connectors.vllm._vllm.pool import block_tokens
+from kvcairn_connectors.vllm._vllm.round_trip import round_trip
 
 
 class Worker:
     def __init__(self, config: Any, cache_config: Any, settings: Settings, counts: Counter[str]) -> None:
         self._config, self._cache_config, self._counts = config, cache_config, counts
+        self._is_trusted = is_tested(settings.checked_version)
         self._connect = functools.partial(
             kvcairn.connect, settings.address, engine="", timeout=settings.timeout
         )
@@ -52,8 +36,6 @@ class Worker:
         self._loads: dict[str, Future[float | None]] = {}
         self._saves: dict[int, Future[float | None]] = {}
         self._results, self._bytes = Results(), Counter[str]()
-        self._changes, self._reported_changes = list[int | None](), 0
-        _watch_for_changes(self._changes)
 
     def declare(self, tensors: dict[str, Any]) -> None:
         try:
@@ -64,6 +46,9 @@ class Worker:
             # It must not start to register a node's memory with CUDA, as vLLM has yet to capture its graphs.
             with self._connect(shared_memory=False) as trial:
                 self._register(trial, kvcairn.Space("trial", own.layout, own.page_tokens), own)
+                if not self._is_trusted:
+                    assert self._buffers
+                    round_trip(self._buffers, own, self._declared, modules_of(self._config))
             self.greeting = Greeting(layers, None)
         except ValueError as error:
             self.greeting = Greeting({}, Gate("buffers", str(error)))
@@ -75,11 +60,11 @@ class Worker:
         own = {
             at: self._declared[name][1] for at, name in enumerate(arrangement.names) if name in self._declared
         }
-        rank, ranks = get_tensor_model_parallel_rank(), self._config.parallel_config.tensor_parallel_size
+        rank, ranks = tensor_rank(), facts_of(self._config).tensor_ranks
         self._buffers, self._splits, first = cache.register(space, own, rank=rank, ranks=ranks), [], 0
         for group, table in zip(space.layout.groups, arrangement.tables, strict=True):
             # One of the scheduler's blocks may be several of the kernels'.
-            tokens = self._cache_config.kv_cache_groups[table].block_size
+            tokens = block_tokens(self._cache_config)[table]
             buffer = next((own[at] for at in range(first, first + group.layers) if at in own), None)
             split = buffer and (
                 1 if group.kind == "state" else tokens // (buffer.block * group.tokens_per_slot)
@@ -93,15 +78,14 @@ class Worker:
                 self._register(self._cache, *jobs.registration)
             except Exception:  # noqa: BLE001
                 log.exception("kvcairn cannot use this rank's buffers, so its loads and saves fail")
-        current = jobs.changes >= len(self._changes)
         for request, job in jobs.loads.items():
-            self._loads[request] = self._transfer(job, current, is_load=True)
+            self._loads[request] = self._transfer(job, is_load=True)
         for number, job in jobs.saves.items():
-            self._saves[number] = self._transfer(job, current, is_load=False)
+            self._saves[number] = self._transfer(job, is_load=False)
         if jobs.idle:
             wait(self._loads.values(), IDLE_SECONDS)
 
-    def _transfer(self, job: Job, current: bool, is_load: bool) -> Future[float | None]:
+    def _transfer(self, job: Job, is_load: bool) -> Future[float | None]:
         started, outcome = time.monotonic(), Future[float | None]()
 
         def finish(last_layer: Future[None]) -> None:
@@ -110,7 +94,7 @@ class Worker:
             outcome.set_result(None if error else time.monotonic() - started)
 
         try:
-            if current and job.ticket and self._buffers:
+            if job.ticket and self._buffers:
                 self._roll_back(job)
                 ids: list[Any] = [
                     [] if split is None else _split(job.blocks[split[0]], split[1]) for split in self._splits
@@ -124,9 +108,11 @@ class Worker:
         return outcome
 
     def _roll_back(self, job: Job) -> None:
-        modules = self._config.compilation_config.static_forward_context
+        if not job.rollback:
+            return
+        modules = modules_of(self._config)
         for name, (layer, _) in self._declared.items():
-            if job.rollback and layer.table in job.rollback.blocks:
+            if layer.table in job.rollback.blocks:
                 (running,) = job.blocks[layer.table]
                 roll_back(modules[name], running, job.rollback.blocks[layer.table], job.rollback.token)
 
@@ -139,9 +125,7 @@ class Worker:
     def take_results(self) -> Results | None:
         self._results.saves.update(list(self._take_done(self._saves, "save_seconds")))
         results, self._results = self._results, Results()
-        if len(self._changes) > self._reported_changes:
-            results.changes, self._reported_changes = list(self._changes), len(self._changes)
-        return results if results.saves or results.load_seconds or results.changes else None
+        return results if results.saves or results.load_seconds else None
 
     def _take_done(self, transfers: dict[Any, Future[float | None]], counter: str) -> dict[Any, float | None]:
         done = {

@@ -25,15 +25,19 @@ OPTIONS = {
 }
 
 
-def transfer_config(address, role="kv_both", policy="recompute", **settings):
+def transfer_config(address, role="kv_both", **settings):
     """With a deadline that a busy machine does not reach, and loads however slow they are there."""
     return {
         "kv_connector": "KvcairnConnector",
         "kv_connector_module_path": "kvcairn_connectors.vllm",
         "kv_role": role,
-        "kv_load_failure_policy": policy,
         "kv_connector_extra_config": {"address": str(address), "timeout": 30, "always_load": True} | settings,
     }
+
+
+def labelled(node, **more):
+    """What the label gives a pod."""
+    return {"KVCAIRN_CACHE": str(node.address), "KVCAIRN_VLLM": "1", **more}
 
 
 class Process:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import time
 import uuid
 from collections import Counter
@@ -9,8 +10,9 @@ from unittest import mock
 
 import vllm
 from PIL import Image
-from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.lora.request import LoRARequest
+from vllm.renderers import online_renderer
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 _METRIC = "vllm:kvcairn_"
@@ -36,7 +38,8 @@ def _patient():
 
 
 class Engine:
-    def __init__(self, model, version=None, kernel_block=None, **options):
+    def __init__(self, model, version=None, kernel_block=None, before="", **options):
+        exec(before)  # Changes vLLM, as another release might.
         if kernel_block:
             CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [kernel_block])
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -44,7 +47,8 @@ class Engine:
         self._llm = vllm.LLM(model, **options)
         self._engine = self._llm.llm_engine
         self._core = self._engine.engine_core.engine_core
-        self._scheduler, self._worker = self._core.scheduler, get_kv_transfer_group()._worker
+        self._scheduler = self._core.scheduler
+        self._worker = has_kv_transfer_group() and get_kv_transfer_group()._worker
         self._events = []
         self._scheduler.kv_event_publisher.publish = lambda batch: self._events.extend(batch.events)
         step = self._core.step_fn
@@ -64,8 +68,10 @@ class Engine:
         settings = self._settings(count, **sampling)
         return self._engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, settings)
 
-    def generate(self, prompts, count, lora=None, salt=None, colour=None, settle=True, **sampling):
-        extras = {"cache_salt": salt} if salt else {}
+    def generate(
+        self, prompts, count, lora=None, salt=None, colour=None, settle=True, extras=None, **sampling
+    ):
+        extras = (extras or {}) | ({"cache_salt": salt} if salt else {})
         extras |= {"multi_modal_data": {"image": Image.new("RGB", (32, 32), colour)}} if colour else {}
         outputs = self._llm.generate(
             [{"prompt_token_ids": prompt, **extras} for prompt in prompts],
@@ -186,7 +192,7 @@ class Engine:
             self._engine.step()
         pool = self._scheduler.kv_cache_manager.block_pool
         assert pool.get_num_free_blocks() == len(pool.blocks) - 1
-        if ours := self._scheduler.connector._scheduler:
+        if ours := self._scheduler.connector and self._scheduler.connector._scheduler:
             assert not (ours._followed or ours._prefilling or ours._loads._lookups or ours._loads._loads)
 
     def forget(self, **options):
@@ -197,6 +203,36 @@ class Engine:
 
     def reload_weights(self, path):
         self._llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+
+    def call_workers(self, name):
+        self._llm.collective_rpc(name)
+
+    def sleep_and_wake(self):
+        self._llm.sleep(1)
+        self._llm.wake_up()
+
+    def add_adapter(self, lora):
+        assert self._engine.add_lora(LoRARequest(*lora))
+
+    def rewrite_adapter_after_the_lookup(self, prompt, lora, other):
+        """The worker has yet to read it."""
+        request = {"prompt_token_ids": prompt}
+        name = self._engine.add_request("late", request, self._settings(8), lora_request=LoRARequest(*lora))
+        while (
+            self._scheduler.connector.get_num_new_matched_tokens(self._scheduler.requests[name], 0)[0] is None
+        ):
+            time.sleep(0.001)
+        shutil.copytree(other, lora[2], dirs_exist_ok=True)
+        return self.finish()[0]
+
+    def accepts(self):
+        """Embeddings in the place of an image; and token ids in the place of a chat's messages."""
+        media = self._engine.model_config.multimodal_config
+        takes_ids = getattr(online_renderer, "_has_prompt_token_id_reuse_connector", lambda _: False)
+        return media.enable_mm_embeds, takes_ids(self._engine.renderer)
+
+    def space_settings(self):
+        return dict(self._scheduler.connector._scheduler.spaces.base.result().settings)
 
     def replace_adapter_while_generating(self, prompt, lora, path):
         self._engine.add_request(
@@ -251,3 +287,11 @@ class Engine:
 
     def block(self):
         return self._scheduler.block_size
+
+
+class Training:
+    """A worker extension, as trainers have."""
+
+    def train(self):
+        for parameter in self.model_runner.model.parameters():
+            parameter.data.mul_(1.1)

@@ -14,7 +14,7 @@ gc.disable()  # Collections would be a quarter of the imports' time.
 
 from tests.engines.vllm import shim  # isort: split
 
-from tests.engines.vllm import models
+from tests.engines.vllm import inspection, models
 from tests.engines.vllm.engine import Engine
 
 _SLOW_TO_IMPORT = (
@@ -38,7 +38,7 @@ def _serve(connection):
         except SystemExit as end:
             return connection.send((end.code or 0, None))
         return connection.send((0, None))
-    target = models
+    target = inspection if hasattr(inspection, kind) else models
     while True:
         try:
             if kind == "engine":

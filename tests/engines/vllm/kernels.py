@@ -1,4 +1,4 @@
-"""Plain PyTorch in the place of vLLM's compiled CPU kernels, under their names. Sampling is greedy only.
+"""Plain PyTorch in the place of vLLM's compiled CPU kernels, under their names.
 
 $SHIM_ORDER is how attention orders a block: `packed` as the GPU back ends do, `split`, or `columns`,
 which the connector does not know.
@@ -99,8 +99,14 @@ def get_prompt_logprobs_token_ids_cpu(count, starts, slots, computed, tokens):
 
 
 @stand_in
-def gumbel_sample_cpu(logits, slots, temperatures, *_):
-    assert not temperatures[slots.long()].any(), "the shim samples greedily only"
+def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, apply_temperature, *_):
+    """As in vLLM, the noise depends on only the seed and the position."""
+    logits = logits.clone()
+    for row, slot in enumerate(slots.tolist()):
+        if temperatures[slot]:
+            chance = torch.Generator().manual_seed(hash((int(seeds[slot]), int(positions[row]))))
+            noise = -torch.empty(logits.shape[1]).exponential_(generator=chance).log()
+            logits[row] = logits[row] / (temperatures[slot] if apply_temperature else 1) + noise
     return logits.argmax(-1)
 
 
@@ -166,8 +172,10 @@ def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, slots, *_)
 
 
 @stand_in
-def mamba_chunk_scan_fwd_cpu(output, states, x, steps, decay, into, out_of, skip, gate, starts, *chunks):
-    assert gate is None and all(each is None for each in chunks)
+def mamba_chunk_scan_fwd_cpu(
+    output, states, x, steps, decay, into, out_of, skip, gate, starts, by_chunk=None, *_
+):
+    assert gate is None and by_chunk is None
     into, out_of = _for_each_head(into, x.shape[1]), _for_each_head(out_of, x.shape[1])
     for row, _, start, end in _spans(starts[1:], starts):
         for t in range(start, end):

@@ -31,6 +31,7 @@ if INTERPRETED:
 from vllm import _cpu_ops, triton_utils
 from vllm.platforms.cpu import CpuPlatform
 
+from tests.engines.vllm import kernels_mla  # noqa: F401
 from tests.engines.vllm.kernels import STAND_INS
 
 vars(_cpu_ops).update(STAND_INS)
@@ -57,8 +58,10 @@ CpuPlatform.check_and_update_config = classmethod(_adapt_less)
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.model_executor.models import registry
+from vllm.utils import cpu_resource_utils
 from vllm.utils.torch_utils import LayerNameType  # noqa: F401  The annotations that are copied below name it.
 
+cpu_resource_utils.get_visible_memory_node = lambda *_: [0]  # Or each engine needs a NUMA node.
 registry._run_in_subprocess = lambda inspect: inspect()
 MambaMixer2.get_cache_checkpoint_alignment = lambda _: None  # Its checkpoint within a pass has no CPU path.
 

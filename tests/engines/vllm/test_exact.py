@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.engines.vllm.conftest import SMOL, transfer_config
-from tests.engines.vllm.turns import REPLY, cold, first_turn, prompt, resumes_at
+from tests.engines.vllm.turns import REPLY, cold, first_turn, is_same, prompt, resumes_at
 from tests.support import metric, wait_for
 
 
@@ -160,3 +160,22 @@ def test_routers_hear_of_what_was_stored_under_vllm_s_own_hashes(model, engine, 
     fast, slow = {"load_bytes": 9e9, "load_seconds": 1.0}, {"load_bytes": 1e9, "load_seconds": 4.0}
     summary = one.summary(fast, {"asked_tokens": 10, "loaded_tokens": 10}, slow, {"asked_tokens": 30})
     assert (summary["load_gb_per_s"], summary["hit_rate"], summary["asked_tokens"]) == (2.0, 0.25, 40)
+
+
+def test_seeded_sampling_goes_on_as_if_it_had_not_stopped(model, engine, node):
+    one, other = (engine(model("qwen3_5_text"), transfer_config(node.address)) for _ in range(2))
+    tokens, sampling = prompt(150), {"temperature": 1.0, "seed": 7}
+    whole = cold(one, tokens, 2 * REPLY, **sampling)
+    assert whole["tokens"] != cold(one, tokens, 2 * REPLY, **sampling | {"seed": 8})["tokens"]
+    (first,) = one.generate([tokens], REPLY, **sampling)
+    (rest,) = other.generate([tokens + first["tokens"]], REPLY, **sampling)
+    assert rest["cached"] == 150 + REPLY - 1
+    assert is_same(rest, {name: whole[name][REPLY:] for name in ("tokens", "logprobs")})
+
+
+def test_an_engine_that_has_slept_caches_again(model, engine, node):
+    one = engine(model("qwen3_5_text"), transfer_config(node.address), enable_prefix_caching=False)
+    tokens = first_turn(one, 100)
+    one.sleep_and_wake()
+    assert resumes_at(one, tokens) == 0  # Its weights may have been changed meanwhile.
+    assert resumes_at(one, first_turn(one, 110)) == 110

@@ -140,7 +140,7 @@ def test_an_unknown_order_within_blocks_falls_back_to_whole_blocks(kind, length,
 @pytest.mark.parametrize(
     ("gate", "words", "settings", "options"),
     [
-        ("vllm_version", '"checked_version": "9.9.9"', {"checked_version": "9.9.8"}, {"version": "9.9.9"}),
+        ("vllm_version", "older than 0.35", {"checked_version": "0.34.1"}, {"version": "0.34.0"}),
         ("settings", "unknown field `adress`", {"adress": "a"}, {}),
         ("weights", "they are random", {}, {"load_format": "dummy"}),
     ],
@@ -154,10 +154,8 @@ def test_a_gated_engine_serves_uncached_and_says_why(gate, words, settings, opti
     assert f"falls back to the level uncached. {gate}" in one.log and words in one.log
 
 
-def test_a_checked_version_is_let_through_and_a_policy_that_fails_requests_is_named(model, engine, node):
-    transfer = transfer_config(node.address, policy="fail", checked_version="9.9.9")
-    one = engine(model("llama"), transfer, version="9.9.9")
-    assert "REQUESTS WILL FAIL" in one.log
+def test_a_checked_version_is_let_through(model, engine, node):
+    one = engine(model("llama"), transfer_config(node.address, checked_version="0.34.0"), version="0.34.0")
     assert resumes_at(one, first_turn(one, 100)) == 100
 
 

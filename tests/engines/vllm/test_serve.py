@@ -2,85 +2,15 @@
 
 import contextlib
 import json
-import random
-import secrets
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.rig import Wire, free_port
-from kvcairn_operator.inject.vllm import _merged
-from tests.engines.vllm.conftest import transfer_config
+from benchmarks.rig import Wire
+from tests.engines.vllm.conftest import labelled, transfer_config
+from tests.engines.vllm.servers import Server, check_against_cold, go_on, opening, together
 from tests.engines.vllm.turns import is_same
-from tests.support import http_get, wait_for
-
-
-def text(length, seed):
-    return "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz ", k=length))
-
-
-class Server:
-    def __init__(self, host, model, transfer, *flags, variables=None):
-        self.url = f"http://127.0.0.1:{(port := free_port())}"
-        flags += ("--host", "127.0.0.1", "--port", port, "--served-model-name", "m", "--dtype", "float32")
-        flags += ("--enforce-eager", "--max-model-len", 1024, "--kv-cache-memory-bytes", 32 << 20)
-        flags += ("--enable-prompt-tokens-details", "--kv-transfer-config", json.dumps(transfer))
-        self.process = host(
-            "module", "vllm.entrypoints.cli.main", "serve", model, *map(str, flags), variables=variables
-        )
-        self._client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
-
-    def wait_until_up(self):
-        def is_up():
-            assert not self.process.has_answered(), self.process.log[-6000:]
-            with contextlib.suppress(OSError):
-                return http_get(f"{self.url}/health") is not None
-
-        wait_for(is_up, 300)
-
-    def ask(self, messages, count=8, salt=None, **options):
-        extras = {"return_token_ids": True} | ({"cache_salt": salt} if salt else {})
-        return self._client.chat.completions.create(
-            model="m",
-            messages=messages,
-            max_tokens=count,
-            temperature=0,
-            logprobs=True,
-            extra_body=extras,
-            **options,
-        )
-
-    def reply(self, messages, count=8, salt=None):
-        answer = self.ask(messages, count, salt)
-        (choice,), details = answer.choices, answer.usage.prompt_tokens_details
-        return {
-            "text": choice.message.content,
-            "tokens": choice.token_ids,
-            "logprobs": [step.logprob for step in choice.logprobs.content],
-            "cached": details.cached_tokens if details else 0,
-            "length": answer.usage.total_tokens - 1,
-        }
-
-    def abandon(self, messages):
-        with self.ask(messages, 500, stream=True) as stream:
-            next(stream), next(stream)
-
-    def metric(self, name, **labels):
-        samples = [
-            s
-            for family in text_string_to_metric_families(http_get(f"{self.url}/metrics"))
-            for s in family.samples
-        ]
-        return sum(
-            s.value for s in samples if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()
-        )
-
-    def settle(self):
-        """Until the saves are done and every block is free."""
-        wait_for(lambda: not self.metric("kv_cache_usage_perc") and not self.metric("num_requests_waiting"))
 
 
 @pytest.fixture
@@ -94,33 +24,6 @@ def serve(host, stack):
         return servers
 
     return start
-
-
-def together(function, *arguments):
-    with ThreadPoolExecutor(16) as threads:
-        return list(threads.map(function, *arguments))
-
-
-def go_on(chats, replies, seed):
-    return [
-        [
-            *chat,
-            {"role": "assistant", "content": reply["text"]},
-            {"role": "user", "content": text(20, seed + n)},
-        ]
-        for n, (chat, reply) in enumerate(zip(chats, replies, strict=True))
-    ]
-
-
-def check_against_cold(server, chats, replies):
-    for chat, reply in zip(chats, replies, strict=True):
-        reference = server.reply(chat, len(reply["tokens"]), secrets.token_hex(8))
-        assert reference["cached"] == 0 and is_same(reply, reference)
-
-
-def opening(count):
-    system = {"role": "system", "content": text(270, 0)}
-    return [[system, {"role": "user", "content": text(10 + 13 * n, n + 1)}] for n in range(count)]
 
 
 class FatalWire(Wire):
@@ -228,15 +131,14 @@ def test_parallel_ranks_resume_together_or_recompute_together(
         assert other.metric("kvcairn_loads_total", result="failed") == len(chats)
 
 
-def test_beside_another_connector_as_the_webhook_puts_it(model, serve, node, tmp_path):
+def test_the_label_adds_ours_beside_a_connector_in_a_config_file(model, serve, node, tmp_path):
     theirs = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-    theirs["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
-    both, variables = json.loads(_merged(json.dumps(theirs))), {"KVCAIRN_CACHE": str(node.address)}
-    one, other = serve(model("llama"), both, [], [], variables=variables)
+    theirs["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path / "theirs")}
+    (file := tmp_path / "vllm.yaml").write_text(json.dumps({"kv-transfer-config": json.dumps(theirs)}))
+    one, other = serve(model("llama"), None, *[["--config", file]] * 2, variables=labelled(node))
     replies = [one.reply(chat) for chat in opening(1)]
     one.settle()
     (chat,) = go_on(opening(1), replies, 0)
-    shutil.rmtree(tmp_path)  # Theirs comes first, and would offer its own hit.
+    shutil.rmtree(tmp_path / "theirs")  # Theirs comes first, and would offer its own hit.
     reply = other.reply(chat)
     assert reply["cached"] == replies[0]["length"] == other.metric("kvcairn_loaded_tokens_total")
-    assert "REQUESTS WILL FAIL" not in other.process.log

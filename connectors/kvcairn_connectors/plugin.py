@@ -1,0 +1,78 @@
+"""vLLM's plug-in. It is loaded into whatever an image has, so at first it needs only Python 3.8."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from typing import Any
+
+log = logging.getLogger("vllm.kvcairn")
+
+SWITCH, IN_A_GROUP = "KVCAIRN_VLLM", "KVCAIRN_VLLM_IN_A_GROUP"
+_announcers: list[object] = []
+
+
+def register() -> None:
+    """vLLM offers a plug-in no hook on its configuration, but every entry point makes that in this method."""
+    if os.environ.get(IN_A_GROUP):
+        from kvcairn_connectors.vllm._vllm.hooks import agree_across_pods
+
+        agree_across_pods()
+    try:
+        from vllm.engine.arg_utils import EngineArgs
+
+        build = EngineArgs.create_engine_config
+    except Exception as error:  # noqa: BLE001
+        if os.environ.get(SWITCH) == "1":
+            _stand_back(error)
+        return
+
+    @functools.wraps(build)
+    def create_engine_config(flags: Any, *arguments: Any, **options: Any) -> Any:
+        return _configure(flags, lambda flags: build(flags, *arguments, **options))
+
+    if not hasattr(build, "has_kvcairn"):
+        vars(create_engine_config)["has_kvcairn"] = True
+        EngineArgs.create_engine_config = create_engine_config
+
+
+def _configure(flags: Any, build: Any) -> Any:
+    is_named = "KvcairnConnector" in repr(getattr(flags, "kv_transfer_config", None))
+    if not is_named and os.environ.get(SWITCH) != "1":
+        return build(flags)
+    add = None
+    try:
+        from kvcairn_connectors.vllm._vllm import adding
+
+        add = (adding.make_safe if is_named else adding.add_connector)(flags)
+    except Exception as error:
+        if is_named:  # The connector itself meets the same, and says so.
+            log.debug("kvcairn leaves the configuration as it is", exc_info=True)
+        else:
+            _stand_back(error)
+    config = build(flags)  # What this raises is the user's own.
+    try:
+        return add(config, build) if add else config
+    except Exception as error:  # noqa: BLE001
+        _stand_back(error)
+        return config
+
+
+def _stand_back(error: Exception) -> None:
+    """The engine goes on without a connector, and `kvcairn status` says why."""
+    why = str(error)
+    if not hasattr(error, "level"):  # It is no Gate.
+        import vllm
+
+        gate = "vllm_version" if isinstance(error, (ImportError, SyntaxError)) else "error"
+        why = f"{gate}: kvcairn cannot start in vLLM {vllm.__version__}. {type(error).__name__}: {error}"
+    log.warning("kvcairn falls back to the level uncached. %s", why)
+    try:
+        import kvcairn
+
+        cache = kvcairn.connect(os.environ["KVCAIRN_CACHE"], engine="vllm", shared_memory=False)
+        cache.announce(None, "uncached", why)
+        _announcers.append(cache)
+    except Exception as error:  # noqa: BLE001
+        log.warning("kvcairn cannot tell the cache so. %s: %s", type(error).__name__, error)

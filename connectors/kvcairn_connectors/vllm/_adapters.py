@@ -1,0 +1,65 @@
+"""Naming LoRA adapters by their content, and noticing one whose files are no longer what vLLM read."""
+
+import contextlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from kvcairn._weights import content_digest
+from kvcairn_connectors.vllm._gates import Gate
+from kvcairn_connectors.vllm._vllm.requests import adapter_folder
+from kvcairn_connectors.vllm._weights import stamp
+
+
+class Adapters:
+    """Each is known by the path that requests give."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[str, tuple[Path, str]] = {}  # From before vLLM first read it.
+        self._digests: dict[str, str] = {}
+        self._paths: dict[int, str] = {}  # By an adapter's id.
+        self._spoiled: set[int | str] = set()
+        self._reader = ThreadPoolExecutor(1, "kvcairn-adapter")
+
+    def note_load(self, lora: Any) -> None:
+        """vLLM is about to read it, and waits for that anyway."""
+        self._note_use(lora)
+        with contextlib.suppress(Exception):  # vLLM meets the same, and tells the client.
+            self._check(lora.lora_path)
+
+    def name(self, lora: Any) -> Future[str]:
+        self._note_use(lora)
+        return self._reader.submit(self._read, lora)
+
+    def _note_use(self, lora: Any) -> None:
+        """vLLM knows an adapter by its id, and its KV by its path. If they part, neither can be trusted."""
+        path = self._paths.setdefault(lora.lora_int_id, lora.lora_path)
+        if path != lora.lora_path or lora.load_inplace:
+            self._spoiled |= {lora.lora_int_id, path}
+
+    def is_spoiled(self, lora: Any) -> bool:
+        if lora and lora.lora_int_id in self._spoiled:
+            self._spoiled.add(lora.lora_path)
+        return bool(lora and lora.lora_path in self._spoiled)
+
+    def _check(self, path: str) -> Path:
+        if path not in self._stamps:
+            folder = adapter_folder(path)
+            self._stamps[path] = folder, stamp(folder)
+        folder, first_seen = self._stamps[path]
+        if stamp(folder) != first_seen:
+            self._spoiled.add(path)
+        return folder
+
+    def _read(self, lora: Any) -> str:
+        path = lora.lora_path
+        try:
+            if path not in self._digests:
+                self._digests[path] = content_digest(self._check(path))
+            self._check(path)
+        except OSError as error:
+            raise Gate("adapter_unreadable", str(error)) from error
+        return self._digests[path] + (" 3d" if lora.is_3d_lora_weight else "")
+
+    def close(self) -> None:
+        self._reader.shutdown(wait=False, cancel_futures=True)
