@@ -43,7 +43,7 @@ def test_a_signal_is_not_lost_with_its_exception(node, tmp_path, arguments, ques
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, -signal.SIGTERM)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 128 + signal.SIGTERM)])
 def test_a_signal_ends_top_in_a_call_that_blocks(node, stack, number, status):
     script = (
         "import signal, time; from kvcairn_cli.admin import top; from kvcairn_cli.main import main; "

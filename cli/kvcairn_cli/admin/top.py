@@ -16,7 +16,7 @@ from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, reach
 from kvcairn_cli.admin.status import fill, rate
 from kvcairn_cli.common import CaFile, CredentialFile, Failure
 from kvcairn_cli.output import AsJson, print_json, table, unreachable, when
-from kvcairn_cli.signals import until_stopped
+from kvcairn_cli.signals import clean_up_on_sigterm, until_stopped
 
 
 def _rates(now: NodeState, before: NodeState | None) -> dict[str, Any]:
@@ -67,6 +67,7 @@ def top(
     """Watch each node's traffic, live."""
     on_terminal = sys.stdout.isatty() and not as_json
     count = (0 if on_terminal else 1) if count is None else count
+    clean_up_on_sigterm()  # Or the terminal's cursor stays hidden.
     with reach(cache, credential_file, ca_file) as remote, contextlib.ExitStack() as screen:
         last = remote.states()
         live = screen.enter_context(Live(auto_refresh=False)) if on_terminal else None
