@@ -104,6 +104,28 @@ def test_one_copy_loads_neighbouring_pages_and_none_stores_over_their_checksums(
 
 
 @only_on_the_test_device
+@pytest.mark.parametrize(
+    ("gap", "second", "copies", "launches"),
+    [(64 << 10, 512 << 10, 1, 1), ((64 << 10) + 1, 512 << 10, 2, 1), (64 << 10, 1 << 20, 2, 2)],
+    ids=["short", "long", "it fills the slot"],
+)
+def test_a_short_gap_is_copied_along_and_takes_room(driver, gpu, monkeypatch, gap, second, copies, launches):
+    monkeypatch.setattr(GpuMover, "SLOT_BYTES", 2 << 20)
+    device, first = cuda.gpu(gpu), 1 << 20
+    mover, host, target = (
+        GpuMover(device),
+        device.allocate_pinned(3 << 20),
+        device.allocate_pinned(first + second),
+    )
+    host[:] = np.frombuffer(np.random.default_rng(0).bytes(host.size), np.uint8)
+    spans, before = np.array([[0, first], [first + gap, second]]), (driver.copies, driver.launches)
+    packed = Packed(30, host.ctypes.data, spans, Reach.REGISTERED)
+    mover.move([piece_of(target.ctypes.data, target.size)], packed, gather=False)
+    assert target.tobytes() == host[:first].tobytes() + host[first + gap :][:second].tobytes()
+    assert (driver.copies - before[0], driver.launches - before[1]) == (copies + launches, launches)
+
+
+@only_on_the_test_device
 def test_the_loads_of_one_step_are_one_launch(node, connect, driver, gpu, step):
     rank = rank_of(cache := fill(connect(node)), device=gpu)
     with registered(cache).match(SPACE, SEQUENCE.tokens) as hit:
