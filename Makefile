@@ -65,11 +65,15 @@ test-cluster: setup
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
+.venv-vllm/.installed: tests/engines/vllm/older.txt
+
 engines: .venv-vllm/.installed .venv-lmcache/.installed
 
-# Real vLLM and LMCache, on the CPU.
+# Real vLLM and LMCache, on the CPU; and then the vLLM before.
+OLDER_TESTS ?= tests/engines/vllm
 test-engines: setup engines
 	$(BIN)/pytest tests/engines --numprocesses 2 --dist loadgroup $(ARGS)
+	VLLM_RELEASE=older $(BIN)/pytest $(OLDER_TESTS) --numprocesses 2 --dist loadgroup
 
 .venv-gpu/.installed: pyproject.toml setup.py tests/engines/vllm/no-deps.txt $(wildcard $(KERNELS)/*.[ch])
 	$(PYTHON) -m venv $(@D)

@@ -52,7 +52,7 @@ def connector(
     node: str, name: str = "KvcairnConnector", module: str = "kvcairn_connectors.vllm"
 ) -> list[str]:
     config = {"kv_connector": name, "kv_connector_module_path": module, "kv_role": "kv_both"}
-    more = {"kv_load_failure_policy": "recompute", "kv_connector_extra_config": {"address": node}}
+    more = {"kv_connector_extra_config": {"address": node}}
     return ["--kv-transfer-config", json.dumps(config | more)]
 
 

@@ -94,6 +94,9 @@ class Engine:
     def forget(self) -> float:
         return float(self._ask("forget"))
 
+    def sleep_and_wake(self) -> None:
+        self._ask("sleep_and_wake")
+
     def counters(self) -> dict[str, float]:
         return dict(self._ask("counters"))
 

@@ -64,6 +64,10 @@ class Timed:
                 self.generate([NUDGE], 1)
         return time.perf_counter() - started
 
+    def sleep_and_wake(self) -> None:
+        self._llm.sleep(1)
+        self._llm.wake_up()
+
     def counters(self) -> dict[str, float]:
         """The connector's, and vLLM's count of preemptions."""
         counted = {}

@@ -89,7 +89,6 @@ def _connector(address: str) -> dict[str, Any]:
         "kv_connector": "KvcairnConnector",
         "kv_connector_module_path": "kvcairn_connectors.vllm",
         "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": {"address": address, "revision": "dummy"},
     }
 

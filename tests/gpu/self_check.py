@@ -8,6 +8,7 @@ from benchmarks.gpu.engine import COMPILATION, last_words, vllm_process
 
 SECONDS = 400  # A hybrid's first start compiles Triton's kernels.
 ZEROS, NANS = (("--worker-extension-cls", f"tests.gpu.control.{name}") for name in ("Zeros", "NotANumber"))
+NEWER = "--worker-extension-cls", "tests.gpu.newer.Newer"
 
 _COMMON = ("--max-model-len", 4096, "--max-num-seqs", 8, "--enable-prefix-caching")
 _ON_A_GPU = (

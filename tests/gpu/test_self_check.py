@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.gpu.engine import ROOT
 from kvcairn_cli.processes import start_node
-from tests.gpu.self_check import NANS, ZEROS, save_models, self_check
+from tests.gpu.self_check import NANS, NEWER, ZEROS, save_models, self_check
 from tests.support import metric
 
 REHEARSAL = os.environ["KVCAIRN_TEST_GPU"] == "rehearsal"
@@ -33,6 +33,8 @@ CHECKS = {
 }
 # The others' pages are too small for the copy engine.
 CHECKS["wide-llama"] = ("wide-llama", *FIXED_MEMORY)
+# These also make the round trip with which an untested release starts.
+CHECKS |= {f"{model}-newer": (model, *NEWER, *FIXED_MEMORY) for model in ("qwen3.5", "gemma3")}
 CONTROLS = {f"{model}-control": (model, *ZEROS, *FIXED_MEMORY) for model in ("qwen3.5", "llama")}
 CONTROLS["llama-nan-control"] = ("llama", *NANS, *FIXED_MEMORY)
 
@@ -79,4 +81,4 @@ def test_the_check_fails_if_what_was_loaded_is_lost(name, outcomes):
 def test_in_vllms_default_extensible_memory(run, outcomes):
     """That is sized by measuring the card, so no other engine may run meanwhile."""
     wait(outcomes.values())
-    run("llama-extensible", "llama", "--enable-extensible-kv-cache").assert_passed()
+    run("llama-extensible", "llama", "--enable-extensible-kv-cache", *NEWER).assert_passed()
