@@ -41,21 +41,24 @@ def _configure(flags: Any, build: Any) -> Any:
     is_named = "KvcairnConnector" in repr(getattr(flags, "kv_transfer_config", None))
     if not is_named and os.environ.get(SWITCH) != "1":
         return build(flags)
-    add = None
+    # A connector that the user has named stays, and says for itself what is wrong.
+    give_up = (
+        functools.partial(log.warning, "kvcairn leaves the configuration as it is: %r")
+        if is_named
+        else _stand_back
+    )
+    finish = None
     try:
         from kvcairn_connectors.vllm._vllm import adding
 
-        add = (adding.make_safe if is_named else adding.add_connector)(flags)
-    except Exception as error:
-        if is_named:  # The connector itself meets the same, and says so.
-            log.debug("kvcairn leaves the configuration as it is", exc_info=True)
-        else:
-            _stand_back(error)
+        finish = (adding.make_safe if is_named else adding.add_connector)(flags)
+    except Exception as error:  # noqa: BLE001
+        give_up(error)
     config = build(flags)  # What this raises is the user's own.
     try:
-        return add(config, build) if add else config
+        return finish(config, build) if finish else config
     except Exception as error:  # noqa: BLE001
-        _stand_back(error)
+        give_up(error)
         return config
 
 

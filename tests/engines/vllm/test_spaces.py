@@ -107,6 +107,7 @@ def test_weights_that_a_worker_extension_changes_share_nothing(model, engine, no
     assert not is_same(cold(one, tokens), before)
     assert resumes_at(one, tokens) == 0
     assert resumes_at(other, first_turn(one, 110)) == 0
+    assert resumes_at(engine(model("llama"), transfer_config(node.address)), tokens) == 0
 
 
 def test_weights_that_are_rewritten_as_the_engine_starts_are_not_taken_for_its_own(

@@ -180,6 +180,9 @@ def describe(config: Any) -> dict[str, Any]:
         described["max_model_len"] = model.max_model_len  # It chooses their frequencies.
     if lora := config.lora_config:
         described["lora"] = lora.lora_dtype, lora.target_modules, lora.enable_tower_connector_lora
+    for name in ("worker_cls", "worker_extension_cls"):  # Their code runs as the weights are loaded.
+        if (code := getattr(config.parallel_config, name)) and not code.startswith("vllm."):
+            described[name] = code
     # Models and platforms read what they like from this. vLLM's flags that choose kernels go there too.
     extras = (
         config.additional_config

@@ -46,7 +46,7 @@ CONTRACT = {
     "config:ParallelConfig": """world_size world_size_across_dp tensor_parallel_size pipeline_parallel_size
         data_parallel_size data_parallel_size_local data_parallel_rank data_parallel_backend
         local_engines_only decode_context_parallel_size prefill_context_parallel_size
-        distributed_executor_backend use_ray nnodes_within_dp node_rank_within_dp""",
+        distributed_executor_backend use_ray nnodes_within_dp worker_cls worker_extension_cls""",
     "config:KVTransferConfig": """kv_connector kv_connector_module_path kv_connector_extra_config kv_role
         engine_id kv_load_failure_policy is_kv_consumer is_kv_producer""",
     "config:SchedulerConfig": "scheduler_cls",
