@@ -18,7 +18,7 @@ def _count(name: str, value: Any, least: int = 1) -> int:
     return operator.index(value)
 
 
-KINDS = ("attention", "mla", "draft", "window", "state")
+KINDS = ("attention", "mla", "draft", "window", "chunk", "state")
 NVFP4 = "nvfp4"
 _SCALED_TOGETHER = 16  # NVFP4 values that share a one-byte scale.
 
@@ -36,9 +36,10 @@ class Group:
     dtype: Any
     _: KW_ONLY
     value_size: int | None = None
-    kind: Literal["attention", "mla", "draft", "window", "state"] = "attention"
+    kind: Literal["attention", "mla", "draft", "window", "chunk", "state"] = "attention"
     window: int | None = None
     tokens_per_slot: int = 1
+    replicated: bool = False
 
     def __post_init__(self) -> None:
         for name in ("layers", "kv_heads", "head_size", "tokens_per_slot"):
@@ -52,19 +53,25 @@ class Group:
         object.__setattr__(self, "dtype", NVFP4 if is_nvfp4 else dtype_name(self.dtype))
         if is_nvfp4 and (self.head_size % _SCALED_TOGETHER or value_size != self.head_size):
             raise ValueError("nvfp4 needs K and V of one size, which is a multiple of 16")
-        if (self.kind == "window") != (self.window is not None):
-            raise ValueError("kind='window' and window=TOKENS go together")
+        if (self.kind in ("window", "chunk")) != (self.window is not None):
+            raise ValueError("kind='window' or 'chunk' and window=TOKENS go together")
         if self.window is not None:
             object.__setattr__(self, "window", _count("window", self.window))
         if self.tokens_per_slot > 1 and self.kind not in ("attention", "mla"):
             raise ValueError(f"a {self.kind} group has one token in each slot")
         if self.kind == "state" and value_size:
             raise ValueError("a state is one run of bytes, and has no value_size")
+        if self.replicated and (self.kind, self.kv_heads) != ("state", 1):
+            raise ValueError("replicated is for a state of one shard")
 
     @classmethod
-    def state(cls, layers: int, size: int, shards: int = 1) -> "Group":
-        """Recurrent state: `size` opaque bytes for each layer, on each of `shards` tensor-parallel ranks."""
-        return cls(layers, _count("shards", shards), _count("size", size), "uint8", kind="state")
+    def state(cls, layers: int, size: int, shards: int = 1, *, replicated: bool = False) -> "Group":
+        """Recurrent state: `size` opaque bytes for each layer, on each of `shards` tensor-parallel ranks.
+
+        A `replicated` state is one shard, which every rank holds.
+        """
+        shards, size = _count("shards", shards), _count("size", size)
+        return cls(layers, shards, size, "uint8", kind="state", replicated=replicated)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -80,13 +87,15 @@ class Group:
     @property
     def _is_paged(self) -> bool:
         """The others are in checkpoints only."""
-        return self.kind not in ("window", "state")
+        return self.kind not in ("window", "chunk", "state")
 
     def _slots(self, tokens: int) -> int:
         """How many are kept after so many tokens."""
         if self.kind == "state":
             return min(tokens, 1)
-        return min(tokens, self.window) if self.window else tokens // self.tokens_per_slot
+        if not self.window:
+            return tokens // self.tokens_per_slot
+        return tokens % self.window if self.kind == "chunk" else min(tokens, self.window)
 
     @property
     def _slot_bytes(self) -> int:
@@ -108,7 +117,7 @@ class Layout:
     """A model's layers: `groups`, or the four keywords as shorthand for one group.
 
     `recurrent` says that the model also has state, such as a recurrence or a sliding window, without which
-    it cannot resume. A window or state group implies it.
+    it cannot resume. A window, chunk or state group implies it.
     """
 
     groups: tuple[Group, ...]

@@ -44,7 +44,7 @@ def shapes_for(group):
     if group.dtype == "nvfp4":
         return NVFP4
     packed = [shape for shape in PLAIN if shape.form == "packed" or group.value_size == group.head_size]
-    return [Shape("latent"), *packed] if group.kv_heads == 1 else packed
+    return [Shape("latent"), Shape("planar"), *packed] if group.kv_heads == 1 else packed
 
 
 def part_sizes(group):
@@ -78,6 +78,8 @@ def slots_kept(group, length):
         return np.arange(1)
     if group.kind == "window":
         return np.arange(max(0, length - group.window), length)
+    if group.kind == "chunk":
+        return np.arange(length // group.window * group.window, length)
     return np.arange(length // group.tokens_per_slot - (group.kind == "draft"))
 
 
@@ -96,6 +98,7 @@ class Layer:
             "split": (blocks, 2, block, n, sizes[0]),
             "split-kv-first": (2, blocks, block, n, sizes[0]),
             "latent": (blocks, block, sum(sizes)),
+            "planar": (blocks, block, sum(sizes)),
             "nvfp4": (blocks, 2 * n, block, sum(sizes[:2])),
             "nvfp4-split": (blocks, 2, block, n, sum(sizes[:2])),
             "state": (blocks, sizes[0]),
@@ -124,10 +127,10 @@ class Layer:
         tensor, n, block = self._tensor(numbers), len(self.heads), self.shape.block
         if form.startswith("split"):
             return [side.transpose(0, 2, 1, 3) for side in np.moveaxis(tensor, form == "split", 0)]
-        if not form.startswith("nvfp4"):
+        if not form.startswith(("nvfp4", "planar")):
             return np.split(tensor.reshape(len(tensor), n, block, -1), np.cumsum(sizes)[:-1], -1)
         parts = np.split(self._outermost(numbers), np.cumsum(sizes)[:-1] * n * block, 1)
-        if self._order in ((0, 1, 2, 3), (0, 1, 3, 2, 4)):
+        if self._order in ((0, 1, 2), (0, 1, 2, 3), (0, 1, 3, 2, 4)):
             parts = [part.reshape(len(part), n, block, -1) for part in parts]
         else:
             parts = [part.reshape(len(part), block, n, -1).transpose(0, 2, 1, 3) for part in parts]
@@ -168,7 +171,7 @@ class Rank:
             needed = 1 if group.kind == "state" else -(-(length // group.tokens_per_slot) // shape.block)
             self.ids.append(random.permutation(needed + 3)[:needed].tolist())
             heads = list(range(group.kv_heads))
-            if group.kind != "mla":
+            if group.kind != "mla" and not group.replicated:
                 heads = heads[rank * len(heads) // ranks :][: max(1, len(heads) // ranks)]
             for layer in range(len(self._group_of), len(self._group_of) + group.layers):
                 self._group_of[layer] = number

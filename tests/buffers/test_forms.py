@@ -22,13 +22,13 @@ from tests.support import metric, wait_for
 
 @st.composite
 def groups(draw):
-    kind = draw(st.sampled_from(["attention", "attention", "mla", "draft", "window", "state"]))
+    kind = draw(st.sampled_from(["attention", "attention", "mla", "draft", "window", "chunk", "state"]))
     layers, heads = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 4]))
     if kind == "state":
         return Group.state(layers, draw(st.sampled_from([1, 100, 5000])))
     dtype = draw(st.sampled_from(["float16", "bfloat16", "float32", "float8_e4m3fn", "nvfp4"]))
     size = draw(st.sampled_from([64, 128] if dtype == "nvfp4" else [5, 32, 64, 128]))
-    options = {"window": draw(st.sampled_from([1, 20, 500]))} if kind == "window" else {}
+    options = {"window": draw(st.sampled_from([1, 20, 500]))} if kind in ("window", "chunk") else {}
     if kind in ("attention", "mla"):
         options["tokens_per_slot"] = draw(st.sampled_from([1, 1, 4, 8]))
     if dtype != "nvfp4":
@@ -210,6 +210,7 @@ READ_ONLY = np.frombuffer(HALF.tobytes(), np.float16).reshape(HALF.shape)
         (Buffer(HALF.astype(np.float32), "packed", 16), "dtype float32"),
         (Buffer(HALF, "nvfp4", 16), "not for a.* attention group of float16"),
         (Buffer(HALF, "latent", 16), "one head"),
+        (Buffer(HALF, "planar", 16), "one head"),
         (Buffer(READ_ONLY, "packed", 16), "read-only"),
         (Buffer(torch.zeros(1, 2, 16, 128).half().expand(4, -1, -1, -1), "packed", 16), "overlap"),
         (Buffer(torch.empty(4, 2, 16, 128, device="meta"), "packed", 16), "on meta"),
@@ -220,6 +221,13 @@ def test_a_tensor_that_does_not_fit_its_declaration_is_refused(node, connect, bu
     with pytest.raises(ValueError, match=f"layer 1: .*{why}"):
         connect(node).register(
             Space("m@1", Layout(2, 2, 64, "float16")), [Buffer(HALF, "packed", 16), buffer]
+        )
+
+
+def test_a_planar_block_with_gaps_is_refused(node, connect):
+    with pytest.raises(ValueError, match="must be dense"):
+        connect(node).register(
+            Space("m@1", Layout(1, 1, 32, "float16")), [Buffer(HALF[:, 0, :, :64], "planar", 16)]
         )
 
 

@@ -188,6 +188,20 @@ def test_recurrent_state_returns_to_its_own_rank_and_is_a_miss_at_another_size(c
     assert resume(cache, hybrid(4), hybrid_ranks(cache, 4, 50, device), sequence) == 0
 
 
+def test_a_state_that_every_rank_holds_is_sent_once_and_serves_any_size(node, connect):
+    cache, space = connect(node), Space("m@1", Layout(groups=[Group.state(3, 500, replicated=True)]), 16)
+    sequence = Sequence(space.layout, 10)
+
+    def ranks(count):
+        return [Rank(cache, space, [Shape("state", 1)], 10, n, count, seed=count) for n in range(count)]
+
+    store(cache, space, [rank.compute(sequence) for rank in ranks(2)], sequence.tokens)
+    assert metric(node, "received_bytes_total") == _pages.checkpoint_bytes(space, 10, 0)
+    assert resume(cache, space, ranks(4), sequence) == 10
+    with pytest.raises(ValueError, match="one shard"):
+        Group.state(1, 500, 2, replicated=True)
+
+
 def test_a_continuation_sends_only_what_is_new_and_keeps_histories_apart(node, connect):
     cache, space = connect(node), hybrid(2)
     sequence, ranks = Sequence(space.layout, 150), hybrid_ranks(cache, 2, 150)

@@ -10,12 +10,13 @@ import numpy as np
 from kvcairn import _arrays
 from kvcairn._space import NVFP4, Group, _count
 
-Form = Literal["packed", "split", "split-kv-first", "latent", "nvfp4", "nvfp4-split", "state"]
+Form = Literal["packed", "split", "split-kv-first", "latent", "planar", "nvfp4", "nvfp4-split", "state"]
 _AXES = {
     "packed": "blocks, heads, block, K + V",
     "split": "blocks, 2, block, heads, head",
     "split-kv-first": "2, blocks, block, heads, head",
     "latent": "blocks, block, latent",
+    "planar": "blocks, block, K + V",
     "nvfp4": "blocks, 2 * heads, block, head/2 + head/16",
     "nvfp4-split": "blocks, 2, block, heads, head/2 + head/16",
     "state": "blocks, ...",
@@ -94,13 +95,14 @@ def _shape(buffer: Buffer, group: Group, heads: int, blocks: int) -> tuple[int, 
         raise ValueError(f"the form {form} is not for a {group.kind} group of {group.dtype}")
     if form.startswith("split") and sizes != (group.head_size,) * 2:
         raise ValueError(f"the form {form} needs K and V of one size, and this group has {sizes}")
-    if form == "latent" and heads != 1:
-        raise ValueError(f"the form latent has one head, and this rank has {heads}")
+    if form in ("latent", "planar") and heads != 1:
+        raise ValueError(f"the form {form} has one head, and this rank has {heads}")
     return {
         "packed": (blocks, heads, block, sum(sizes)),
         "split": (blocks, 2, block, heads, sizes[0]),
         "split-kv-first": (2, blocks, block, heads, sizes[0]),
         "latent": (blocks, block, sum(sizes)),
+        "planar": (blocks, block, sum(sizes)),
         "nvfp4": (blocks, 2 * heads, block, sum(sizes) // 2),
         "nvfp4-split": (blocks, 2, block, heads, sum(sizes) // 2),
     }.get(form, ())
@@ -146,6 +148,14 @@ def _nvfp4_parts(buffer: Buffer, memory: Memory, group: Group, heads: int) -> It
         offset += heads * block * size
 
 
+def _planar_parts(buffer: Buffer, memory: Memory, group: Group) -> Iterator[Part]:
+    """The shape is only a size: a block is all its slots' K, and then all their V."""
+    if not memory.is_dense([1, 2]):
+        raise ValueError(f"a planar block must be dense, and the strides are {memory.strides}")
+    for number, size in enumerate(group._sizes):
+        yield Part(number * buffer.block * group.head_size * memory.item, 0, *[size * memory.item] * 4)
+
+
 def _plain_parts(buffer: Buffer, memory: Memory, group: Group) -> Iterator[Part]:
     strides, form = memory.strides, buffer.form
     to_values = {"split": strides[1], "split-kv-first": strides[0]}.get(form, group.head_size * strides[-1])
@@ -169,6 +179,8 @@ def parts_of(buffer: Buffer, memory: Memory, group: Group, heads: int) -> tuple[
         parts = [Part(0, 0, *[group.head_size] * 4)]
     elif group.dtype == NVFP4:
         parts = list(_nvfp4_parts(buffer, memory, group, heads))
+    elif buffer.form == "planar":
+        parts = list(_planar_parts(buffer, memory, group))
     else:
         parts = list(_plain_parts(buffer, memory, group))
     return blocks, memory.strides[axis], parts

@@ -89,7 +89,7 @@ def _plan(
 def _heads_of(group: Group, rank: int, ranks: int) -> tuple[range, int]:
     """The rank's heads, and how many ranks hold the same."""
     heads = group.kv_heads
-    if group.kind == "mla":
+    if group.kind == "mla" or group.replicated:
         return range(heads), ranks
     if group.kind == "state" and heads != ranks:
         raise ValueError(f"state cannot be resharded, so its group needs shards={ranks} here, not {heads}")
