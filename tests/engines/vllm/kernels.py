@@ -155,6 +155,13 @@ def cpu_attention_with_kv_cache(
         output[start:end] = attended[0].transpose(0, 1).reshape(output[start:end].shape)
 
 
+@stand_in
+def mla_decode_kvcache_cpu(output, query, cache, scale, block_tables, lengths):
+    for row, length in enumerate(lengths.tolist()):
+        latents = cache[block_tables[row, : -(-length // cache.shape[1])].long()].flatten(0, 1)[:length]
+        output[row] = torch.softmax(query[row] @ latents.T * scale, -1) @ latents[:, : output.shape[-1]]
+
+
 # Recurrent layers
 
 

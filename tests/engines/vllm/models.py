@@ -33,6 +33,30 @@ _OWN = {
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "tie_word_embeddings": True,
     },
+    "gemma4_text": {
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "sliding_window": 100,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 0,
+        "tie_word_embeddings": True,
+    },
+    "llama4_text": {  # With no experts.
+        "head_dim": 32,
+        "attention_chunk_size": 256,
+        "interleave_moe_layer_step": 5,
+        "intermediate_size_mlp": 256,
+    },
+    "deepseek_v3": {  # With no experts, and the one size of latent that every MLA back end has.
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 2,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "q_lora_rank": 64,
+        "initializer_range": 0.05,
+    },
+    "hrm_text": {"head_dim": 32, "num_hidden_layers": 1, "H_cycles": 1, "L_cycles": 1},
     "qwen3_5_text": {
         "head_dim": 64,
         "layer_types": ["linear_attention"] * 3 + ["full_attention"],
@@ -63,15 +87,15 @@ _TEMPLATE = (
 )
 
 
-def _letters():
+def _letters(more=(), **options):
     """A token for each letter, so that any reply is read back as the tokens that were generated."""
-    special = ["<end>", "<system>", "<user>", "<assistant>", "<image>"]
+    special = ["<end>", "<system>", "<user>", "<assistant>", "<image>", *more]
     letters = [*map(chr, range(32, 127)), *map(chr, range(0x4E00, 0x5000))]
     vocabulary = {token: number for number, token in enumerate([*special, *letters][:512])}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     core.decoder = tokenizers.decoders.Fuse()
     core.add_tokens(special)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE, **options)
 
 
 def save_model(kind, folder, seed=0, tokenizer=None):
@@ -101,6 +125,16 @@ def _add_mtp_head(folder):
     save_file({name: tensor.clone() for name, tensor in (weights | head).items()}, file)
 
 
+def _rename_vision_tower(folder):
+    """vLLM wants the names that published checkpoints have."""
+    weights = Path(folder, "model.safetensors")
+    renamed = {
+        n.replace("vision_tower.", "vision_tower.vision_model."): t.clone()
+        for n, t in load_file(weights).items()
+    }
+    save_file(renamed, weights)
+
+
 def save_vision_model(folder):
     """A LLaVA, in whose prompts the token 4 stands for an image and becomes 16 tokens."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -111,16 +145,36 @@ def save_vision_model(folder):
     )
     torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
-    weights = Path(folder, "model.safetensors")  # vLLM wants the names that published checkpoints have.
-    renamed = {
-        n.replace("vision_tower.", "vision_tower.vision_model."): t.clone()
-        for n, t in load_file(weights).items()
-    }
-    save_file(renamed, weights)
+    _rename_vision_tower(folder)
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
     transformers.LlavaProcessor(
         images, _letters(), 8, "default", num_additional_image_tokens=1
     ).save_pretrained(folder)
+
+
+def save_gemma3_with_vision(folder):
+    """In its prompts the token 1 stands for an image, and becomes 16 tokens and their frame."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        vision_config=transformers.SiglipVisionConfig(
+            image_size=32, patch_size=8, hidden_act="relu", vision_use_head=False, **sizes
+        ),
+        text_config=transformers.Gemma3TextConfig(**_COMMON | _OWN["gemma3_text"]),
+        mm_tokens_per_image=16,
+        boi_token_index=1,
+        eoi_token_index=2,
+        image_token_index=4,
+    )
+    torch.manual_seed(0)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    model.get_input_embeddings().weight.data /= 20
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_()  # It starts as zeros.
+    model.save_pretrained(folder)
+    _rename_vision_tower(folder)
+    frame = {"boi_token": "<system>", "eoi_token": "<user>", "image_token": "<image>"}
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    tokens = _letters(["\n", "\n\n", "\n\n\n", "\n\n\n\n"], extra_special_tokens=frame)
+    transformers.Gemma3Processor(images, tokens, image_seq_length=16).save_pretrained(folder)
 
 
 def save_adapter(folder, seed):

@@ -31,7 +31,6 @@ if INTERPRETED:
 from vllm import _cpu_ops, triton_utils
 from vllm.platforms.cpu import CpuPlatform
 
-from tests.engines.vllm import kernels_mla  # noqa: F401
 from tests.engines.vllm.kernels import STAND_INS
 
 vars(_cpu_ops).update(STAND_INS)
@@ -83,27 +82,10 @@ def _in_any_dtype(qkv, b, a, output, name):
 gdn_attention.cpu_gdn_attention_core = _in_any_dtype
 
 
-def _spare_the_interpreter():
-    """Its time goes on overflow checks that it never raises, and on patching itself at each inner call."""
-    from triton.runtime import interpreter
-
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
-
-    def launch_afresh(*arguments, **options):
-        patched.clear()
-        return launch(*arguments, **options)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-
-
 if INTERPRETED:
-    _spare_the_interpreter()
+    from tests.engines.vllm.interpreter import spare_the_interpreter
+
+    spare_the_interpreter()
 
 
 def run_module(module, *arguments):

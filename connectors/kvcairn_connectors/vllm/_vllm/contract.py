@@ -93,20 +93,26 @@ CONTRACT = {
     "distributed.kv_events:BlockStored": """block_hashes parent_block_hash token_ids block_size lora_id
         lora_name medium extra_keys""",
     "v1.core.kv_cache_utils:": "generate_block_hash_extra_keys maybe_convert_block_hash to_event_extra_keys",
-    # layers.py, tables.py and drafts.py
-    "platforms:current_platform": "device_type get_device_name",
+    # layers.py, known.py, orders.py, tables.py and drafts.py. A class listed there is gated if it moves.
+    "platforms:current_platform": "device_type get_device_name get_device_capability is_cuda",
+    "config.model:ModelConfig": "is_mm_prefix_lm",
+    "model_executor.model_loader:get_model_cls": "",
+    "model_executor.models.longcat_flash_ngram:LongcatFlashNgramForCausalLM": "get_model_state_cls",
+    "model_executor.layers.attention.attention:Attention": "attn_type kv_sharing_target_layer_name",
+    "model_executor.layers.attention_layer_base:AttentionLayerBase": "get_attn_backend",
+    "model_executor.layers.mamba.abstract:MambaBase": "kv_cache",
     "v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups",
     "v1.kv_cache_interface:KVCacheGroup": """kv_cache_specs block_size manager_cls manager_config
-        host_resident enable_kv_transfer prefix_replay_tokens sliding_window_reach""",
+        host_resident enable_kv_transfer prefix_cacheable sliding_window_reach""",
     "v1.kv_cache_interface:ManagerConfig": "params",
     "v1.kv_cache_interface:AttentionSpec": """head_size head_size_v dtype kv_quant_mode num_head_slots
         state_content_bytes tokens_per_state max_tp_shards""",
-    "v1.kv_cache_interface:MLAAttentionSpec": "",
-    "v1.kv_cache_interface:MambaSpec": """shapes dtypes mamba_type state_content_size_bytes
+    "v1.kv_cache_interface:KVQuantMode": "NONE FP8_PER_TENSOR",
+    "v1.kv_cache_interface:MambaSpec": """shapes dtypes tp_replicated state_content_size_bytes
         state_alignment|component_alignment""",
     "v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator get_block_ids",
     "v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
-    "v1.core.single_type_kv_cache_manager:": "FullAttentionManager SlidingWindowManager",
+    "v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager": "attention_chunk_size",
     "v1.core.single_type_kv_cache_manager:MambaManager": "_decode_resume_block_idx keep_decode_resume_state",
     "model_executor.layers.mamba.mamba_utils:is_conv_state_dim_first": "",
     "v1.metrics.stats:RequestSpecDecodeMetrics": "new histogram",

@@ -1,4 +1,4 @@
-"""From vLLM's cache specs and attention back ends to a layout and its buffers."""
+"""From vLLM's cache specs and tensors to a layout and its buffers."""
 
 import dataclasses
 import math
@@ -7,23 +7,14 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from vllm.platforms import current_platform
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import MambaSpec
 
 from kvcairn import Buffer, Group, Layout
 from kvcairn_connectors.vllm._gates import BLOCKS, Gate
+from kvcairn_connectors.vllm._vllm import known
+from kvcairn_connectors.vllm._vllm.orders import order_of
 
 _PAGE_TOKENS = 64
-# These keep a row for each head and token: K then V, or MLA's latent.
-_ROW_BACKENDS = {
-    *("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION"),
-    *("FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "CUTLASS_MLA", "TRITON_MLA"),
-}
-_KNOWN = {
-    FullAttentionManager: (AttentionSpec, MLAAttentionSpec),
-    SlidingWindowManager: (AttentionSpec, MLAAttentionSpec),
-    MambaManager: (MambaSpec,),
-}
 
 
 class Layer(NamedTuple):
@@ -31,7 +22,7 @@ class Layer(NamedTuple):
     group: Group  # Of this one layer.
     detail: str = ""  # What else decides its bytes.
     unit: int = 1  # It can be cut only at multiples of so many tokens.
-    recurrence: str = ""  # Of a state, vLLM's name for its kind of layer.
+    recurrence: str = ""  # Of a state, its layer's class.
 
 
 class Arrangement(NamedTuple):
@@ -45,98 +36,53 @@ class Arrangement(NamedTuple):
     unit: int
 
 
-def _cpu_rows(tensor: Any, module: Any) -> Buffer | None:
-    """The CPU's kernels order a block to suit the instruction set, so have them write one, and look."""
-    _, heads, block, both = tensor.shape
-    written = tensor.new_empty(2, block, heads, both // 2)
-    written.view(-1)[:] = tensor.new_tensor([at * at % 251 for at in range(written.numel())])
-    scratch, slots = (
-        tensor.new_zeros(1, heads, block, both),
-        tensor.new_tensor([0]).long().new_tensor(range(block)),
-    )
-    module.impl.do_kv_cache_update(module, written[0], written[1], scratch, slots)
-
-    def split(packed: Any) -> Any:
-        return packed.view(len(packed), heads, 2, block, both // 2).permute(0, 2, 3, 1, 4)
-
-    if scratch[0].equal(written.permute(2, 1, 0, 3).flatten(2)):
-        return Buffer(tensor, "packed", block)
-    return Buffer(split(tensor), "split", block) if split(scratch)[0].equal(written) else None
-
-
-def _rows(spec: Any, tensor: Any, module: Any) -> Buffer | None:
-    """The layer's buffer, if each token's place in a block is known."""
-    backend, quantised = module.get_attn_backend().get_name(), spec.kv_quant_mode.name
-    if spec.num_head_slots or spec.state_content_bytes or spec.tokens_per_state != 1:
-        return None
-    if backend == "CPU_ATTN" and quantised == "NONE":
-        return _cpu_rows(tensor, module)
-    if backend in _ROW_BACKENDS and quantised in ("NONE", "FP8_PER_TENSOR"):
-        return Buffer(tensor, "packed", tensor.shape[2])
-    return None
+def _state(table: int, spec: Any, tensor: Any, module: Any, ranks: int) -> tuple[Layer, Buffer]:
+    alike = spec.tp_replicated
+    group = Group.state(1, spec.state_content_size_bytes, 1 if alike else ranks, replicated=alike)
+    alignment = getattr(spec, "state_alignment", None) or spec.component_alignment  # 0.35; 0.36
+    detail = repr((current_platform.device_type, spec.shapes, spec.dtypes, alignment))
+    return Layer(table, group, detail, recurrence=known.class_of(module)), Buffer(tensor, "state")
 
 
 def _attention(
     table: int, source: Any, spec: Any, tensor: Any, module: Any, ranks: int
 ) -> tuple[Layer, Buffer]:
     _, heads, block, width = tensor.shape
-    window = source.sliding_window_reach or None
-    replicated = spec.max_tp_shards == 1 and not window
-    kind: Any = "window" if window else "mla" if replicated else "attention"
-    heads *= 1 if replicated else ranks
-    backend = module.get_attn_backend().get_name()
-    if buffer := _rows(spec, tensor, module):
-        group = Group(
-            1, heads, spec.head_size, spec.dtype, value_size=spec.head_size_v, kind=kind, window=window
-        )
-        return Layer(table, group, backend if spec.kv_quant_mode else ""), buffer
+    if module.kv_cache.shape[-2] != block:
+        # The kernels then cut a block into their own, with padding between them that `tensor` does not show.
+        most = module.kv_cache.shape[-2] * spec.tokens_per_state
+        raise Gate("cache_spec", f"its blocks are split with padding: use --block-size {most}")
+    alike, slot = known.is_replicated(spec, module), spec.tokens_per_state
+    chunk = getattr(source.manager_config.params, "attention_chunk_size", None)
+    window = chunk or source.sliding_window_reach or None
+    kind: Any = "chunk" if chunk else "window" if window else "mla" if alike else "attention"
+
+    def group(sizes: tuple[int, int], window: int | None) -> Group:
+        shape = 1, heads * (1 if alike else ranks), sizes[0], spec.dtype
+        return Group(*shape, value_size=sizes[1], kind=kind, window=window, tokens_per_slot=slot)
+
+    if order := order_of(spec, tensor, module):
+        return Layer(table, group(order.sizes, window), order.detail), order.buffer
     # Whole blocks can be copied unread, for a reader that has just the same kernels.
-    unit = block * spec.tokens_per_state
-    window = window and -(-window // unit) * unit
-    group = Group(
-        1,
-        heads,
-        width,
-        spec.dtype,
-        value_size=0,
-        kind=kind,
-        window=window,
-        tokens_per_slot=spec.tokens_per_state,
-    )
-    strides = sorted(range(1, 4), key=tensor.stride)
+    unit, strides = block * slot, sorted(range(1, 4), key=tensor.stride)
+    backend = known.backend_of(module).get_name()
     kernels = backend, current_platform.get_device_name(), getattr(module, "isa", ""), ranks, block, strides
-    return Layer(table, group, repr(kernels), unit), Buffer(tensor, "packed", block)
+    whole = group((width, 0), window and -(-window // unit) * unit)
+    return Layer(table, whole, repr(kernels), unit), Buffer(tensor, "packed", block)
 
 
 def declare(config: Any, cache_config: Any, tensors: dict[str, Any]) -> dict[str, tuple[Layer, Buffer]]:
     """One rank's layers."""
-    ranks, modules = (
-        config.parallel_config.tensor_parallel_size,
-        config.compilation_config.static_forward_context,
-    )
-    declared = {}
+    known.check_model(config)
+    ranks, declared = config.parallel_config.tensor_parallel_size, {}
     for table, source in enumerate(cache_config.kv_cache_groups):
         for name, spec in source.kv_cache_specs.items():
-            known = type(spec) in _KNOWN.get(source.manager_cls, ()) and isinstance(
-                spec.tokens_per_state, int
-            )
-            if (
-                not known
-                or source.host_resident
-                or not source.enable_kv_transfer
-                or source.prefix_replay_tokens
-            ):
-                raise Gate(
-                    "cache_spec", f"{name} has a {type(spec).__name__} under {source.manager_cls.__name__}"
-                )
+            known.check_spec(name, source, spec)
+            module = config.compilation_config.static_forward_context[name]
             if isinstance(spec, MambaSpec):
-                group = Group.state(1, spec.state_content_size_bytes, ranks)
-                alignment = getattr(spec, "state_alignment", None) or spec.component_alignment  # 0.35; 0.36
-                detail = repr((current_platform.device_type, spec.shapes, spec.dtypes, alignment))
-                layer = Layer(table, group, detail, recurrence=spec.mamba_type.name)
-                declared[name] = layer, Buffer(tensors[name], "state")
-            elif not getattr(modules[name], "kv_sharing_target_layer_name", None):
-                declared[name] = _attention(table, source, spec, tensors[name], modules[name], ranks)
+                declared[name] = _state(table, spec, tensors[name], module, ranks)
+            elif not getattr(module, "kv_sharing_target_layer_name", None):
+                declared[name] = _attention(table, source, spec, tensors[name], module, ranks)
     return declared
 
 
@@ -149,7 +95,7 @@ def arrange(layers: dict[str, Layer]) -> Arrangement:
     unit = math.lcm(*(layer.unit for layer, _ in runs))
     return Arrangement(
         Layout(groups=[dataclasses.replace(layer.group, layers=count) for layer, count in runs]),
-        math.lcm(_PAGE_TOKENS, unit),
+        math.lcm(_PAGE_TOKENS, unit, *(layer.group.tokens_per_slot for layer, _ in runs)),
         names,
         [layer.table for layer, _ in runs],
         [layer.detail for layer, _ in runs],
@@ -160,7 +106,7 @@ def arrange(layers: dict[str, Layer]) -> Arrangement:
 def lesser_gate(config: Any, layers: dict[str, Layer]) -> Gate | None:
     states = {layer.recurrence for layer in layers.values() if layer.recurrence}
     in_stages = config.parallel_config.pipeline_parallel_size > 1
-    if config.speculative_config and states and (states != {"GDN_ATTN"} or in_stages):
+    if config.speculative_config and states and (states - known.GATED_DELTA_NETS or in_stages):
         why = "the accepted state is known only for GatedDeltaNet layers, without pipeline stages"
         return Gate("speculative_decoding", why, BLOCKS)
     if any(layer.unit > 1 for layer in layers.values()):

@@ -21,7 +21,9 @@ def round_trip(
         try:
             if not trip.moves_a_block():
                 raise Gate("self_check", f"a block of {name} does not come back as it was")
-            has_rows = layer.unit == 1 and group.kind in ("attention", "window") and group.value_size
+            # Sparse attention's cache is written by the model's fused kernels, which cannot be called alone.
+            can_write = hasattr(getattr(modules[name], "impl", None), "do_kv_cache_update")
+            has_rows = layer.unit == 1 and group.value_size and can_write
             if has_rows and not trip.cuts_where_vllm_writes(modules[name]):
                 raise Gate("self_check", f"vLLM does not keep the tokens of {name} where we look for them")
         finally:

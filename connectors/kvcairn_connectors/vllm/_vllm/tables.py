@@ -49,7 +49,7 @@ class Tables:
             elif group.kind == "state":
                 ids, end = [states[table]] if states else [], 1
             elif group.window:
-                first = max(0, length - group.window) // source.block_size
+                first = (length - group._slots(length)) // source.block_size
             if len(ids) < end or self._null in ids[first:end]:
                 return None
             blocks.append([-1] * first + ids[first:end])
