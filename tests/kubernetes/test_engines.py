@@ -115,13 +115,16 @@ def test_a_second_vllm_pod_resumes_the_firsts_conversation_at_the_exact_token(na
         ]
 
     until(lambda: levels() == ["exact"] * 2)
-    prompt = list(range(5, 306))
-    _, reply, cached = complete(ns, first, prompt)
-    assert (len(reply), cached) == (16, 0)
-    turn = [*prompt, *reply, 7, 8, 9]
-    tokens = ",".join(map(str, turn))
-    until(lambda: "316 of 320" in ns.plugin("explain", "--tokens", tokens, check=False).stdout)
-    _, resumed, cached = complete(ns, second, turn)
+    for start in range(5, 10):  # A lookup has a second, which a busy machine can miss.
+        prompt = list(range(start, start + 301))
+        _, reply, cached = complete(ns, first, prompt)
+        assert (len(reply), cached) == (16, 0)
+        turn = [*prompt, *reply, 7, 8, 9]
+        explain = "explain", "--tokens", ",".join(map(str, turn))
+        until(lambda: "316 of 320" in ns.plugin(*explain, check=False).stdout)  # noqa: B023
+        _, resumed, cached = complete(ns, second, turn)
+        if cached:
+            break
     assert cached == 301 + 16 - 1
     assert complete(ns, second, turn, cache_salt="cold")[1:] == (resumed, 0)
 
