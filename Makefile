@@ -6,7 +6,7 @@ EXTENSION := $(KERNELS)/_native.abi3.so
 DOCKER ?= docker
 REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvcairn/Chart.yaml)
-IMAGES ?= operator node node-cuda engine
+IMAGES ?= operator node client node-cuda engine
 TARGETS ?= requests replies disk records traces
 SECONDS_EACH ?= 300
 # For test-gpu and bench-gpu. Name one that has torch and vLLM, and nothing is installed.
@@ -53,7 +53,7 @@ test-install: setup
 	$(BIN)/pytest tests/install
 
 # On a cluster of its own. docs/development.md says what it needs.
-test-cluster: setup
+test-cluster: setup .venv-vllm/.installed
 	PATH="$(abspath $(BIN)):$$PATH" scripts/test-cluster $(ARGS)
 
 .venv-%/.installed: tests/engines/%/requirements.txt tests/engines/%/no-deps.txt
@@ -103,10 +103,10 @@ crds: setup
 	$(BIN)/python -m kvcairn_operator.crds crds
 
 images:
-	for image in $(IMAGES); do $(DOCKER) build --target $$image --tag $(REGISTRY)/kvcairn-$$image:$(TAG) . || exit; done
+	DOCKER="$(DOCKER)" scripts/images build $(REGISTRY) $(TAG) $(IMAGES)
 
 push:
-	for image in $(IMAGES); do $(DOCKER) push $(REGISTRY)/kvcairn-$$image:$(TAG) || exit; done
+	DOCKER="$(DOCKER)" scripts/images push $(REGISTRY) $(TAG) $(IMAGES)
 
 bench: setup
 	$(BIN)/kvcairn bench

@@ -25,7 +25,7 @@ from kvcairn_operator.metrics import OperatorCollector
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 _MADE_BY_USERS = ("Buffer", "Group", "Layout", "Space")
-_INTERNAL_VARIABLES = {"KVCAIRN_OPERATOR", "KVCAIRN_OWN_PYTHONPATH"}
+_INTERNAL_VARIABLES = {"KVCAIRN_OPERATOR", "KVCAIRN_VLLM_IN_A_GROUP", "KVCAIRN_VLLM_STAMP"}
 
 
 def _text(*patterns):

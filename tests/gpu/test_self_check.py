@@ -21,7 +21,8 @@ LOGS = ROOT / "build/test-gpu"
 
 # The hybrids first, as they take longest to start.
 MODELS = {"qwen3.5": "qwen3_5_text", "granite": "granitemoehybrid", "gemma3": "gemma3_text", "llama": "llama"}
-KINDS = MODELS | {"wide-llama": "wide-llama"}
+OTHERS = {"mla": "deepseek_v3", "llama4": "llama4_text", "gemma4": "gemma4_text", "wide-llama": "wide-llama"}
+KINDS = MODELS | OTHERS
 KV = {"bfloat16": (), "fp8": ("--kv-cache-dtype", "fp8")}
 SCHEDULING = {"async": ("--async-scheduling",), "sync": ("--no-async-scheduling",)}
 FIXED_MEMORY = ("--kv-cache-memory-bytes", 256 << 20)
@@ -31,11 +32,11 @@ CHECKS = {
     for model, kv, scheduling in itertools.product(MODELS, KV, SCHEDULING)
     if not (REHEARSAL and kv == "fp8")  # The shim has no kernels for it.
 }
-# The others' pages are too small for the copy engine.
-CHECKS["wide-llama"] = ("wide-llama", *FIXED_MEMORY)
+# Only the wide one's pages are large enough for the copy engine.
+CHECKS |= {model: (model, *FIXED_MEMORY) for model in OTHERS}
 # These also make the round trip with which an untested release starts.
-CHECKS |= {f"{model}-newer": (model, *NEWER, *FIXED_MEMORY) for model in ("qwen3.5", "gemma3")}
-CONTROLS = {f"{model}-control": (model, *ZEROS, *FIXED_MEMORY) for model in ("qwen3.5", "llama")}
+CHECKS |= {f"{model}-newer": (model, *NEWER, *FIXED_MEMORY) for model in ("qwen3.5", "gemma3", "mla", "llama4")}
+CONTROLS = {f"{model}-control": (model, *ZEROS, *FIXED_MEMORY) for model in ("qwen3.5", "llama", "mla")}
 CONTROLS["llama-nan-control"] = ("llama", *NANS, *FIXED_MEMORY)
 
 

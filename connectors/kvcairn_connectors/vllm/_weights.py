@@ -13,6 +13,7 @@ from kvcairn_connectors.vllm._gates import Gate
 if TYPE_CHECKING:
     from kvcairn_connectors.vllm._vllm.config import Source
 
+_STAMP = "KVCAIRN_VLLM_STAMP"
 _LOADERS_OF_THE_FOLDER = {
     *("auto", "hf", "pt", "mistral", "npcache", "safetensors", "fastsafetensors", "instanttensor"),
     *("bitsandbytes", "gguf", "runai_streamer", "sharded_state"),
@@ -25,19 +26,16 @@ def stamp(folder: Path) -> str:
     return blake3(repr(files).encode()).hexdigest(16)
 
 
-def _variable(model: str) -> str:
-    return f"KVCAIRN_STAMP_{blake3(os.fsencode(model)).hexdigest(8)}"
-
-
 def note_before_loading(model: str) -> None:
     """The files are hashed only after they are loaded, in a child of this process."""
     with contextlib.suppress(OSError):
-        os.environ[_variable(model)] = stamp(Path(model))
+        os.environ[_STAMP] = f"{stamp(Path(model))} {model}"
 
 
 def _name_folder(model: str) -> str:
     try:
-        before = os.environ.get(_variable(model)) or stamp(Path(model))
+        noted, _, of_model = os.environ.get(_STAMP, "").partition(" ")
+        before = noted if of_model == model else stamp(Path(model))
         digest = content_digest(Path(model))
         if stamp(Path(model)) != before:
             raise Gate("weights", f"{model} has changed since this engine began to load it")
