@@ -34,8 +34,11 @@ CHECKS = {
 }
 # Only the wide one's pages are large enough for the copy engine.
 CHECKS |= {model: (model, *FIXED_MEMORY) for model in OTHERS}
+CHECKS["gemma4"] += ("--attention-backend", "TRITON_ATTN")  # FlashAttention 4 needs more packages.
 # These also make the round trip with which an untested release starts.
-CHECKS |= {f"{model}-newer": (model, *NEWER, *FIXED_MEMORY) for model in ("qwen3.5", "gemma3", "mla", "llama4")}
+CHECKS |= {
+    f"{model}-newer": (model, *NEWER, *FIXED_MEMORY) for model in ("qwen3.5", "gemma3", "mla", "llama4")
+}
 CONTROLS = {f"{model}-control": (model, *ZEROS, *FIXED_MEMORY) for model in ("qwen3.5", "llama", "mla")}
 CONTROLS["llama-nan-control"] = ("llama", *NANS, *FIXED_MEMORY)
 
@@ -68,7 +71,7 @@ def test_a_restored_reply_is_the_uninterrupted_one(name, outcomes):
     outcome = outcomes[name].result()
     print(*outcome.verdicts, sep="\n")
     outcome.assert_passed()
-    assert outcome.used_graphs or REHEARSAL
+    assert outcome.used_graphs or REHEARSAL or "llama4" in name  # vLLM has no full graph for chunks.
 
 
 @pytest.mark.parametrize("name", CONTROLS)
