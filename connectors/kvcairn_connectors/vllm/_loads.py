@@ -119,6 +119,7 @@ class Loads:
         del self._lookups[name]
         self._loads[name] = _Load(hit, tokens, _size(lookup, hit))
         blocks = self._tables.at(request, hit.length) if lookup.local + tokens == hit.length else None
+        self._tables.keep_private(request, hit.length)
         # vLLM's own hit is shared with other requests, and must not be written.
         self._jobs[name] = (
             Job(hit.ticket, self._tables.beyond(blocks, lookup.local, True)) if blocks else Job(None, [])

@@ -25,7 +25,7 @@ _KDA = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "head_dim": 128, "num_
 _KDA |= {"short_conv_kernel_size": 4}
 _KIMI = _MLA | {"num_hidden_layers": 4, "mla_use_nope": True, "linear_attn_config": _KDA}
 _KIMI_K3 = _KIMI | {"q_lora_rank": 512, "linear_attn_config": _KDA | {"use_full_rank_gate": True}}
-_MINIMAX = {"num_hidden_layers": 2, "layer_types": ["full_attention", "indexed_attention"]}
+_MINIMAX = {"num_hidden_layers": 2, "layer_types": ["full_attention", "minimax_m3_sparse"]}
 _LFM = {
     "block_dim": 2560,
     "conv_dim": 2560,
@@ -58,7 +58,15 @@ _OWN = {
     "Glm4MoeForCausalLM": {"head_dim": 128},
     "Glm4MoeLiteForCausalLM": {"first_k_dense_replace": 1},
     "Glm4vMoe.*": {"text_config": {"head_dim": 128, "use_qk_norm": False}},
-    "Glm5Next.*": {"text_config": {"mhc": False, "mla_use_nope": True, "indexer_rope_interleave": True}},
+    "Glm5Next.*": {
+        "text_config": {
+            "mhc": False,
+            "mla_use_nope": True,
+            "indexer_rope_interleave": True,
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+        }
+    },
     "HYV3ForCausalLM": {"first_k_dense_replace": 1, "expert_hidden_dim": 1536, "route_norm": True},
     "HunYuan(Dense|MoE)V1.*": {"head_dim": 128},
     "KimiK3ForConditionalGeneration": {"text_config": _KIMI_K3},

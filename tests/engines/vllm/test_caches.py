@@ -31,7 +31,7 @@ KIMI = {"num_hidden_layers": 2, "linear_attn_config": KDA}
 KIMI_K3 = KIMI | {"linear_attn_config": KDA | {"use_full_rank_gate": True}}
 GEMMA = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
 GEMMA |= {"num_key_value_heads": 1}
-MINIMAX = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"]}
+MINIMAX = {"num_hidden_layers": 1, "layer_types": ["minimax_m3_sparse"]}
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +111,7 @@ CACHES = [
         MINIMAX,
         FP8 | {"attention_config": {"indexer_kv_dtype": "fp8"}},
     ),
+    ("MiniMaxM3SparseForCausalLM", "MINIMAX_M3_SPARSE", 133, MINIMAX, BLACKWELL),
     ("KimiLinearForCausalLM", "GDN_ATTN", 141, KIMI, {}),
     ("KimiK3ForConditionalGeneration", "KIMI_K3_KDA", 141, {"text_config": KIMI_K3}, TWO_RANKS),
     ("Llama4ForCausalLM", "FLASH_ATTN", 70, ONE_LAYER | {"attention_chunk_size": 64}, {}),
@@ -161,7 +162,6 @@ def test_two_ranks_store_no_more_than_one(architecture, h100):
     assert h100("stored_layout", architecture, **TWO_RANKS) == h100("stored_layout", architecture)
 
 
-@pytest.mark.skipif(venvs.OLDER_VLLM, reason="it has no Zaya")
 def test_a_state_that_vllm_marks_as_replicated_has_one_shard(h100, node):
     (state, _), *_ = h100("stored_layout", "ZayaForCausalLM", **TWO_RANKS)
     assert state[:3] == ["state", 8, 1]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.engines import venvs
 from tests.engines.vllm.conftest import once, transfer_config
 from tests.engines.vllm.turns import REPLY, cold, first_turn, prompt, resumes_at
 
@@ -29,15 +30,38 @@ def test_a_conversation_resumes_where_generation_ended(kind, lengths, model, eng
 
 def test_a_chunk_is_joined_to_vllm_s_own_hit_and_serves_a_prompt_that_goes_on_otherwise(model, engine, node):
     """As on a newer release, whose check at the start it must pass."""
-    one, other = (
-        engine(model("llama4_text"), transfer_config(node.address), version="0.99.0") for _ in range(2)
-    )
+    newer = {} if venvs.OLDER_VLLM else {"version": "0.99.0"}
+    one, other = (engine(model("llama4_text"), transfer_config(node.address), **newer) for _ in range(2))
     tokens = first_turn(one, 470)
     other.generate([tokens[:400]], 1, prompt_logprobs=0)  # So that it loads nothing.
     assert resumes_at(other, tokens) == 470
     assert other.counts()["loaded_tokens"] == 470 - 384
     other.forget()
     assert resumes_at(other, tokens[:455] + prompt(30)) == 448
+
+
+def test_a_block_that_a_window_fills_only_in_part_serves_no_other_request(model, engine, node):
+    """The window of 300 tokens starts at 201. That of 256, where the second prompt parts, starts at 157."""
+    one, other = (engine(model("gemma3_text"), transfer_config(node.address)) for _ in range(2))
+    tokens = first_turn(one, 300)
+    second = tokens[:260] + prompt(30)
+    reference = cold(other, second)
+    other.forget()
+    assert other.generate([tokens], 2)[0]["cached"] == 300
+    assert resumes_at(other, second, reference) == 256
+
+
+def test_beside_other_connectors_a_window_moves_in_whole_blocks(model, engine, node):
+    several = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    several["kv_connector_extra_config"] = {"connectors": [transfer_config(node.address)]}
+    ours = (
+        "from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector as several\n"
+        "several._worker = property(lambda self: self._connectors[0]._worker)\n"
+        "several._scheduler = property(lambda self: self._connectors[0]._scheduler)"
+    )  # For engine.py, which looks into them.
+    one, other = (engine(model("gemma3_text"), several, before=ours) for _ in range(2))
+    assert "level blocks. cache_layout: another connector" in one.log
+    assert resumes_at(other, first_turn(one, 300)) == 256
 
 
 def test_gemma_resumes_after_an_image_and_within_one(host, engine, node, tmp_path):

@@ -95,6 +95,8 @@ CONTRACT = {
     "v1.core.kv_cache_utils:": "generate_block_hash_extra_keys maybe_convert_block_hash to_event_extra_keys",
     # layers.py, known.py, orders.py, tables.py and drafts.py. A class listed there is gated if it moves.
     "platforms:current_platform": "device_type get_device_name get_device_capability is_cuda",
+    "distributed.kv_transfer:": "get_kv_transfer_group has_kv_transfer_group",
+    f"{_CONNECTORS}.v1.multi_connector:MultiConnector": "",
     "config.model:ModelConfig": "is_mm_prefix_lm",
     "model_executor.model_loader:get_model_cls": "",
     "model_executor.models.longcat_flash_ngram:LongcatFlashNgramForCausalLM": "get_model_state_cls",
@@ -112,6 +114,7 @@ CONTRACT = {
         state_alignment|component_alignment""",
     "v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator get_block_ids",
     "v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
+    "v1.core.single_type_kv_cache_manager:SlidingWindowManager": "num_cached_block",
     "v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager": "attention_chunk_size",
     "v1.core.single_type_kv_cache_manager:MambaManager": "_decode_resume_block_idx keep_decode_resume_state",
     "model_executor.layers.mamba.mamba_utils:is_conv_state_dim_first": "",

@@ -42,7 +42,7 @@ _RECURRENT = {
     f"{_SHARED}.mamba.short_conv.ShortConv",
     "vllm.model_executor.models.bailing_moe_v3.BailingMoeV3KimiDeltaAttention",
     "vllm.models.kimi_k3.nvidia.kda.KimiK3DeltaAttention",
-    "vllm.models.zaya.nvidia.cca.ZayaCCA",
+    *("vllm.model_executor.models.zaya.ZayaCCA", "vllm.models.zaya.nvidia.cca.ZayaCCA"),  # 0.35; 0.36
 }
 # A model may bring its own part of the runner, and keep there what it likes. These keep nothing of a request
 # that they do not rebuild from its tokens.

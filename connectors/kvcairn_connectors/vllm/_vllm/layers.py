@@ -6,6 +6,8 @@ import re
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -23,6 +25,7 @@ class Layer(NamedTuple):
     detail: str = ""  # What else decides its bytes.
     unit: int = 1  # It can be cut only at multiples of so many tokens.
     recurrence: str = ""  # Of a state, its layer's class.
+    why_whole: str = ""  # Why it moves only in whole blocks.
 
 
 class Arrangement(NamedTuple):
@@ -61,14 +64,18 @@ def _attention(
         shape = 1, heads * (1 if alike else ranks), sizes[0], spec.dtype
         return Group(*shape, value_size=sizes[1], kind=kind, window=window, tokens_per_slot=slot)
 
-    if order := order_of(spec, tensor, module):
+    if kind == "window" and has_kv_transfer_group() and isinstance(get_kv_transfer_group(), MultiConnector):
+        why = "another connector could pass on a window's first block, which a load fills only in part"
+    elif order := order_of(spec, tensor, module):
         return Layer(table, group(order.sizes, window), order.detail), order.buffer
+    else:
+        why = "the attention back end's order within a block is not known"
     # Whole blocks can be copied unread, for a reader that has just the same kernels.
-    unit, strides = block * slot, sorted(range(1, 4), key=tensor.stride)
+    unit, strides = source.block_size if window else block * slot, sorted(range(1, 4), key=tensor.stride)
     backend = known.backend_of(module).get_name()
     kernels = backend, current_platform.get_device_name(), getattr(module, "isa", ""), ranks, block, strides
     whole = group((width, 0), window and -(-window // unit) * unit)
-    return Layer(table, whole, repr(kernels), unit), Buffer(tensor, "packed", block)
+    return Layer(table, whole, repr(kernels), unit, why_whole=why), Buffer(tensor, "packed", block)
 
 
 def declare(config: Any, cache_config: Any, tensors: dict[str, Any]) -> dict[str, tuple[Layer, Buffer]]:
@@ -109,6 +116,6 @@ def lesser_gate(config: Any, layers: dict[str, Layer]) -> Gate | None:
     if config.speculative_config and states and (states - known.GATED_DELTA_NETS or in_stages):
         why = "the accepted state is known only for GatedDeltaNet layers, without pipeline stages"
         return Gate("speculative_decoding", why, BLOCKS)
-    if any(layer.unit > 1 for layer in layers.values()):
-        return Gate("cache_layout", "the attention back end's order within a block is not known", BLOCKS)
+    if why := max(layer.why_whole for layer in layers.values()):
+        return Gate("cache_layout", why, BLOCKS)
     return None

@@ -17,12 +17,9 @@ _ROWS = {
     *("FlashAttnMLABackend", "FlashInferMLABackend", "FlashMLABackend", "CutlassMLABackend"),
     *("TritonMLABackend", "CPUMLABackend"),
     *("FlashAttnMLASparseBackend", "FlashMLASparseBackend", "FlashInferMLASparseTRTLLMBackend"),
-    *(
-        "FlashAttnMLASparseFA4Backend",
-        "CompressorBackend",
-        "MiniMaxM3SparseBackend",
-        "MiniMaxM3IndexerBackend",
-    ),
+    *("FlashAttnMLASparseFA4Backend", "CompressorBackend"),
+    *("MiniMaxM3SparseBackend", "MiniMaxM3IndexerBackend"),
+    *("MiniMaxM3SparseMSABackend", "MiniMaxM3IndexerMSABackend"),
 }
 # DeepSeek's FP8 formats on CUDA, by back end and bytes for each slot. A block has so many bytes of data for
 # each of its slots, and after all those, the rest: their scales.

@@ -55,6 +55,14 @@ class Tables:
             blocks.append([-1] * first + ids[first:end])
         return blocks
 
+    def keep_private(self, request: Any, length: int) -> None:
+        """A load fills a window's first block only from the window's start, so vLLM must not share it."""
+        for table, group in self._groups.items():
+            first, unfilled = divmod(length - group._slots(length), self._sources[table].block_size)
+            if group.window and unfilled:
+                passed = self._manager.coordinator.single_type_managers[table].num_cached_block
+                passed[request.request_id] = max(passed.get(request.request_id, 0), first + 1)
+
     def beyond(self, blocks: Blocks, tokens: int, windows: bool) -> Blocks:
         """With -1 for the pages' blocks, and perhaps the windows', that end within so many tokens."""
         result = []
