@@ -43,7 +43,9 @@ class Engine:
         if kernel_block:
             CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [kernel_block])
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        vllm.__version__ = version or vllm.__version__
+        if version:
+            vllm.__version__ = version
+            vars(online_renderer).setdefault("_OFFLOAD_ONLY_CONNECTORS", frozenset())  # 0.35 lacks it.
         self._llm = vllm.LLM(model, **options)
         self._engine = self._llm.llm_engine
         self._core = self._engine.engine_core.engine_core

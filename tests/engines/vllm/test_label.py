@@ -75,7 +75,7 @@ def as_release(version):
             "import sys; sys.modules['kvcairn_connectors.vllm._vllm'] = None",
         ),
         (
-            "has changed BlockPool.touch",
+            "BlockPool.touch: upgrade kvcairn",
             "llama",
             [],
             as_release("0.99.0") + "; import vllm.v1.core.block_pool as pool; del pool.BlockPool.touch",
