@@ -78,7 +78,7 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
         if error := base.exception():
             self._settle(as_gate(error))
         else:
-            self._settle(self._scheduler.gate, base.result())
+            self._settle(self._scheduler.apart or self._scheduler.gate, base.result())
 
     def shutdown(self) -> None:
         for part in (self._scheduler, self._worker, self._cache):
@@ -170,7 +170,9 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def reset_cache(self) -> bool:
         if self._scheduler:
-            self._scheduler.reset("its cache has been reset")
+            self._scheduler.reset(
+                "its connector was reset, which a sleep or pause does without reset_connector=false"
+            )
         return True
 
     # The workers'

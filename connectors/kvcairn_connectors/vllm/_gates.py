@@ -4,7 +4,7 @@ import logging
 
 log = logging.getLogger("vllm.kvcairn")  # Under vLLM's logger, so that its handlers apply.
 
-EXACT, BLOCKS, UNCACHED = ("exact", "blocks", "uncached")
+EXACT, BLOCKS, PRIVATE, UNCACHED = ("exact", "blocks", "private", "uncached")
 
 
 class Gate(Exception):

@@ -3,15 +3,16 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import kvcairn
 from kvcairn._keys import Media
 from kvcairn_connectors.vllm._adapters import Adapters
-from kvcairn_connectors.vllm._gates import Gate, as_gate, log
+from kvcairn_connectors.vllm._gates import PRIVATE, Gate, as_gate, log
 from kvcairn_connectors.vllm._loads import HANDED_OVER, Loads
+from kvcairn_connectors.vllm._media import MediaNames
 from kvcairn_connectors.vllm._messages import Greeting, Jobs, Rollback
 from kvcairn_connectors.vllm._saves import Run, Saves, Tokens
 from kvcairn_connectors.vllm._settings import Settings
@@ -74,7 +75,8 @@ class Scheduler:
         self._followed: dict[str, _Followed] = {}
         self._prefilling: dict[str, _Followed] = {}
         self._logged: set[str] = set()
-        self._adapters, self._media_reader = Adapters(), ThreadPoolExecutor(1, "kvcairn-media")
+        self._cache, self._adapters, self._media = cache, Adapters(), MediaNames()
+        self.apart: Gate | None = None  # Why it shares nothing with other engines any more.
         self._registered = False
         hooks.watch(self)
 
@@ -89,17 +91,18 @@ class Scheduler:
         return self._settings.hand_over and isinstance(asked, dict) and bool(asked.get("do_remote_decode"))
 
     def follow(self, request: Any) -> None:
+        # Even for a request that is passed over, since vLLM keeps what it makes of these for later ones.
+        adapter = self._adapters.name(request.lora_request) if request.lora_request else None
+        media = self._media.name(self._config, request) if request.mm_features else None
         try:
             if not self.spaces.base.done():
                 raise Gate("weights_being_hashed", "the setting `revision` would spare this wait")
             if error := self.spaces.base.exception():
                 raise as_gate(error)
-            requests.check_request(self._config, request)
+            requests.check_request(request)
         except Gate as gate:
             return self._pass_over(gate)
-        lora = request.lora_request
-        media = self._media_reader.submit(requests.media_of, request) if request.mm_features else None
-        followed = _Followed(request, Tokens(request), self._adapters.name(lora) if lora else None, media)
+        followed = _Followed(request, Tokens(request), adapter, media)
         self._followed[request.request_id] = followed
         if self._drafts_states:
             start_tally(request, self._facts.draft_tokens)
@@ -194,21 +197,12 @@ class Scheduler:
             paged,
             reach,
             is_awaited,
-            self._soundness(request),
+            self._soundness(followed),
         )
 
-    def _soundness(self, request: Any) -> Callable[[], bool | None]:
-        """A worker may read an adapter's files for this run's first step, so they are checked after it."""
-        lora, start, looks = request.lora_request, request.num_computed_tokens, list[Future[str]]()
-
-        def is_sound() -> bool | None:
-            if not looks and (not request.num_in_flight_tokens or requests.settled_tokens(request) > start):
-                looks.append(self._adapters.name(lora))
-            if not (looks and looks[0].done()):
-                return None
-            return not (looks[0].exception() or self._adapters.is_spoiled(lora))
-
-        return is_sound if lora else lambda: True
+    def _soundness(self, followed: _Followed) -> Callable[[], bool | None]:
+        adapter = self._adapters.watch_over(followed.request)
+        return lambda: adapter() and self._media.is_sound(followed.tokens.media)
 
     def _end_prefill(self, name: str) -> None:
         started, _, tokens = self._prefilling.pop(name).prefill
@@ -309,7 +303,12 @@ class Scheduler:
                 self._prefilling.pop(name, None)
 
     def reset(self, why: str) -> None:
-        log.info("kvcairn goes on in a space of this engine's own, as %s", why)
+        if not self.apart:
+            self.apart = Gate(
+                "reset", f"it shares nothing with other engines until it restarts, as {why}", PRIVATE
+            )
+            log.warning("kvcairn falls back to the level %s. %s", PRIVATE, self.apart)
+            self._cache.announce(None, PRIVATE, str(self.apart))
         self.spaces.start_afresh()
         self.saves.drop_all()
         if self._pool.has_events:  # What was announced is out of this engine's reach now.
@@ -326,5 +325,5 @@ class Scheduler:
 
     def close(self) -> None:
         self._adapters.close()
-        self._media_reader.shutdown(wait=False, cancel_futures=True)
+        self._media.close()
         self._loads.close()

@@ -20,24 +20,29 @@ _LOADERS_OF_THE_FOLDER = {
 }
 
 
-def stamp(folder: Path) -> str:
+def stamp(folder: Path, time: str = "st_ctime_ns") -> str:
     """It changes with any of the files, and is quick to get. Raises OSError."""
-    files = [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, weight_files(folder))]
+    files = [(s.st_ino, s.st_size, getattr(s, time)) for s in map(Path.stat, weight_files(folder))]
     return blake3(repr(files).encode()).hexdigest(16)
+
+
+def _stamp_model(model: str) -> str:
+    """Not by ctime, which changes when the kubelet gives a shared volume to another replica's group."""
+    return stamp(Path(model), "st_mtime_ns")
 
 
 def note_before_loading(model: str) -> None:
     """The files are hashed only after they are loaded, in a child of this process."""
     with contextlib.suppress(OSError):
-        os.environ[_STAMP] = f"{stamp(Path(model))} {model}"
+        os.environ[_STAMP] = f"{_stamp_model(model)} {model}"
 
 
 def _name_folder(model: str) -> str:
     try:
         noted, _, of_model = os.environ.get(_STAMP, "").partition(" ")
-        before = noted if of_model == model else stamp(Path(model))
+        before = noted if of_model == model else _stamp_model(model)
         digest = content_digest(Path(model))
-        if stamp(Path(model)) != before:
+        if _stamp_model(model) != before:
             raise Gate("weights", f"{model} has changed since this engine began to load it")
     except OSError as error:
         raise Gate("weights", f"{error}: name them with the setting `revision`") from error

@@ -209,9 +209,10 @@ class Engine:
     def call_workers(self, name):
         self._llm.collective_rpc(name)
 
-    def sleep_and_wake(self):
-        self._llm.sleep(1)
-        self._llm.wake_up()
+    def sleep_and_wake(self, level=1, **options):
+        with mock.patch.object(self._core.model_executor, "sleep"):  # A CPU has no memory to give up.
+            self._core.sleep(level, **options)
+        self._core.wake_up()
 
     def add_adapter(self, lora):
         assert self._engine.add_lora(LoRARequest(*lora))

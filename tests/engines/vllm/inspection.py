@@ -33,7 +33,12 @@ def request_fields():
 
 
 def may_refuse(*architectures):
-    return [adding._may_refuse(vllm.ModelRegistry.models[name].module_name) for name in architectures]
+    models = vllm.ModelRegistry.models
+    return [
+        name
+        for name in architectures
+        if name in models and adding._may_refuse(models[name].module_name, False)
+    ]
 
 
 def connectors(*flags, before=""):

@@ -63,8 +63,8 @@ def test_all_that_vllm_hashes_or_is_sent_with_a_request_has_been_reviewed(host):
 def test_all_that_vllm_does_otherwise_with_a_connector_has_been_reviewed(host):
     """Read a new one for a refusal, which adding.py must foresee, and for inputs that it lets in."""
     assert once(host, "files_with", "kv_transfer_config|supports_kv_connector") <= set(FILES_THAT_ASK.split())
-    models = "LlamaForCausalLM", "DeepseekV4ForCausalLM", "Step5ForCausalLM"
-    assert once(host, "may_refuse", *models) == [False, False, True]
+    cached = re.search(r"(?m)^\| `exact` \| \| (.*) \|$", (venvs.ROOT / "docs/models.md").read_text())[1]
+    assert once(host, "may_refuse", *cached.split(", "), "Step5ForCausalLM") == ["Step5ForCausalLM"]
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3_text"])

@@ -77,8 +77,8 @@ def test_ray_s_nodes_are_asked_whether_they_have_the_package(tmp_path):
     python -c 'import fcntl, socket; fcntl.ioctl(socket.socket(), 0x8914, b"lo".ljust(16, bytes(1)) + b"\\1")'
     start="ray start --num-cpus=0 --num-gpus=1 --node-ip-address=127.0.0.1 --object-store-memory=80000000"
     $start --head --include-dashboard=false
-    python -P $PROBE 1
-    python -P $PROBE 2 & asking=$!
+    python -P $PROBE 1 GPU
+    python -P $PROBE 2 GPU & asking=$!
     PYTHONPATH= $start --address=127.0.0.1:6379
     wait $asking
     """  # Its first command brings loopback up.

@@ -125,3 +125,21 @@ def test_the_engine_accepts_no_more_than_it_was_told_to(by_label, host, engine, 
     for embeddings in (False, True):
         one = engine(str(tmp_path), transfer, variables=variables, enable_mm_embeds=embeddings)
         assert one.accepts() == (embeddings, False) and "at the level exact" in one.log
+
+
+def test_it_stands_back_from_a_connector_that_only_one_rank_answers(host, model, node):
+    theirs = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
+    flags = "--model", model("llama"), "--kv-transfer-config", json.dumps(theirs), "-tp"
+    assert [len(once(host, "connectors", *flags, n, variables=labelled(node))[0]) for n in (1, 2)] == [2, 1]
+
+
+def test_a_sleep_keeps_the_space_only_if_it_keeps_the_weights_and_spares_the_connector(model, engine, node):
+    def start():
+        return engine(model("llama"), transfer_config(node.address), enable_prefix_caching=False)
+
+    tokens = first_turn(one := start(), 100)
+    one.sleep_and_wake(1, reset_connector=False)
+    assert resumes_at(one, tokens) == 100
+    one.sleep_and_wake(2, reset_connector=False)
+    assert resumes_at(one, tokens) == 0
+    wait_for(lambda: "private: reset: it shares nothing with other engines" in status(node))

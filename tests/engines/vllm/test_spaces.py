@@ -1,6 +1,7 @@
 """Whatever changes the bytes must miss."""
 
 import shutil
+from pathlib import Path
 
 from tests.engines.vllm.conftest import once, transfer_config
 from tests.engines.vllm.turns import REPLY, cold, first_turn, is_same, prompt, resumes_at
@@ -92,6 +93,16 @@ def test_two_images_with_one_uuid_share_nothing(host, engine, node, tmp_path):
     )
     assert resumes_at(third, tokens, colour="red", extras=with_options) == 70 + 16 + 60 + REPLY - 1
 
+    # With no cache in its front end, an engine is given the second image, and computes from the first.
+    confused = engine(str(tmp_path), transfer_config(node.address), mm_processor_cache_gb=0)
+    confused.generate([[*prompt(9), 4]], 1, colour="red", extras=with_options)
+    later = [*prompt(71), 4, *prompt(60)]
+    (reply,) = confused.generate([later], REPLY, colour="green", extras=with_options)
+    assert is_same(reply, cold(third, later, colour="red"))
+    fresh = engine(str(tmp_path), transfer_config(node.address))
+    reference = cold(fresh, later, colour="green")
+    assert resumes_at(fresh, later, reference, colour="green", extras=with_options) == 0
+
     third.forget()
     assert third.generate([tokens], 1, colour="red", extras=named)[0]["cached"] == 0
     assert third.counts()["gated_requests:media_without_hash"] == 1
@@ -135,6 +146,10 @@ def test_an_adapter_that_is_rewritten_around_its_load_is_not_taken_for_either(
         once(host, "save_adapter", folder, seed)
     options = {"enable_lora": True, "enable_prefix_caching": False}
     one, other = (engine(model("llama"), transfer_config(node.address), **options) for _ in range(2))
+
+    tokens = first_turn(other, 80, lora=old)
+    Path(old[2], "adapter_config.json").chmod(0o600)
+    assert resumes_at(other, tokens, lora=old) == 80
 
     one.add_adapter(early)
     shutil.copytree(new[2], early[2], dirs_exist_ok=True)

@@ -14,6 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
 from kvcairn_connectors.plugin import IN_A_GROUP
 from kvcairn_connectors.vllm._gates import Gate, log
 from kvcairn_connectors.vllm._settings import read_settings
@@ -132,7 +135,11 @@ def _check_start(config: Any) -> None:
     module = getattr(ModelRegistry.models.get(model.architecture), "module_name", "")
     layout = envs.VLLM_KV_CACHE_LAYOUT or ""
     refusals = {
-        f"{model.architecture}'s own code, which may refuse one": _may_refuse(module),
+        f"{model.architecture}'s own code, which may refuse one": _may_refuse(
+            module, bool(config.speculative_config)
+        ),
+        "another connector that not all ranks answer": config.parallel_config.world_size > 1
+        and any(map(_counts_ranks_itself, _connectors(config.kv_transfer_config))),
         "--monokernel": config.kernel_config.monokernel,
         "--prefix-match-unit, without prefix caching": cache.prefix_match_unit
         and not cache.enable_prefix_caching,
@@ -145,12 +152,21 @@ def _check_start(config: Any) -> None:
         raise Gate("refused", f"vLLM might not start with a connector, because of {cause}")
 
 
-def _may_refuse(module: str) -> bool:
+def _counts_ranks_itself(connector: dict[str, Any]) -> bool:
+    """With ours beside it, vLLM would wait for all. NIXL and LMCache have the method, and give none."""
+    from vllm.config import KVTransferConfig
+
+    count = KVConnectorFactory.get_connector_class(KVTransferConfig(**connector)).get_finished_count
+    is_silent = connector["kv_connector"].startswith(("Nixl", "LMCache"))
+    return count is not KVConnectorBase_V1.get_finished_count and not is_silent
+
+
+def _may_refuse(module: str, has_drafts: bool) -> bool:
     """Its source is read and not imported, which could take the GPU in the wrong process."""
     package, *parts = module.split(".")
     if package != "vllm":
         return False
-    if parts[0] == "models" and parts[1] in _TAKE_A_CONNECTOR:
+    if parts[0] == "models" and (parts[1] in _TAKE_A_CONNECTOR or (parts[1] == "hy_v4" and not has_drafts)):
         return False
     spec = importlib.util.find_spec("vllm")
     assert spec and spec.origin
@@ -161,10 +177,13 @@ def _may_refuse(module: str) -> bool:
 
 def _check_group(config: Any) -> None:
     """The label is a pod's, and an engine may have several."""
+    from vllm.platforms import current_platform
+
     parallel = config.parallel_config
     if parallel.use_ray or parallel.data_parallel_backend == "ray":
         probe = [sys.executable, "-P", str(Path(__file__).with_name("ray_nodes.py"))]
-        done = subprocess.run([*probe, str(parallel.world_size_across_dp)], capture_output=True, text=True)
+        wanted = str(parallel.world_size_across_dp), current_platform.ray_device_key
+        done = subprocess.run([*probe, *wanted], capture_output=True, text=True)
         if done.returncode:
             raise Gate("group", (done.stderr.strip().splitlines() or ["Ray could not be asked"])[-1])
     elif _connectors(config.kv_transfer_config) and (

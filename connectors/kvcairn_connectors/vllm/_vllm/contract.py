@@ -19,9 +19,10 @@ TESTED = ((0, 35), (0, 36))
 _CONNECTORS = "distributed.kv_transfer.kv_connector"
 CONTRACT = {
     # The connector's own files
-    f"{_CONNECTORS}.factory:KVConnectorFactory": "register_connector",
+    f"{_CONNECTORS}.factory:KVConnectorFactory": "register_connector get_connector_class",
     f"{_CONNECTORS}.v1.base:KVConnectorRole": "SCHEDULER WORKER",
-    f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "_vllm_config _kv_cache_config _kv_cache_manager",
+    f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": """_vllm_config _kv_cache_config _kv_cache_manager
+        get_finished_count""",
     f"{_CONNECTORS}.v1.base:KVConnectorTransferResults": "finished_recving failed_recving",
     f"{_CONNECTORS}.v1.metrics:KVConnectorStats": "data",
     f"{_CONNECTORS}.v1.metrics:KVConnectorPromMetrics": "_counter_cls _labelnames per_engine_labelvalues",
@@ -83,7 +84,7 @@ CONTRACT = {
         enable_kv_cache_events""",
     "v1.core.kv_cache_utils:KVCacheBlock": "block_id block_hash_num_tokens",
     "v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
-    "v1.engine.core:EngineCore": "collective_rpc add_lora",
+    "v1.engine.core:EngineCore": "collective_rpc add_lora sleep",
     "v1.worker.worker_base:WorkerBase": "get_supported_kv_cache_layouts vllm_config",
     "v1.worker.worker_base:WorkerWrapperBase": "initialize_from_config",
     "model_executor.layers.attention:Attention": "impl dtype num_kv_heads kv_cache get_attn_backend",
@@ -94,7 +95,7 @@ CONTRACT = {
         lora_name medium extra_keys""",
     "v1.core.kv_cache_utils:": "generate_block_hash_extra_keys maybe_convert_block_hash to_event_extra_keys",
     # layers.py, known.py, orders.py, tables.py and drafts.py. A class listed there is gated if it moves.
-    "platforms:current_platform": "device_type get_device_name get_device_capability is_cuda",
+    "platforms:current_platform": "device_type ray_device_key get_device_name get_device_capability is_cuda",
     "distributed.kv_transfer:": "get_kv_transfer_group has_kv_transfer_group",
     f"{_CONNECTORS}.v1.multi_connector:MultiConnector": "",
     "config.model:ModelConfig": "is_mm_prefix_lm",

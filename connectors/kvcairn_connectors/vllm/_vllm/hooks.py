@@ -43,12 +43,18 @@ def _on_adapter(_core: Any, lora_request: Any) -> None:
         watcher.before_adapter_loads(lora_request)
 
 
+def _on_sleep(core: Any, level: int = 1, *_: Any, **__: Any) -> None:
+    if level > 1:  # The weights are thrown away.
+        _on_call(core, f"a sleep at level {level}")
+
+
 @functools.cache
 def _wrap_the_core() -> None:
     from vllm.v1.engine.core import EngineCore
 
     _before(EngineCore, "collective_rpc", _on_call)
     _before(EngineCore, "add_lora", _on_adapter)
+    _before(EngineCore, "sleep", _on_sleep)
 
 
 def watch(watcher: Watcher) -> None:

@@ -1,38 +1,35 @@
 """What of a request decides its KV, besides its tokens. Each such thing is in the key, or gated."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from blake3 import blake3
 from vllm.v1.request import RequestStatus
 
-from kvcairn._keys import Media
 from kvcairn_connectors.vllm._gates import Gate
 
 _CONTENT_HASH = "content:"
 _CUT = "_p_side_truncated"  # NIXL's connector cuts a prompt as we do, and marks it so.
 _FOR_CONNECTORS = ("kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode")
-_NO_HASH = "media_without_hash", "an image or sound is not named by a hash of its content"
 
 
-def check_request(config: Any, request: Any) -> None:
+class Item(NamedTuple):
+    """An image or sound, for which the tokens from `start` to `end` stand."""
+
+    start: int
+    end: int
+    hash: str  # vLLM's.
+    data: Any  # None unless its content is here, and its hash claims to be of that.
+
+
+def check_request(request: Any) -> None:
     if request.prompt_embeds is not None or request.prompt_token_ids is None:
         raise Gate("prompt_embeddings", "the prompt has no token ids to be found by")
     if request.resumable:
         raise Gate("streaming_input", "the prompt changes while it runs")
-    if request.mm_features:
-        media = config.model_config.multimodal_config
-        # With its own caches off, vLLM numbers the items instead, and other replicas use the same numbers.
-        hashes = config.cache_config.enable_prefix_caching or media.mm_processor_cache_gb
-        is_here = media.mm_processor_cache_type != "shm" or not media.mm_processor_cache_gb
-        if not (hashes and is_here and all(map(_is_hashed, request.mm_features))):
-            raise Gate(*_NO_HASH)
-
-
-def _is_hashed(item: Any) -> bool:
-    return (item.mm_hash or "").startswith(_CONTENT_HASH) and bool(item.data) and not item.is_metadata_only
 
 
 def extras_of(request: Any) -> str:
@@ -42,17 +39,26 @@ def extras_of(request: Any) -> str:
     return json.dumps(own, sort_keys=True, default=repr) if own else ""
 
 
-def media_of(request: Any) -> Media:
-    """Slow. vLLM's hash alone will not do: given any options, it makes one from a client's `uuid`."""
-    named = []
+def media_of(config: Any, request: Any) -> list[Item]:
+    media, items = config.model_config.multimodal_config, []
+    # With its own caches off, vLLM numbers the items instead, and other replicas use the same numbers.
+    hashes = config.cache_config.enable_prefix_caching or media.mm_processor_cache_gb
+    is_here = media.mm_processor_cache_type != "shm" or not media.mm_processor_cache_gb
     for item in request.mm_features:
-        # vLLM's cache gives the same object to each request with that hash.
-        if not (digest := getattr(item.data, "kvcairn_digest", None)):
+        name, place = item.mm_hash or "", item.mm_position
+        is_known = hashes and is_here and name.startswith(_CONTENT_HASH) and not item.is_metadata_only
+        items.append(Item(place.offset, place.offset + place.length, name, item.data if is_known else None))
+    return items
+
+
+def digest_of(item: Item) -> str:
+    """Slow. Empty if its content cannot be read."""
+    # vLLM's cache gives the same object to each request with that hash.
+    if item.data and not hasattr(item.data, "kvcairn_digest"):
+        with contextlib.suppress(TypeError, RuntimeError):
             _hash(hasher := blake3(), item.data.get_data())
-            digest = item.data.kvcairn_digest = hasher.hexdigest(16)
-        if length := (place := item.mm_position).length:
-            named.append((place.offset, place.offset + length, f"{item.mm_hash} {digest}"))
-    return named
+            item.data.kvcairn_digest = hasher.hexdigest(16)
+    return getattr(item.data, "kvcairn_digest", "")
 
 
 def _hash(hasher: blake3, value: Any) -> None:
@@ -68,7 +74,7 @@ def _hash(hasher: blake3, value: Any) -> None:
         hasher.update(f"{value.dtype} {tuple(value.shape)}".encode())
         hasher.update(value.contiguous().view(-1).view(sys.modules["torch"].uint8).numpy().data)
     else:
-        raise Gate(*_NO_HASH)
+        raise TypeError(type(value))
 
 
 def has_ended_well(request: Any) -> bool:
