@@ -1,5 +1,6 @@
 """The self-check in real vLLM, with CUDA graphs. Engines run side by side; each test awaits its own."""
 
+import importlib.util
 import itertools
 import os
 import shutil
@@ -23,7 +24,10 @@ LOGS = ROOT / "build/test-gpu"
 MODELS = {"qwen3.5": "qwen3_5_text", "granite": "granitemoehybrid", "gemma3": "gemma3_text", "llama": "llama"}
 OTHERS = {"mla": "deepseek_v3", "llama4": "llama4_text", "gemma4": "gemma4_text", "wide-llama": "wide-llama"}
 KINDS = MODELS | OTHERS
-KV = {"bfloat16": (), "fp8": ("--kv-cache-dtype", "fp8")}
+# vLLM takes FlashAttention 4 for FP8 and for Gemma 4, even if it is not installed.
+HAS_FA4 = bool(importlib.util.find_spec("cutlass"))
+FA3 = () if HAS_FA4 else ("--attention-config.flash_attn_version", 3)
+KV = {"bfloat16": (), "fp8": ("--kv-cache-dtype", "fp8", *FA3)}
 SCHEDULING = {"async": ("--async-scheduling",), "sync": ("--no-async-scheduling",)}
 FIXED_MEMORY = ("--kv-cache-memory-bytes", 256 << 20)
 
@@ -34,7 +38,7 @@ CHECKS = {
 }
 # Only the wide one's pages are large enough for the copy engine.
 CHECKS |= {model: (model, *FIXED_MEMORY) for model in OTHERS}
-CHECKS["gemma4"] += ("--attention-backend", "TRITON_ATTN")  # FlashAttention 4 needs more packages.
+CHECKS["gemma4"] += () if HAS_FA4 else ("--attention-backend", "TRITON_ATTN")
 # These also make the round trip with which an untested release starts.
 CHECKS |= {
     f"{model}-newer": (model, *NEWER, *FIXED_MEMORY) for model in ("qwen3.5", "gemma3", "mla", "llama4")
