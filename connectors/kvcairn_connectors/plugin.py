@@ -13,6 +13,10 @@ SWITCH, IN_A_GROUP = "KVCAIRN_VLLM", "KVCAIRN_VLLM_IN_A_GROUP"
 _announcers: list[object] = []
 
 
+def _is_on() -> bool:
+    return os.environ.get(SWITCH, "").strip().lower() in ("1", "true")  # As vLLM reads its own.
+
+
 def register() -> None:
     """vLLM offers a plug-in no hook on its configuration, but every entry point makes that in this method."""
     if os.environ.get(IN_A_GROUP):
@@ -24,7 +28,7 @@ def register() -> None:
 
         build = EngineArgs.create_engine_config
     except Exception as error:  # noqa: BLE001
-        if os.environ.get(SWITCH) == "1":
+        if _is_on():
             _stand_back(error)
         return
 
@@ -39,7 +43,7 @@ def register() -> None:
 
 def _configure(flags: Any, build: Any) -> Any:
     is_named = "KvcairnConnector" in repr(getattr(flags, "kv_transfer_config", None))
-    if not is_named and os.environ.get(SWITCH) != "1":
+    if not is_named and not _is_on():
         return build(flags)
     # A connector that the user has named stays, and says for itself what is wrong.
     give_up = (

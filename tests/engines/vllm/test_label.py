@@ -60,6 +60,12 @@ def test_other_connectors_stay_and_a_failed_load_is_recomputed(flags, expected, 
     assert once(host, "connectors", *flags, variables=labelled(node)) == (expected, "recompute")
 
 
+@pytest.mark.parametrize(("value", "expected"), [("True", [OURS]), ("0", [])])
+def test_the_switch_is_read_as_vllm_reads_its_own(value, expected, host, model, node):
+    variables = labelled(node, KVCAIRN_VLLM=value)
+    assert once(host, "connectors", "--model", model("llama"), variables=variables)[0] == expected
+
+
 def as_release(version):
     return f"vllm.__version__ = {version!r}"
 
