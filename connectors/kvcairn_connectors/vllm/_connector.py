@@ -16,7 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvcairn
-from kvcairn_connectors.vllm._gates import EXACT, UNCACHED, Gate, as_gate, log
+from kvcairn_connectors.vllm._gates import EXACT, RANKS_MISSING, UNCACHED, Gate, as_gate, log
 from kvcairn_connectors.vllm._settings import read_settings
 from kvcairn_connectors.vllm._stats import Metrics, Stats
 from kvcairn_connectors.vllm._vllm.contract import check_release
@@ -123,9 +123,7 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Any) -> None:
         if not (self._scheduler or self._gate):
-            self._settle(
-                Gate("group", "not every rank has the connector: give every pod of the group the label")
-            )
+            self._settle(Gate(*RANKS_MISSING))
         if self._gate:
             self._counts[f"gated_requests:{self._gate.name}"] += 1
         if self._scheduler and not (self._gate and self._gate.level == UNCACHED):

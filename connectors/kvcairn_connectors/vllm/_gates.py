@@ -5,6 +5,7 @@ import logging
 log = logging.getLogger("vllm.kvcairn")  # Under vLLM's logger, so that its handlers apply.
 
 EXACT, BLOCKS, PRIVATE, UNCACHED = ("exact", "blocks", "private", "uncached")
+RANKS_MISSING = "group", "not every rank has the connector: give every pod of the group the label"
 
 
 class Gate(Exception):

@@ -10,7 +10,7 @@ from typing import Any
 import kvcairn
 from kvcairn._keys import Media
 from kvcairn_connectors.vllm._adapters import Adapters
-from kvcairn_connectors.vllm._gates import PRIVATE, Gate, as_gate, log
+from kvcairn_connectors.vllm._gates import PRIVATE, RANKS_MISSING, Gate, as_gate, log
 from kvcairn_connectors.vllm._loads import HANDED_OVER, Loads
 from kvcairn_connectors.vllm._media import MediaNames
 from kvcairn_connectors.vllm._messages import Greeting, Jobs, Rollback
@@ -58,7 +58,7 @@ class Scheduler:
     ) -> None:
         self._facts = facts_of(config)
         if len(greetings) != self._facts.ranks:
-            raise Gate("group", "not every rank has the connector: give every pod of the group the label")
+            raise Gate(*RANKS_MISSING)
         if gate := next((greeting.gate for greeting in greetings if greeting.gate), None):
             raise gate
         self._config, self._settings, self._counts, self._pool = config, settings, counts, Pool(manager)

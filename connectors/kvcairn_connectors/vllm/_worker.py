@@ -64,7 +64,7 @@ class Worker:
         self._buffers, self._splits, first = cache.register(space, own, rank=rank, ranks=ranks), [], 0
         for group, table in zip(space.layout.groups, arrangement.tables, strict=True):
             # One of the scheduler's blocks may be several of the kernels'.
-            tokens = block_tokens(self._cache_config)[table]
+            tokens = block_tokens(self._cache_config, table)
             buffer = next((own[at] for at in range(first, first + group.layers) if at in own), None)
             split = buffer and (
                 1 if group.kind == "state" else tokens // (buffer.block * group.tokens_per_slot)

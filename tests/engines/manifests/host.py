@@ -55,7 +55,7 @@ def _create_and_report(self, *arguments, **options):
 
 
 def _do_without_ray():
-    """It is not installed, so the plug-in cannot ask its nodes for our package. Each reports that below."""
+    """No Ray runs here, so the plug-in cannot ask its nodes for our package. Each reports that below."""
     ray_utils.assert_ray_available = lambda: None
     run = subprocess.run
     subprocess.run = lambda words, **options: run(["true"] if "ray_nodes" in str(words) else words, **options)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.engines import venvs
 from tests.engines.vllm.conftest import once, transfer_config
 from tests.engines.vllm.turns import REPLY, cold, first_turn, prompt, resumes_at
 
@@ -30,8 +29,9 @@ def test_a_conversation_resumes_where_generation_ended(kind, lengths, model, eng
 
 def test_a_chunk_is_joined_to_vllm_s_own_hit_and_serves_a_prompt_that_goes_on_otherwise(model, engine, node):
     """As on a newer release, whose check at the start it must pass."""
-    newer = {} if venvs.OLDER_VLLM else {"version": "0.99.0"}
-    one, other = (engine(model("llama4_text"), transfer_config(node.address), **newer) for _ in range(2))
+    one, other = (
+        engine(model("llama4_text"), transfer_config(node.address), version="0.99.0") for _ in range(2)
+    )
     tokens = first_turn(one, 470)
     other.generate([tokens[:400]], 1, prompt_logprobs=0)  # So that it loads nothing.
     assert resumes_at(other, tokens) == 470

@@ -5,7 +5,6 @@ Both functions get the flags before vLLM builds from them, and return what to do
 
 import copy
 import dataclasses
-import importlib.util
 import os
 import re
 import subprocess
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import vllm
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
@@ -168,9 +168,7 @@ def _may_refuse(module: str, has_drafts: bool) -> bool:
         return False
     if parts[0] == "models" and (parts[1] in _TAKE_A_CONNECTOR or (parts[1] == "hy_v4" and not has_drafts)):
         return False
-    spec = importlib.util.find_spec("vllm")
-    assert spec and spec.origin
-    own = Path(spec.origin).parent.joinpath(*(parts[:2] if parts[0] == "models" else parts))
+    own = Path(vllm.__file__).parent.joinpath(*(parts[:2] if parts[0] == "models" else parts))
     files = own.rglob("*.py") if own.is_dir() else [own.with_suffix(".py")]
     return any(_ASKS_ABOUT_CONNECTORS.search(file.read_bytes()) for file in files)
 

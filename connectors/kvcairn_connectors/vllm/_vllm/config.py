@@ -118,7 +118,8 @@ def tensor_rank() -> int:
 
 def modules_of(config: Any) -> dict[str, Any]:
     """This worker's layers, by name."""
-    return dict(config.compilation_config.static_forward_context)
+    modules: dict[str, Any] = config.compilation_config.static_forward_context
+    return modules
 
 
 def check_engine(config: Any) -> None:
@@ -154,9 +155,8 @@ def _plain(value: Any) -> Any:
 
 def _default(field: dataclasses.Field[Any]) -> Any:
     value: Any = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-    return (
-        value.get_default(call_default_factory=True) if hasattr(value, "get_default") else value
-    )  # pydantic's
+    is_pydantic = hasattr(value, "get_default")
+    return value.get_default(call_default_factory=True) if is_pydantic else value
 
 
 def describe(config: Any) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 
+from kvcairn_connectors.vllm._vllm.requests import settled_tokens
+
 
 class _Tally(RequestSpecDecodeMetrics):
     """vLLM drops the tokens past a stop without a trace, except in a request's statistics."""
@@ -53,7 +55,7 @@ def last_state(request: Any, last: LastStep, block: int) -> tuple[int, int] | No
         # One more step is under way. It starts with the stop token, unless drafts beyond that were accepted.
         first = length = request.num_tokens
         none_dropped = request.num_tokens - last.known == 1 + _accepted(request) - last.accepted
-        settled = request.num_computed_tokens - request.num_in_flight_tokens
+        settled = settled_tokens(request)
         is_known = none_dropped and request.num_in_flight_tokens == last.scheduled and settled == first - 1
     else:
         first, length = last.known, request.num_tokens - 1

@@ -9,6 +9,7 @@ from typing import Any
 from vllm.model_executor.model_loader import get_model_cls
 
 from kvcairn_connectors.vllm._gates import Gate
+from kvcairn_connectors.vllm._vllm.config import modules_of
 
 _SHARED = "vllm.model_executor.layers"
 _CHUNKED = f"{_SHARED}.attention.chunked_local_attention.ChunkedLocalAttention"
@@ -77,7 +78,7 @@ def is_replicated(spec: Any, module: Any) -> bool:
 
 def check_model(config: Any) -> None:
     """Also the layers that have no cache, since what they compute reaches those that have."""
-    for name, module in config.compilation_config.static_forward_context.items():
+    for name, module in modules_of(config).items():
         if not hasattr(module, "get_attn_backend"):  # Experts and the like are listed there too.
             continue
         if (known := class_of(module)) not in _ATTENTION | _RECURRENT:

@@ -14,6 +14,7 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from kvcairn import Buffer, Group, Layout
 from kvcairn_connectors.vllm._gates import BLOCKS, Gate
 from kvcairn_connectors.vllm._vllm import known
+from kvcairn_connectors.vllm._vllm.config import modules_of
 from kvcairn_connectors.vllm._vllm.orders import order_of
 
 _PAGE_TOKENS = 64
@@ -85,7 +86,7 @@ def declare(config: Any, cache_config: Any, tensors: dict[str, Any]) -> dict[str
     for table, source in enumerate(cache_config.kv_cache_groups):
         for name, spec in source.kv_cache_specs.items():
             known.check_spec(name, source, spec)
-            module = config.compilation_config.static_forward_context[name]
+            module = modules_of(config)[name]
             if isinstance(spec, MambaSpec):
                 declared[name] = _state(table, spec, tensors[name], module, ranks)
             elif not getattr(module, "kv_sharing_target_layer_name", None):

@@ -3,9 +3,8 @@
 from typing import Any
 
 
-def block_tokens(cache_config: Any) -> list[int]:
-    """For each table."""
-    return [group.block_size for group in cache_config.kv_cache_groups]
+def block_tokens(cache_config: Any, table: int) -> int:
+    return int(cache_config.kv_cache_groups[table].block_size)
 
 
 class Pool:

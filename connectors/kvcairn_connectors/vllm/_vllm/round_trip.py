@@ -52,7 +52,7 @@ class _Trip:
         self._blocks[_SOURCE].copy_(
             self._torch.randint(1, 256, self._blocks.shape[1:], generator=self._torch.Generator())
         )
-        tokens = (self._buffer.block or 1) * self._group.tokens_per_slot
+        tokens = self._buffer.block * self._group.tokens_per_slot
         self._copy(tokens)
         source, target = self._blocks[_SOURCE], self._blocks[_TARGET]
         moved = min(tokens, self._group.window or tokens) / tokens

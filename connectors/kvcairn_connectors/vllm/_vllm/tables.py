@@ -4,6 +4,7 @@ from typing import Any
 
 from kvcairn_connectors.vllm._messages import Blocks
 from kvcairn_connectors.vllm._vllm.layers import Arrangement
+from kvcairn_connectors.vllm._vllm.requests import settled_tokens
 
 
 class Tables:
@@ -28,7 +29,7 @@ class Tables:
 
     def held_state(self, request: Any) -> int:
         """The last block's end that the reply has crossed, if vLLM holds the state there; or 0."""
-        processed = request.num_computed_tokens - request.num_in_flight_tokens
+        processed = settled_tokens(request)
         held: set[Any] = set()
         for table in self.states:
             manager = self._manager.coordinator.single_type_managers[table]
