@@ -2,8 +2,10 @@
 
 import contextlib
 import ipaddress
+import itertools
 import logging
 import re
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from redis.retry import Retry
 from kvcairn._files import Reloading, read_secret
 from kvcairn_node.config import StartError
 from kvcairn_node.metrics import Metrics
+from kvcairn_node.redis import persistence
 
 log = logging.getLogger("kvcairn.node")
 
@@ -27,6 +30,7 @@ _NEWEST_FORMAT = b"kvcairn:format"  # Any later format sets it.
 # An engine waits on a lookup, and must have time left to go on without Redis.
 LOOKUP_SECONDS = 0.2
 BULK_SECONDS = 2.0
+PERSIST_SECONDS = 50
 MAX_CONNECTIONS = 512  # For each of those. redis-py's own limit, 100, is below a burst of lookups.
 
 Command = Sequence[Any]
@@ -131,6 +135,22 @@ class Link:
     def scan(self, pattern: bytes) -> list[bytes]:
         with self._guarded(BULK_SECONDS) as client:
             return list(client.scan_iter(match=pattern, count=1000))
+
+    def persist(self) -> None:
+        """Make all that was written so far outlast a restart or a failover of Redis, or raise RedisFailed."""
+        deadline = time.monotonic() + PERSIST_SECONDS
+        with self._guarded(BULK_SECONDS) as client:
+            try:
+                if not isinstance(client, redis.RedisCluster):
+                    persistence.persist(client, PREFIX + b"persisted", 0, deadline)
+                    return
+                for node in client.get_primaries():
+                    keys = (b"%bpersisted:%d" % (PREFIX, n) for n in itertools.count())
+                    key = next(key for key in keys if client.get_node_from_key(key) == node)
+                    replicas = len(client.nodes_manager.slots_cache[client.keyslot(key)]) - 1
+                    persistence.persist(client.get_redis_connection(node), key, replicas, deadline)
+            except (persistence.NotPersisted, redis.ResponseError) as error:
+                raise RedisFailed(f"Redis at {self.url} may lose what was written: {error}") from error
 
     @contextlib.contextmanager
     def _guarded(self, seconds: float) -> Any:
