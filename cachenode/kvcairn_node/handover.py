@@ -161,7 +161,7 @@ def _send(parcel: Parcel, peer: Peer, progress: Progress) -> wire.Stored:
         sealed=True,  # A node does not know an entry's slices, and its reader is to catch any damage here.
         hits=min(records[-1].hits, 0xFFFFFFFF),
         idle_seconds=parcel.idle_seconds,
-        pinned_until=parcel.pinned_until,
+        pinned_seconds=parcel.pinned_seconds,
         tenant=parcel.tenant,
     )
     return store_alone(peer, prepare, send_entries, Worker(Counters()), may_lend=False)

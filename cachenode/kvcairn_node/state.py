@@ -49,7 +49,7 @@ def node_state(node: Services) -> NodeState:
                 name: Usage(
                     s.used * EXTENT_BYTES,
                     s.quota and s.quota * EXTENT_BYTES,
-                    index.pins.extents(s) * EXTENT_BYTES,
+                    s.pinned * EXTENT_BYTES,
                 )
                 for name, s in shares.items()
             },

@@ -55,11 +55,15 @@ class Upkeep:
             self.apply_quotas()
 
     def apply_quotas(self) -> None:
+        roster = self._node.tenants.roster
         with self._node.storage.locked() as index:
-            scale = index.set_quotas(self._node.tenants.roster.quotas)
-        if scale < 1:
+            index.set_quotas(roster.quotas)
+            index.shares.several = len(roster.names) > 1
+            short = [s.tenant for s in index.shares.by_tenant.values() if s.guaranteed < (s.quota or 0)]
+        if short:
             log.warning(
-                "the quotas add up to %.3g times what this node holds, and are scaled down", 1 / scale
+                "the quotas add up to more than this node holds, so not all of those of %s is guaranteed",
+                short,
             )
 
     def learn_purges(self) -> None:

@@ -379,7 +379,7 @@ class Prepare(Scoped):
     # These come with a hand-over, and count only from an administrator.
     hits: Count = 0
     idle_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e10)] | None = None
-    pinned_until: Time = 0.0
+    pinned_seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_PIN_SECONDS)] = 0.0
 
 
 class Opened(Message):

@@ -17,8 +17,9 @@ from kvcairn_node.index.conversations import Conversations, Heritage
 from kvcairn_node.index.diskspace import DiskSpace
 from kvcairn_node.index.extents import EXTENT_BYTES, RUN, Extents, extents_for
 from kvcairn_node.index.history import History
-from kvcairn_node.index.leases import Gone, Leases, Pins
+from kvcairn_node.index.leases import Gone, Leases
 from kvcairn_node.index.outbox import Outbox
+from kvcairn_node.index.pins import Pins
 from kvcairn_node.index.policy import POLICIES
 from kvcairn_node.index.purges import Purges
 from kvcairn_node.index.records import Record
@@ -58,16 +59,17 @@ class Index:
         self.tree = tree = Tree()
         self.policy = POLICIES[config.policy](tree, lambda: self.now)
         self.conversations = Conversations(tree)
-        self.shares = Shares(tree)
+        host, disk = Extents(config.host_bytes // EXTENT_BYTES), None
+        self.capacity = stock.extents if stock else host.capacity
+        self.shares = Shares(tree, self.capacity, host.capacity)
         self.history = History()
         self.purges = Purges()
         self.spaces: dict[int, TenantSpace] = {}  # By root.
-        self.leases = Leases[Held](config.lease_seconds)
+        self.leases = Leases[Held](config.lease_seconds, self.shares.leases)
         redis_policy = (
             (config.redis_write_policy or config.write_policy) if config.redis and config.redis_tier else None
         )
         self.outbox = Outbox(tree, redis_policy, config.hit_threshold, self.is_probe)
-        host, disk = Extents(config.host_bytes // EXTENT_BYTES), None
         if stock:
             used = (run for record in stock.records for run in RUN.iter_unpack(record.runs))
             disk = DiskSpace(Extents(stock.extents, used), stock.slots, {r.slot for r in stock.records})
@@ -89,9 +91,7 @@ class Index:
         # What lookups have yet to teach the policy, in order. It takes longer than answering them does.
         self.backlog: deque[Callable[[], None]] = deque()
         self.streamed: set[int] = set()  # Ends of sequences that are being read straight from the disk.
-        # What can be guaranteed: entries that the host tier evicts must fit the disk.
-        self.capacity = stock.extents if stock else host.capacity
-        self.pins = Pins(tree, self.residency, self.shares, self.capacity)
+        self.pins = Pins(tree, self.residency, self.shares)
         self.sizing = Sizing(self.policy, self.capacity, lambda: self.now)
         if stock:
             self._recover(stock)
@@ -140,7 +140,8 @@ class Index:
         self.outbox.forget(subtree)
         self.streamed.difference_update(subtree)
         for entry in subtree:
-            self.pins.until.pop(entry, None)
+            if entry in self.pins.until:
+                self.pins.forget(entry)
             if not is_probe:
                 self.history.lost(tree.key[entry], cause, self.now)
             if tree.kind[entry] == CHECKPOINT:
@@ -287,14 +288,12 @@ class Index:
     # Budgets and purges
 
     def _revoke_lease(self) -> bool:
-        return bool(
-            self.let_go(self.leases.end_oldest(lambda tenant: self.shares.named(tenant).quota is None))
-        )
+        return bool(self.let_go(self.leases.end_oldest(lambda tenant: self.shares.named(tenant).excess > 0)))
 
-    def set_quotas(self, quota_bytes: dict[str, int]) -> float:
-        scale = self.shares.set_quotas(quota_bytes, self.capacity)
+    def set_quotas(self, quota_bytes: dict[str, int]) -> None:
+        """It evicts nothing: a quota that is a mistake can be put right."""
+        self.shares.set_quotas(quota_bytes)
         self.residency.apply_quotas()
-        return scale
 
     def is_purged(self, entry: int) -> bool:
         home = self.space_of(entry)
@@ -344,5 +343,3 @@ class Index:
         for entry, r in zip(entries, stock.records, strict=True):
             self.enrol([entry], Heritage(r.hits))
             self.residency.add_to_disk(entry, r.slot, r.runs)
-        for share in self.shares.by_tenant.values():
-            self.residency.trim_checkpoints(share, self.config.max_checkpoints)

@@ -25,6 +25,9 @@ class Outbox:
     def __len__(self) -> int:
         return len(self._waiting) + (self.in_hand != NONE)
 
+    def has(self, entry: int) -> bool:
+        return entry in self._waiting or entry == self.in_hand
+
     def busy(self) -> bool:
         return self.works and len(self) > 0
 
@@ -45,7 +48,7 @@ class Outbox:
         if self._policy != WritePolicy.BACK or not self.works or not self._tree.is_end(entry):
             return False
         self.add(entry)
-        return entry in self._waiting or entry == self.in_hand
+        return self.has(entry)
 
     def take(self) -> int:
         self.in_hand = self._waiting.popitem(last=False)[0] if self._waiting else NONE

@@ -33,6 +33,9 @@ from kvcairn_node.index.states import (
 from kvcairn_node.index.tree import CHECKPOINT, NONE, Tree
 from kvcairn_node.index.victims import Victims
 
+# Under write-back, this part of the host tier is sent down at a time, up to so many extents and sequences.
+_BATCH_PART, _BATCH_EXTENTS, _BATCH_SEQUENCES = 16, 1 << 16, 256
+
 
 class Residency:
     def __init__(
@@ -48,7 +51,7 @@ class Residency:
         on_remove: Callable[[list[int], str], None],
         revoke_lease: Callable[[], bool],
     ) -> None:
-        """`revoke_lease` ends one lease of a tenant without a quota, if there is one."""
+        """`revoke_lease` ends one lease of a tenant that has more than is guaranteed to it, if there is one."""
         self._revoke_lease = revoke_lease
         self.host = host
         self.disk = disk
@@ -77,6 +80,7 @@ class Residency:
         self._host_only = tree.numbers("b")
         self._shares = shares
         self._outbox = outbox
+        self._passed_over: set[int] = set()  # Victims that are hidden for a look at the next ones.
         self._host_victims = Victims(tree, policy, shares.owner, self._may_leave_host)
         self._disk_victims = Victims(tree, policy, shares.owner, self._may_leave_disk)
         self._quota_victims = Victims(tree, policy, shares.owner, self._may_go)
@@ -214,15 +218,18 @@ class Residency:
         count = extents_for(size)
         most = min(most, self.host.capacity // count)
         # A tenant past its quota makes room among its own first, so it never takes another's, even briefly.
-        if not self.trim_to_quota(share, most * count):
-            most = max(0, ((share.quota or 0) - share.used) // count)
+        if share.quota is not None:
+            limit = max(share.quota, share.used)  # One whose quota was lowered only stops growing.
+            self._trim("quota", self._quota_victims, share, lambda: share.used + most * count > limit)
+            most = min(most, (limit - share.used) // count)
         places: list[Runs] = []
         # The first goes alone: once a write has some room, it waits for the disk and revokes no lease.
         for wanted in filter(None, (min(1, most), max(0, most - 1))):
+            share.used += wanted * count
             self._make_room(wanted * count, share)
             places += (more := self.host.take_each(count, wanted))
             self.incoming += len(more) * count
-            share.used += len(more) * count
+            share.used -= (wanted - len(more)) * count
         return places
 
     def unreserve(self, reserved: Runs, size: int, share: Share) -> None:
@@ -258,7 +265,7 @@ class Residency:
     def _evict_from_host(self, wanted: int, taker: Share) -> bool:
         def spare(entry: int) -> bool:
             stays = self.state[entry] == BOTH or self._device_suffices(entry) or self._can_be_saved(entry)
-            return stays or self._shares.of(entry).quota is None
+            return stays or self._shares.of(entry).excess > 0
 
         victim = self._host_victims.first_of_all(spare)
         if victim == NONE:
@@ -268,32 +275,49 @@ class Residency:
                     self.save(entry)
             if self.disk_works and self.in_motion():
                 return False
-            if taker.quota is not None and self._revoke_lease():
+            if not taker.excess and self._revoke_lease():
                 return True
             # Only a disk that fails to keep its part of a guarantee makes a tenant lose its own.
             victim = self._host_victims.first(taker.number) if self.disk else NONE
             if victim == NONE:
                 return False
-        state, guaranteed = self.state[victim], self._shares.of(victim).quota is not None
+        state, is_new = self.state[victim], self.state[victim] == HOST and not self._outbox.has(victim)
         bound_for_redis = self._outbox.wants_before_eviction(victim)
         if state == BOTH:
             self._free_host(victim)
             self._move(victim, DISK)
         elif self._device_suffices(victim):
             self.leave_to_device(victim)
-        elif self._can_be_saved(victim) and (
-            state != HOST or self._write_back or guaranteed or self.on_device[victim]
-        ):
-            self.save(victim)
-            return False
-        elif bound_for_redis:
+        elif self._goes_to_disk(victim) or bound_for_redis:
+            if is_new:
+                self._send_down(wanted - self.host.free, spare)
+            if self._goes_to_disk(victim):
+                self.save(victim)
             return False
         else:
-            tail = self._tail_up_to(victim, wanted - self.host.free)
+            tail = self._tail_up_to(victim, min(wanted - self.host.free, self._shares.of(victim).excess))
             self.remove(tail[-1], "evicted")
             self.evictions["host"] += len(tail) - 1
         self.evictions["host"] += 1
         return True
+
+    def _goes_to_disk(self, victim: int) -> bool:
+        kept = self._write_back or not self._shares.of(victim).excess or self.on_device[victim]
+        return self._can_be_saved(victim) and bool(kept or self.state[victim] != HOST)
+
+    def _send_down(self, wanted: int, spare: Callable[[int], bool]) -> None:
+        """Queue the next victims too, or a store would wait for the lower tier once for each."""
+        wanted = max(wanted, min(self.host.capacity // _BATCH_PART, _BATCH_EXTENTS))
+        while wanted > 0 and len(self._passed_over) < _BATCH_SEQUENCES:
+            if (victim := self._host_victims.first_of_all(spare)) == NONE:
+                break
+            self._passed_over.add(victim)
+            self._outbox.wants_before_eviction(victim)
+            goes = self.state[victim] == HOST and self._goes_to_disk(victim)
+            line = self.save(victim) if goes else self._tail_up_to(victim, wanted)
+            wanted -= sum(extents_for(self._tree.size[entry]) for entry in line)
+        while self._passed_over:
+            self._host_victims.offer(self._passed_over.pop())
 
     def _tail_up_to(self, victim: int, extents: int) -> list[int]:
         """It, and those before it that would be the next to be dropped, until they free so many extents."""
@@ -322,6 +346,8 @@ class Residency:
 
     def _may_leave_host(self, entry: int) -> bool:
         state = self.state[entry]
+        if entry in self._passed_over:
+            return False
         if state == SAVING:  # Worth a wait: the next in line is more valuable.
             return self.disk_works and self.is_loose_end(entry)
         if entry in self.attached:
@@ -372,10 +398,10 @@ class Residency:
 
     # Between host and disk
 
-    def save(self, entry: int) -> None:
-        """Queue `entry` for the disk, after those of its ancestors that are not there."""
+    def save(self, entry: int) -> list[int]:
+        """Queue `entry` for the disk, after those of its ancestors that are not there. Returns them all."""
         if not self.disk or self._host_only[entry]:
-            return
+            return []
         missing = []
         while self.state[entry] == HOST:
             missing.append(entry)
@@ -384,6 +410,7 @@ class Residency:
             self.save_queue[entry] = None
             self.failed_saves.discard(entry)
             self._move(entry, QUEUED)
+        return missing
 
     def begin_save(self) -> int:
         """The next entry to write, given its place on disk, or NONE. Saves go one at a time."""
@@ -412,9 +439,9 @@ class Residency:
         if extents_for(size) > self.disk.extents.capacity:
             return False
         while (place := self.disk.take(size)) is None:
-            victim = self._disk_victims.first_of_all(lambda other: self._shares.of(other).quota is None)
+            victim = self._disk_victims.first_of_all(lambda other: self._shares.of(other).excess > 0)
             if victim == NONE:
-                if self._shares.of(entry).quota is not None and self._revoke_lease():
+                if not self._shares.of(entry).excess and self._revoke_lease():
                     continue
                 return False
             if self.state[victim] == BOTH:
@@ -462,14 +489,10 @@ class Residency:
         for entry in self._tree.childless():
             if self._may_go(entry) and self._shares.of(entry).quota is not None:
                 self._quota_victims.offer(entry)
-        for share in self._shares.by_tenant.values():
-            self.trim_to_quota(share)
 
-    def trim_to_quota(self, share: Share, room: int = 0) -> bool:
-        return self._trim("quota", self._quota_victims, share, lambda: not share.fits(room))
-
-    def trim_checkpoints(self, share: Share, most: int) -> bool:
-        return self._trim("checkpoints", self._checkpoint_victims, share, lambda: share.checkpoints > most)
+    def make_room_for_checkpoint(self, share: Share, budget: int) -> bool:
+        limit = max(budget, share.checkpoints)  # As with a quota that was lowered.
+        return self._trim("checkpoints", self._checkpoint_victims, share, lambda: share.checkpoints >= limit)
 
     def _trim(self, budget: str, victims: Victims, share: Share, over: Callable[[], bool]) -> bool:
         while over():

@@ -1,4 +1,4 @@
-"""Each tenant's part of a node."""
+"""The account of what each tenant holds on a node."""
 
 import functools
 from dataclasses import dataclass
@@ -6,8 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvcairn import _digests
+from kvcairn_node.index.allowance import Allowance
 from kvcairn_node.index.extents import EXTENT_BYTES
 from kvcairn_node.index.tree import Tree
+
+MAX_CONNECTIONS = 1 << 16
+MAX_REQUESTS = 4096
+MAX_OPEN_WRITES = 2048
+MAX_LEASES = 1 << 16
+MAX_PINS = 1 << 16
 
 SCOPE_BYTES = 8
 _SCOPED_KEY = np.dtype([("scope", f"V{SCOPE_BYTES}"), ("digest", f"V{_digests.DIGEST_BYTES}")])
@@ -34,18 +41,30 @@ class Share:
     tenant: str
     scope: bytes
     number: int
-    quota: int | None = None  # Both its limit and what is guaranteed to it.
+    quota: int | None = None  # It does not grow past this.
+    guaranteed: int = 0  # No other tenant evicts this much.
     used: int = 0
+    pinned: int = 0
     checkpoints: int = 0
 
-    def fits(self, more: int) -> bool:
-        return self.quota is None or self.used + more <= self.quota
+    @property
+    def excess(self) -> int:
+        """What others may evict."""
+        return max(0, self.used - self.guaranteed)
 
 
 class Shares:
-    def __init__(self, tree: Tree) -> None:
+    """`capacity` is what can be guaranteed: with a disk, all that the host tier evicts must fit there."""
+
+    def __init__(self, tree: Tree, capacity: int, host_extents: int) -> None:
         self.owner = tree.numbers("i")
         self.by_tenant: dict[str, Share] = {}
+        self.several = False  # Whether the node has more than one tenant.
+        self.capacity = self.unreserved = capacity  # The second is what the guarantees leave.
+        totals = MAX_CONNECTIONS, MAX_REQUESTS, MAX_OPEN_WRITES, MAX_LEASES, MAX_PINS, host_extents
+        self.connections, self.requests, self.writes, self.leases, self.pins, self.in_transfer = (
+            Allowance(total, lambda: self.several) for total in totals
+        )
         self._by_number: dict[int, Share] = {}
 
     def named(self, tenant: str) -> Share:
@@ -57,11 +76,32 @@ class Shares:
     def of(self, entry: int) -> Share:
         return self._by_number[self.owner[entry]]
 
-    def set_quotas(self, quota_bytes: dict[str, int], capacity: int) -> float:
-        """Quotas that add up to more than there is cannot be guaranteed. Returns what they were scaled by."""
-        scale = min(1.0, capacity * EXTENT_BYTES / max(1, sum(quota_bytes.values())))
+    def set_quotas(self, quota_bytes: dict[str, int]) -> None:
+        """Where not all can be guaranteed, the largest give way, so that one mistake harms no other tenant."""
         for share in self.by_tenant.values():
-            share.quota = None
-        for tenant, size in quota_bytes.items():
-            self.named(tenant).quota = int(size * scale) // EXTENT_BYTES
-        return scale
+            share.quota, share.guaranteed = None, 0
+        self.unreserved = self.capacity
+        for served, (tenant, size) in enumerate(sorted(quota_bytes.items(), key=lambda item: item[1])):
+            share = self.named(tenant)
+            share.quota = size // EXTENT_BYTES
+            share.guaranteed = min(share.quota, self.unreserved // (len(quota_bytes) - served))
+            self.unreserved -= share.guaranteed
+
+    def room_of(self, share: Share) -> int:
+        """Tenants without a quota have one room together."""
+        return self.unreserved if share.quota is None else share.guaranteed
+
+    def part_of(self, tenant: str) -> float:
+        return self.room_of(self.named(tenant)) / self.capacity
+
+    def holdings(self, tenant: str) -> dict[str, int]:
+        counted = {
+            "connections": self.connections,
+            "requests": self.requests,
+            "open_writes": self.writes,
+            "leases": self.leases,
+            "pins": self.pins,
+        }
+        in_transfer = sum(self.in_transfer.held[tenant, way] for way in ("write", "read"))
+        counts = {name: allowance.held[tenant] for name, allowance in counted.items()}
+        return counts | {"transfer_bytes": in_transfer * EXTENT_BYTES}

@@ -94,6 +94,12 @@ class Tree:
             entry = self._older[entry]
         return entry
 
+    def versions(self, key: bytes) -> Iterator[int]:
+        entry = self.newest(key)
+        while entry != NONE:
+            yield entry
+            entry = self._older[entry]
+
     def with_checkpoints(self, page_keys: Iterable[bytes]) -> Iterator[bytes]:
         return filter(self._checkpoint_lengths.__contains__, page_keys)
 

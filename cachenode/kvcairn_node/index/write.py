@@ -75,12 +75,12 @@ class Write:
         elif self._is_revoked(self._next_entry()[1]):
             self.stop("purged")
         while self.next < min(last, self.end):
-            at, most = self.next - first, self._index.config.max_checkpoints - 1
+            at, most = self.next - first, self._index.config.max_checkpoints
             if (entry := self._existing(self.tip, seals[at])) != NONE:  # Another writer was faster.
                 self._residency.unreserve(reserved[at], self.size(self.next), self.share)
                 self._advance(entry)
                 self.next += 1
-            elif self.next == self.pages and not self._residency.trim_checkpoints(self.share, most):
+            elif self.next == self.pages and not self._residency.make_room_for_checkpoint(self.share, most):
                 self.stop("no_room")
             else:  # Nothing follows a new entry, so the others of its kind are new too.
                 alike = slice(at, at + self.alike(self.next))
@@ -105,7 +105,8 @@ class Write:
         self._residency.add_to_host(line, reserved, self._host_only)
         self._advance(entry)
 
-    def finish(self) -> wire.Stored:
+    def finish(self, now: float = 0.0) -> wire.Stored:
+        """`now` is the monotonic clock, from which a pin that came with it counts."""
         index, tip = self._index, self.tip
         if not self._tree.is_current(tip, self.generation):
             return wire.Stored(0, "damaged")
@@ -122,9 +123,10 @@ class Write:
             self._learn(chain)
         if length:
             index.copy_down(tip, index.conversations.hits(tip))
-            if self.request.pinned_until and not self.cut:
+            if self.request.pinned_seconds and not self.cut:
                 with contextlib.suppress(Gone):
-                    index.pins.pin(tip, self.request.pinned_until)
+                    index.pins.check_room(tip)
+                    index.pins.pin(tip, now + self.request.pinned_seconds)
         index.copy_up(chain)
         history = index.history_of(tip)
         self._residency.unhold(tip)

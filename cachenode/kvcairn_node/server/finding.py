@@ -1,11 +1,9 @@
-"""Lookups, leases and pins."""
+"""Lookups and leases."""
 
 import contextlib
 import time
 
 from kvcairn import _protocol as wire
-from kvcairn_node.index.leases import Gone
-from kvcairn_node.index.tree import NONE
 from kvcairn_node.metrics import REASONS, TIERS
 from kvcairn_node.redis import tier
 from kvcairn_node.redis.link import RedisFailed
@@ -84,51 +82,3 @@ def report(client: Caller, request: wire.Report) -> None:
         metrics.hit_tokens.labels(tenant, request.leased.tier).inc(request.leased.length)
     if request.reason in REASONS:
         metrics.lookups.labels(request.reason).inc()
-
-
-def pin(client: Caller, request: wire.Pin) -> None:
-    storage = client.node.storage
-    with storage.locked() as index:
-        if client.node.redis and request.lease in client.node.redis.leases:
-            raise Gone("it is only in Redis, which may evict it: store it again first")
-        if client.node.handover.draining:
-            raise Gone("its node is draining")
-        entry = index.renew(client.lease_owner, request.lease, time.monotonic())[-1]
-        generation = index.tree.generation[entry]
-        index.pins.pin(entry, time.time() + request.seconds)
-    storage.note_pin(entry, generation)
-    client.reply(wire.Done())
-
-
-def unpin(client: Caller, request: wire.Unpin) -> None:
-    storage, keys, length = client.node.storage, client.keys(request, request.keys), 0
-    with storage.locked() as index:
-        ends = [
-            (entry, index.tree.generation[entry])
-            for entry in index.pins.until
-            if index.tree.key[entry] in keys
-        ]
-        for entry, _ in ends:
-            length = index.tree.length[entry]
-            index.pins.unpin(entry)
-    for end in ends:
-        storage.note_pin(*end)
-    client.reply(wire.Stored(length))
-
-
-def find_objects(client: Caller, request: wire.Find) -> None:
-    keys = client.keys(request, request.keys)
-    objects: list[tuple[int, float] | None] = []
-    if not request.redis:
-        with client.node.storage.locked() as index:
-            tree = index.tree
-            objects = [
-                None if e == NONE else (tree.size[e], tree.origin[e].time) for e in map(tree.newest, keys)
-            ]
-    elif client.node.redis:
-        with _as_a_miss:
-            newest = (
-                versions[0].header if versions else None for versions, _ in client.node.redis.tier.whole(keys)
-            )
-            objects = [(header.size, header.origin.time) if header else None for header in newest]
-    client.reply(wire.Have(objects))

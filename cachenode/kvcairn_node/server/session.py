@@ -14,7 +14,7 @@ from kvcairn._channel import Channel, ProtocolError, frame
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.metrics import Metrics
 from kvcairn_node.redis.link import RedisFailed
-from kvcairn_node.server import admin, caller, finding, loading, parts, storing
+from kvcairn_node.server import admin, caller, finding, loading, objects, parts, pinning, storing
 from kvcairn_node.server.caller import Caller
 from kvcairn_node.services import Services
 from kvcairn_node.tenants import Identity
@@ -42,16 +42,16 @@ _FOR_ALL: Handlers = {
     wire.Match: finding.match,
     wire.Acquire: finding.acquire,
     wire.Report: finding.report,
-    wire.Pin: finding.pin,
-    wire.Unpin: finding.unpin,
+    wire.Pin: pinning.pin,
+    wire.Unpin: pinning.unpin,
     wire.Release: finding.release,
-    wire.Find: finding.find_objects,
+    wire.Find: objects.find_objects,
     wire.Read: loading.read,
     wire.Borrow: loading.lend,
     wire.Discard: loading.discard,
     wire.Prepare: storing.store,
     wire.Parts: parts.from_rank,
-    wire.Delete: storing.delete_objects,
+    wire.Delete: objects.delete_objects,
 }
 _FOR_ADMINS: Handlers = {
     _admin.Inspect: admin.inspect,

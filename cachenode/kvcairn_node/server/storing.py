@@ -14,7 +14,6 @@ from kvcairn import _protocol as wire
 from kvcairn._channel import ProtocolError
 from kvcairn._pages import SUM_BYTES
 from kvcairn_kernels import has_input
-from kvcairn_node.index.tree import NONE, PAGE
 from kvcairn_node.index.write import Write
 from kvcairn_node.server import parts
 from kvcairn_node.server.caller import Caller
@@ -27,7 +26,7 @@ _LOOK_SECONDS = 0.1
 def store(client: Caller, request: wire.Prepare) -> None:
     _check(request)
     if not client.identity.is_admin:
-        request = msgspec.structs.replace(request, hits=0, idle_seconds=None, pinned_until=0.0)
+        request = msgspec.structs.replace(request, hits=0, idle_seconds=None, pinned_seconds=0.0)
     node, write = client.node, None
     with node.storage.locked() as index:
         # A node that drains must stay ready, since engines still read from it.
@@ -41,7 +40,7 @@ def store(client: Caller, request: wire.Prepare) -> None:
         end = End(write.tip, write.generation)
         if node.redis:
             node.redis.directory.add(end, fork=write.first_new)
-        if request.pinned_until:
+        if request.pinned_seconds:
             node.storage.note_pin(*end)
         node.storage.wait_until_saved(*end)
     client.metrics.stores.labels(stored.cut or "stored").inc()
@@ -62,7 +61,7 @@ def _receive(client: Caller, write: Write) -> wire.Stored:
     finally:
         with client.node.storage.locked():
             client.node.handover.writes_under_way -= 1
-            stored = write.finish()
+            stored = write.finish(time.monotonic())
     return stored
 
 
@@ -133,16 +132,3 @@ def _check(request: wire.Prepare) -> None:
         raise ProtocolError("sealed entries need a seal each, and have no slices")
     if request.space.objects and (keys != 2 or checkpoint or request.page_bytes < 4):
         raise ProtocolError("an object is one page")
-
-
-def delete_objects(client: Caller, request: wire.Delete) -> None:
-    storage, keys = client.node.storage, client.keys(request, request.keys)
-    with storage.locked() as index:
-        for key in keys:
-            if (entry := index.tree.newest(key)) != NONE and index.tree.kind[entry] == PAGE:
-                index.residency.remove(entry, "deleted")
-            index.history.lost(key, "deleted", index.now)  # A copy may be on its way here.
-    if client.node.redis:
-        client.node.redis.tier.delete(keys)
-    storage.wait_until_erased()
-    client.reply(wire.Done())

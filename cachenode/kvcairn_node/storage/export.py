@@ -1,6 +1,7 @@
 """Whole sequences on their way out of a node, to Redis or to a peer."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ class Parcel:
         self.tenant, self.space = home.tenant, home.space
         self.records: list[Record] = list(map(index.record, self._entries))
         self.origins = index.origins(self._entries)
-        self.pinned_until = index.pins.until.get(end.entry, 0.0)
+        self.pinned_seconds = index.pins.seconds_left(end.entry, time.monotonic())
         self.idle_seconds = max(0.0, index.now - index.policy.last_use(end.entry))
         last = self.records[-1]
         self.length, self.pages = last.length, len(self.records) - last.is_checkpoint

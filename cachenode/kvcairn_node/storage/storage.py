@@ -16,7 +16,6 @@ from kvcairn_node.config import Config
 from kvcairn_node.index import states
 from kvcairn_node.index.extents import Runs
 from kvcairn_node.index.index import Index, Stock
-from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.tree import NONE
 from kvcairn_node.index.write import Write
 from kvcairn_node.metrics import Metrics
@@ -126,7 +125,7 @@ class Storage:
             self._metrics.errors.labels("lease_expired").inc(
                 index.let_go(index.leases.expire(time.monotonic()))
             )
-            index.pins.expire(time.time())
+            index.pins.expire(time.monotonic())
             index.residency.failed_saves.clear()  # Or what a quota guarantees could fill the host for good.
         if self.disk_io:
             self.disk_io.check_for_hang()
@@ -252,7 +251,8 @@ class Storage:
         with self.locked() as index:
             if not self.disk or not index.tree.is_current(entry, generation):
                 return
-            pin = PinNote(index.tree.key[entry], index.tree.version[entry], index.pins.until.get(entry, 0.0))
+            left = index.pins.seconds_left(entry, time.monotonic())
+            pin = PinNote(index.tree.key[entry], index.tree.version[entry], left and time.time() + left)
         try:
             self.disk.notes.add(Note(pin=pin))
         except OSError as error:
@@ -260,10 +260,12 @@ class Storage:
         self.wait_until_saved(entry, generation)
 
     def _restore_pins(self, pins: list[PinNote]) -> None:
-        for pin in pins:
-            with self.locked() as index, contextlib.suppress(Gone):
-                if (entry := index.tree.find(pin.key, pin.version)) != NONE:
-                    index.pins.pin(entry, pin.until)
+        """Whatever the quotas are now: they may be a mistake."""
+        with self.locked() as index:
+            for pin in pins:
+                left = min(pin.until - time.time(), wire.MAX_PIN_SECONDS)
+                if left > 0 and (entry := index.tree.find(pin.key, pin.version)) != NONE:
+                    index.pins.pin(entry, time.monotonic() + left)
 
     def learn_purges(self, rules: Iterable[Rule]) -> None:
         """From a peer or from Redis, who will say them again."""
