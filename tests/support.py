@@ -110,7 +110,14 @@ def check_invariants(index):
     for share in index.shares.by_tenant.values():
         own = [entry for entry in live if index.shares.of(entry) is share and tree.kind[entry] != ROOT]
         assert 0 <= share.used - sum(extents_for(tree.size[entry]) for entry in own) <= residency.incoming
+        pinned = {
+            entry for end in index.pins.until if index.shares.of(end) is share for entry in tree.chain(end)
+        }
+        assert share.pinned == sum(extents_for(tree.size[entry]) for entry in pinned)
         assert share.checkpoints == sum(tree.kind[entry] == CHECKPOINT for entry in own)
+    assert (index.shares.leases.taken >= len(index.leases)) and index.shares.pins.taken == len(
+        index.pins.until
+    )
     for entry in live:
         state = residency.state[entry]
         assert tree.find(tree.key[entry], tree.version[entry]) == entry

@@ -59,6 +59,7 @@ class Config:
     redis_password_file: Path | None = None
     redis_write_policy: WritePolicy | None = None  # By default, the disk's.
     redis_tier: bool = True
+    kept_purges: bool = False
     tenants: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None

@@ -84,6 +84,9 @@ class Handover:
         progress.sequences, logged = len(waiting), time.monotonic()
         with contextlib.ExitStack() as held:
             cluster = held.enter_context(contextlib.closing(self._cluster_with(peers)))
+            ways: list[Callable[[End], None]] = [lambda end: self._move(end, cluster, progress)]
+            if flush:
+                ways = [self._flush, *ways] if self._storage.disk or self._redis else [self._flush]
             for end in waiting:
                 if self._cancelled or progress is not self.progress:
                     return
@@ -91,11 +94,9 @@ class Handover:
                     if flush:
                         # Held to the end, or the less valuable that follow could push it off a small disk.
                         held.enter_context(holding(self._storage, end))
-                        self._flush(end)
-                    else:
-                        self._move(end, cluster, progress)
+                    _save(end, ways)
                     progress.moved += 1
-                except (NotSaved, Gone, RedisFailed) as error:
+                except (NotSaved, Gone) as error:
                     progress.failed, progress.why = progress.failed + 1, str(error)
                 if time.monotonic() > logged + _LOG_SECONDS:
                     logged = time.monotonic()
@@ -139,6 +140,20 @@ class Handover:
             raise NotSaved(
                 "no other node takes writes" if stored.cut in ("draining", "unreachable") else stored.cut
             )
+
+
+def _save(end: End, ways: list[Callable[[End], None]]) -> None:
+    """By any of them. The one that works goes first from now on, so that a sick disk is waited for once."""
+    failures = []
+    for way in ways:
+        try:
+            way(end)
+        except (NotSaved, RedisFailed) as error:
+            failures.append(str(error))
+        else:
+            ways.sort(key=lambda other: other != way)
+            return
+    raise NotSaved("; ".join(failures))
 
 
 def _send(parcel: Parcel, peer: Peer, progress: Progress) -> wire.Stored:

@@ -1,21 +1,48 @@
-"""A listening socket with a thread for each connection, up to a bound."""
+"""A listening socket and its connections. Only one that has something to say takes a thread.
+
+All idle threads wait on one epoll set. The one that is woken does the work itself, so nothing is handed over.
+"""
 
 import contextlib
+import errno
 import ipaddress
 import logging
 import os
+import select
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from kvcairn._address import Address
 from kvcairn._dialer import resolve
 from kvcairn_node.config import StartError
+from kvcairn_node.refusals import Refusals
 
 log = logging.getLogger("kvcairn.node")
 
-_WARN_SECONDS = 10.0
+FIRST_BYTE_SECONDS = 10.0
+MAX_THREADS = 8192
+_LOOK_SECONDS = 1.0
+_ONCE = select.EPOLLIN | select.EPOLLONESHOT
+
+# It yields when it waits for its client: the socket, which TLS may have replaced, and for how long.
+Session: TypeAlias = Generator[tuple[socket.socket, float], None, None]
+# One that returns None has done all its work.
+Handler: TypeAlias = Callable[[socket.socket], Session | None]
+
+
+class Busy(Exception):
+    """Raised in a waiting session that cannot have a thread. It is to tell its client, and end."""
+
+
+@dataclass(eq=False, slots=True)
+class _Connection:
+    socket: socket.socket
+    deadline: float
+    session: Session | None = None
 
 
 def bind(address: Address, flag: str, beyond_loopback: bool = True) -> socket.socket:
@@ -28,7 +55,7 @@ def bind(address: Address, flag: str, beyond_loopback: bool = True) -> socket.so
                 "Give --tenants with credentials, or say --allow-anonymous"
             )
         family = socket.AF_INET6 if ":" in numeric.host else socket.AF_INET
-        return socket.create_server(numeric, family=family, backlog=1024)
+        return socket.create_server(numeric, family=family, backlog=4096)
     except OSError as error:
         why = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
         raise StartError(f"cannot listen on {address}: {why}. Choose another address with {flag}") from error
@@ -39,67 +66,154 @@ def _in_http(why: str) -> bytes:
 
 
 class Listener:
-    def __init__(self, address: Address, flag: str, max_connections: int, beyond_loopback: bool) -> None:
+    def __init__(
+        self, address: Address, flag: str, beyond_loopback: bool, refusals: Refusals | None = None
+    ) -> None:
         self._socket = bind(address, flag, beyond_loopback)
         self.address = Address(address.host, self._socket.getsockname()[1])
         self.is_loopback = ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
-        self._max_connections = max_connections
+        self._refusals = refusals or Refusals()
         self._lock = threading.Lock()
-        self._connections: set[socket.socket] = set()
-        self._closed = threading.Event()
+        self._connections: set[_Connection] = set()
+        self._waiting: dict[int, _Connection] = {}  # By descriptor.
+        self._threads = self._idle_threads = 0
+        self._next_look = 0.0
+        self._closed = False
 
     def serve(
-        self, handle: Callable[[socket.socket], object], refusal: Callable[[str], bytes] = _in_http
+        self, handle: Handler, why_full: Callable[[int], str], refusal: Callable[[str], bytes] = _in_http
     ) -> None:
-        """`refusal` puts a reason into the port's protocol."""
-        threading.Thread(target=self._accept, args=[handle, refusal], name="accept", daemon=True).start()
+        """`why_full` says why, with so many connections, no more is taken. `refusal` puts that in bytes."""
+        self._handle, self._why_full, self._refusal = handle, why_full, refusal
+        self._poll, self._listening = select.epoll(), self._socket.fileno()
+        self._socket.settimeout(0)
+        self._poll.register(self._listening, _ONCE)
+        self._threads = self._idle_threads = 1
+        threading.Thread(target=self._work, name="session", daemon=True).start()
 
-    def _accept(self, handle: Callable[[socket.socket], object], refusal: Callable[[str], bytes]) -> None:
-        next_warning = 0.0
-        while not self._closed.is_set():
-            try:
-                connection, _ = self._socket.accept()
-            except OSError:
-                self._closed.wait(0.05)  # Closed, or out of descriptors for now.
-                continue
-            if why := self._admit(handle, connection):
-                with connection, contextlib.suppress(OSError):
-                    connection.settimeout(0)
-                    connection.send(refusal(why))
-                if time.monotonic() > next_warning and not self._closed.is_set():
-                    next_warning = time.monotonic() + _WARN_SECONDS
-                    log.warning("refused a connection to %s: %s", self.address, why)
+    def _work(self) -> None:
+        while True:
+            ready = self._poll.poll(_LOOK_SECONDS, 1)
+            if time.monotonic() > self._next_look:
+                self._end_the_silent()
+            with self._lock:
+                if self._closed or (not ready and self._idle_threads > 1):
+                    self._threads, self._idle_threads = self._threads - 1, self._idle_threads - 1
+                    if not self._threads:
+                        self._poll.close()
+                    return
+                connection = self._waiting.pop(ready[0][0], None) if ready else None
+                self._idle_threads -= bool(connection)
+                is_last = not self._idle_threads
+            if connection:
+                self._step(connection, self._add_thread() if is_last else "")
+            elif ready and ready[0][0] == self._listening:
+                self._accept()
 
-    def _admit(self, handle: Callable[[socket.socket], object], connection: socket.socket) -> str:
-        """Returns why not, if not."""
+    def _add_thread(self) -> str:
+        """One must always listen. Returns why not, if not."""
         with self._lock:
-            if self._closed.is_set():
-                return "the node is stopping"
-            if len(self._connections) >= self._max_connections:
-                return f"the node has its limit of {self._max_connections} connections"
-            self._connections.add(connection)
+            if self._threads >= MAX_THREADS:
+                return self._refusals.note("threads", f"the node has its limit of {MAX_THREADS} threads")
+            self._threads, self._idle_threads = self._threads + 1, self._idle_threads + 1
         try:
-            threading.Thread(target=self._run, args=[handle, connection], name="session", daemon=True).start()
+            threading.Thread(target=self._work, name="session", daemon=True).start()
         except RuntimeError:
             with self._lock:
-                self._connections.remove(connection)
-            return "the node may start no more threads"
+                self._threads, self._idle_threads = self._threads - 1, self._idle_threads - 1
+            return self._refusals.note("threads", "the node may start no more threads (ulimit -u, pids.max)")
         return ""
 
-    def _run(self, handle: Callable[[socket.socket], object], connection: socket.socket) -> None:
+    def _accept(self) -> None:
         try:
-            # OSError: the client has gone, or was too slow. TLS takes over its socket, so it gets a copy.
-            with contextlib.suppress(OSError), connection.dup() as own:
-                handle(own)
-        finally:
+            accepted, _ = self._socket.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self._refusals.note("open_files", "the node is at its limit of open files (ulimit -n)")
+                time.sleep(0.05)
+        else:
+            connection = _Connection(accepted, time.monotonic() + FIRST_BYTE_SECONDS)
+            if why := self._why_full(len(self._connections)):
+                self._refuse(connection, why)
+            else:
+                self._wait_for(connection, self._poll.register)
+        with self._lock:
+            if not self._closed:
+                self._poll.modify(self._listening, _ONCE)
+
+    def _refuse(self, connection: _Connection, why: str) -> None:
+        with connection.socket as refused, contextlib.suppress(OSError):
+            refused.settimeout(0)
+            refused.send(self._refusal(why))
+
+    def _step(self, connection: _Connection, busy: str) -> None:
+        """Let its session do what it can."""
+        wait = None
+        try:
+            if connection.session and busy:
+                connection.session.throw(Busy(busy))
+            elif busy:
+                self._refuse(connection, busy)
+            elif session := connection.session or self._handle(connection.socket):
+                connection.session, wait = session, next(session)
+        except (StopIteration, OSError):  # The client has gone, or was too slow.
+            pass
+        except Exception:
+            log.exception("a request failed")
+        with self._lock:
+            self._idle_threads += 1
+        if wait:
+            connection.socket, connection.deadline = wait[0], time.monotonic() + wait[1]
+            self._wait_for(connection, self._poll.modify)
+        else:
+            self._end(connection)
+
+    def _wait_for(self, connection: _Connection, watch: Callable[[int, int], None]) -> None:
+        with self._lock:
+            if is_kept := not self._closed:
+                self._connections.add(connection)
+                self._waiting[descriptor := connection.socket.fileno()] = connection
+        try:
+            if is_kept:
+                watch(descriptor, _ONCE)
+                return
+        except OSError as error:
             with self._lock:
-                self._connections.remove(connection)
-            connection.close()
+                if self._waiting.pop(descriptor, None) is not connection:  # `close` has ended it.
+                    return
+            self._refusals.note("connections", f"the node cannot watch another connection: {error.strerror}")
+        self._end(connection)
+
+    def _end(self, connection: _Connection) -> None:
+        if connection.session:
+            connection.session.close()
+        connection.socket.close()
+        with self._lock:
+            self._connections.discard(connection)
+
+    def _end_the_silent(self) -> None:
+        """Each then reads the end of its input."""
+        with self._lock:
+            self._next_look = (now := time.monotonic()) + _LOOK_SECONDS
+            for connection in self._waiting.values():
+                if connection.deadline < now:
+                    _hang_up(connection.socket)
 
     def close(self) -> None:
         with self._lock:
-            self._closed.set()
-            for open_socket in (self._socket, *self._connections):
-                with contextlib.suppress(OSError):
-                    open_socket.shutdown(socket.SHUT_RDWR)
+            self._closed = True
+            for open_socket in (self._socket, *(connection.socket for connection in self._connections)):
+                _hang_up(open_socket)
+            waiting, self._waiting = self._waiting, {}
+        for connection in waiting.values():
+            self._end(connection)
         self._socket.close()
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # Below TLS, which may be in use.
+
+
+def at_most(connections: int) -> Callable[[int], str]:
+    return lambda count: f"this port has its limit of {connections} connections" * (count >= connections)

@@ -4,6 +4,8 @@ from collections import defaultdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from kvcairn_node.refusals import Refusals
+
 REASONS = ("complete", "not_stored", "no_state", "unreachable")
 TIERS = ("device", "host", "disk", "redis")
 _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
@@ -38,6 +40,12 @@ class Metrics:
             "Faults, by kind",
             kind="checksum disk_read disk_write header device lease_expired protocol redis unauthorized",
         )
+        refused = self._counter(
+            "refusals",
+            "Refusals, by the limit that was met",
+            limit="connections open_files threads requests open_writes",
+        )
+        self.refusals = Refusals(lambda limit: refused.labels(limit).inc())
         self.request_seconds = Histogram(
             "kvcairn_request_seconds",
             "Time to answer a request",

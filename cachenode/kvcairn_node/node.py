@@ -19,29 +19,28 @@ from kvcairn.transfer.transports.nixl_agent import Agent, NixlError
 from kvcairn_node import web
 from kvcairn_node.config import Config, OnStop, StartError
 from kvcairn_node.handover import Handover
-from kvcairn_node.listener import Listener
+from kvcairn_node.listener import Listener, at_most
 from kvcairn_node.metrics import Metrics
 from kvcairn_node.redis.directory import INCARNATION_CHARS
 from kvcairn_node.redis.link import Link
+from kvcairn_node.redis.rules import SharedRules
 from kvcairn_node.redis.shared import SharedRedis
 from kvcairn_node.server import session
 from kvcairn_node.services import Services
 from kvcairn_node.state import StateCollector
+from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.storage import Storage
 from kvcairn_node.tenants import Tenants
 from kvcairn_node.tiers.arena import Arena
 from kvcairn_node.tiers.device import Device
 from kvcairn_node.tiers.disk import Disk
-from kvcairn_node.tls import ServerTls, calling_oneself
+from kvcairn_node.tls import ServerTls, unchecked
 from kvcairn_node.upkeep import Upkeep
 
 log = logging.getLogger("kvcairn.node")
 
-MAX_CONNECTIONS = 4096
 MAX_HTTP_CONNECTIONS = 64
 PEER_SECONDS = 2.0
-_NOTICE_SECONDS = 2 * PING_SECONDS
-_PEER_ENGINE = "kvcairn-node"
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -54,8 +53,9 @@ class Node:
         self._tenants = Tenants(config.tenants, only_one=bool(config.shared_memory or config.nixl))
         self._tls = ServerTls(config.tls_cert, config.tls_key)
         self._peer_dialer = self._dialer_for_peers()
-        own_tls = calling_oneself() if self._tls.required else None
-        self._own_dialer = Dialer(_PEER_ENGINE, lambda: self._tenants.own_credential, lambda: own_tls)
+        # A node's certificate is for its name, and it calls itself by its address.
+        own_tls = unchecked() if self._tls.required else None
+        self._own_dialer = Dialer(session.PEER_ENGINE, lambda: self._tenants.own_credential, lambda: own_tls)
         with contextlib.ExitStack() as self._parts:
             self._start(config)
             self._parts = self._parts.pop_all()
@@ -66,18 +66,19 @@ class Node:
             Link(config.redis, config.redis_password_file, config.ca_file, metrics) if config.redis else None
         )
         # Ports first: a taken one must not leave a newly reserved disk behind.
-        data = self._listen(config.listen, "--listen", MAX_CONNECTIONS)
-        http = self._listen(config.http, "--http", MAX_HTTP_CONNECTIONS) if config.http else None
+        data = self._listen(config.listen, "--listen", metrics)
+        http = self._listen(config.http, "--http", metrics) if config.http else None
         self.address, self.http_address = data.address, http.address if http else None
         self._own_address = resolve(
             data.address._replace(host=_ANY_ADDRESS.get(data.address.host, data.address.host))
         )[0]
         arena = self._parts.enter_context(contextlib.closing(Arena(config.host_bytes)))
         self.storage = self._open_storage(config, arena, metrics)
-        redis = None
+        purging, redis, rules = Purging(self.storage), None, None
         if link:
             self._parts.callback(link.close)
             redis = SharedRedis(link, self.storage, incarnation, config.lease_seconds, metrics)
+            rules = SharedRules(link, redis.tier, self.storage.purges, purging)
         cluster = self._parts.enter_context(contextlib.closing(self._cluster_with([])))
         handover = Handover(
             self.storage, redis if config.redis_tier else None, incarnation, config.zone, self._cluster_with
@@ -92,6 +93,8 @@ class Node:
             self._tenants,
             self._tls,
             redis,
+            purging,
+            rules,
             cluster,
             handover,
         )
@@ -99,11 +102,11 @@ class Node:
         metrics.registry.register(StateCollector(node))
         ProcessCollector(registry=metrics.registry)
         upkeep = self._parts.enter_context(contextlib.closing(Upkeep(node)))
-        data.serve(functools.partial(session.serve, node), session.refusal)
+        data.serve(functools.partial(session.serve, node), node.admission.why_full, session.refusal)
         self._parts.callback(data.close)  # Before what it uses.
         upkeep.start()
         if http:
-            http.serve(functools.partial(web.serve, node))
+            http.serve(functools.partial(web.serve, node), at_most(MAX_HTTP_CONNECTIONS))
 
     def _share(self, node: Services) -> None:
         """Whoever moves bytes in one of these ways can reach all of them, so there must be one tenant."""
@@ -128,10 +131,10 @@ class Node:
                         storage.device.size,
                     )
 
-    def _listen(self, address: Address, flag: str, max_connections: int) -> Listener:
+    def _listen(self, address: Address, flag: str, metrics: Metrics) -> Listener:
         open_to_all = self._tenants.required or self._config.allow_anonymous
         return self._parts.enter_context(
-            contextlib.closing(Listener(address, flag, max_connections, open_to_all))
+            contextlib.closing(Listener(address, flag, open_to_all, metrics.refusals))
         )
 
     def _open_storage(self, config: Config, arena: Arena, metrics: Metrics) -> Storage:
@@ -165,10 +168,12 @@ class Node:
         except ValueError as error:
             raise StartError(f"--ca-file: {error}") from error
         return Dialer(
-            _PEER_ENGINE,
+            session.PEER_ENGINE,
             self._tenants.admin_credential,
             lambda: context.value if context and self._tls.required else None,
             lambda: context and context.refresh(),
+            # While TLS is being turned on. What would have gone in the clear is no worse off unchecked.
+            (lambda: context.value) if context else functools.cache(unchecked),
         )
 
     def _cluster_with(self, more: Sequence[Address]) -> Cluster:
@@ -185,12 +190,15 @@ class Node:
         elif how == OnStop.AUTO:
             how = OnStop.HAND_OVER if config.peers or config.redis else OnStop.NOTHING
         if how != OnStop.NOTHING and (handover.progress.state != "drained" or handover.progress.failed):
-            noticed = time.monotonic() + _NOTICE_SECONDS
+            noticed = time.monotonic() + 2 * max(PING_SECONDS, self.services.admission.ping_seconds)
             flush = how == OnStop.FLUSH or (how == OnStop.BOTH and bool(config.disk))
             handover.start(flush)
             handover.wait(seconds)
             if flush and how == OnStop.BOTH:
                 handover.start(flush=False, in_memory_only=True)
+                handover.wait(deadline - time.monotonic())
+            elif not flush and config.disk and handover.progress.failed:
+                handover.start(flush=True)
                 handover.wait(deadline - time.monotonic())
             if (progress := handover.progress).state == "draining":
                 log.warning(

@@ -53,7 +53,7 @@ def check_ready(node: Peer) -> None:
     """A new page is stored, found and loaded intact, and then dropped."""
     with _probing(node) as (peer, keys):
         kv = np.random.default_rng().integers(0, 256, (1, 2, 1, keys.length, 64), np.uint8)
-        origins = [(keys.length, wire.Origin("", PROBE_ENGINE, "", time.time()))]
+        origins = [(keys.length, wire.Origin("", PROBE_ENGINE, "", time.time(), born=time.monotonic()))]
         store = Store(_SPACE, keys, kv, None, [], origins, copy=True)
         store.copy()
         if cut := store.send(peer, wire.Found(), Worker(Counters())).cut:

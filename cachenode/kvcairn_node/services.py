@@ -9,10 +9,13 @@ from kvcairn_node.config import Config
 from kvcairn_node.handover import Handover
 from kvcairn_node.metrics import Metrics
 from kvcairn_node.recorder import Recorder
+from kvcairn_node.redis.rules import SharedRules
 from kvcairn_node.redis.shared import SharedRedis
+from kvcairn_node.server.admission import Admission
 from kvcairn_node.storage.loans import Loans
-from kvcairn_node.storage.pending import PendingWrite
+from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.storage import Storage
+from kvcairn_node.storage.writing import Writing
 from kvcairn_node.tenants import Tenants
 from kvcairn_node.tls import ServerTls
 from kvcairn_node.visitors import Visitors
@@ -28,18 +31,20 @@ class Services:
     tenants: Tenants
     tls: ServerTls
     redis: SharedRedis | None
+    purging: Purging
+    rules: SharedRules | None
     cluster: Cluster  # This node first, and its peers.
     handover: Handover
     transports: set[str] = field(default_factory=set)  # By which clients may move bytes themselves.
     offer: wire.Offer = field(default_factory=wire.Offer)
-    pending: dict[int, PendingWrite] = field(default_factory=dict)  # Those that wait for ranks.
     started: bool = False  # Until it has learnt its peers' purges, it answers administrators only.
     visitors: Visitors = field(default_factory=Visitors)
     recorder: Recorder = field(default_factory=Recorder)
     start_time: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        self.loans = Loans(self.storage)
+        self.loans, self.writing = Loans(self.storage), Writing(self.storage)
+        self.admission = Admission(self.storage.shares, self.metrics.refusals, bool(self.redis))
 
     def status(self) -> wire.Pong:
         with self.storage.locked() as index:
@@ -52,6 +57,7 @@ class Services:
             draining=self.handover.draining or not self.started,
             redis=bool(self.redis and self.redis.link.up and self.started),
             listed=self.redis.directory.listed if self.redis else "",
-            purges=self.storage.purges.digest,
+            rules=self.storage.purges.serial,
             recording=self.recorder.is_on,
+            ping_seconds=self.admission.ping_seconds,
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvcairn._admin import CAPACITIES, NodeState, RedisState, Usage
+from kvcairn._admin import CAPACITIES, NodeState, RedisState, RulesState, Usage
 from kvcairn._client import release
 from kvcairn_node.index.extents import EXTENT_BYTES
 from kvcairn_node.index.index import PROBE_MODEL
@@ -50,6 +50,7 @@ def node_state(node: Services) -> NodeState:
                     s.used * EXTENT_BYTES,
                     s.quota and s.quota * EXTENT_BYTES,
                     s.pinned * EXTENT_BYTES,
+                    index.shares.holdings(name),
                 )
                 for name, s in shares.items()
             },
@@ -71,11 +72,21 @@ def node_state(node: Services) -> NodeState:
             )
             if redis and link
             else None,
-            purges=index.purges.rules,
+            rules=RulesState(
+                index.purges.counts["purge"],
+                index.purges.counts["delete"],
+                index.purges.serial,
+                index.purges.next_order(time.time()),
+                node.purging.error,
+                node.config.kept_purges,
+                node.purging.kept,
+            ),
             credentials=node.tenants.required,
             tls=node.tls.required,
             loopback_only=node.loopback_only,
             recent_tokens=index.sizing.recent_tokens(),
+            refused_files=tuple(filter(None, (node.tenants.error, node.tls.error))),
+            limits_met=tuple(metrics.refusals.lately()),
         )
 
 
@@ -107,6 +118,13 @@ class StateCollector(Collector):
         yield _gauge(
             "tenant_pinned_bytes", "What it has pinned", "tenant", {n: u.pinned_bytes for n, u in tenants}
         )
+        held = GaugeMetricFamily("kvcairn_tenant_held", "What else a tenant holds", labels=["tenant", "what"])
+        for name, usage in tenants:
+            for what, count in usage.held.items():
+                held.add_metric([name, what], count)
+        yield held
+        rules = {"purge": state.rules.purges, "delete": state.rules.deletes}
+        yield _gauge("rules", "Purge and delete rules in force", "kind", rules)
         asked, *hits = state.recent_tokens
         yield _gauge(
             "recent_hit_tokens",
@@ -127,6 +145,8 @@ class StateCollector(Collector):
             ("leases", "Leases held", state.leases),
             ("engines", "Engines connected", len(state.engines)),
             ("draining", "1 while the node takes no writes", state.progress.state != "serving"),
+            ("refused_files", "Files that have changed, and cannot be used", len(state.refused_files)),
+            ("rules_unsaved", "1 while a purge rule cannot be written to the disk", bool(state.rules.error)),
             ("disk_queue_entries", "Entries on their way to the disk", unsaved),
         ]
         if disk_io:

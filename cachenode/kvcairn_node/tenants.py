@@ -4,6 +4,7 @@ import hmac
 import re
 import secrets
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from kvcairn_node.config import StartError
 DEFAULT_TENANT = "default"
 # A proof lets whoever sees it guess the credential offline.
 LEAST_CREDENTIAL_CHARS = 16
+MAX_TENANTS, MAX_CREDENTIALS = 1024, 4096
+_STRING_OR_COMMENT = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|#.*""")
 
 
 class Identity(NamedTuple):
@@ -44,6 +47,12 @@ class Roster(NamedTuple):
     identities: dict[str, Identity]  # By credential.
     quotas: dict[str, int]
     names: list[str]
+    # Of each tenant's credentials: enough to know them again, and too little to guess them by.
+    checksums: dict[str, tuple[int, ...]]
+
+
+def _checksum(credential: str) -> int:
+    return int.from_bytes(_digests.digest(b"R" + credential.strip().encode())[:4])
 
 
 def read_roster(path: Path) -> Roster:
@@ -74,6 +83,8 @@ def read_roster(path: Path) -> Roster:
                 raise ValueError(f"a credential of {name} is also another's")
     if not identities:
         raise ValueError("it has no credentials")
+    if len(file.tenants) > MAX_TENANTS or len(identities) > MAX_CREDENTIALS:
+        raise ValueError(f"it is past the limit of {MAX_TENANTS} tenants or {MAX_CREDENTIALS} credentials")
     quotas = {}
     for name, tenant in file.tenants.items():
         try:
@@ -81,7 +92,18 @@ def read_roster(path: Path) -> Roster:
                 quotas[name] = parse_size(str(tenant.quota))
         except ValueError as error:
             raise ValueError(f"the quota of tenant {name}: {error}") from error
-    return Roster(identities, quotas, list(file.tenants))
+    checksums = {name: tuple(map(_checksum, tenant.credentials)) for name, tenant in file.tenants.items()}
+    return Roster(identities, quotas, list(file.tenants), checksums)
+
+
+def _without_the_revoked(roster: Roster, path: Path) -> Roster:
+    """A file with a mistake grants nothing new, but what it no longer lists is withdrawn all the same."""
+    try:
+        text = path.read_text("utf-8-sig", errors="replace")
+    except OSError:
+        return roster
+    listed = {(double or single).strip() for double, single in _STRING_OR_COMMENT.findall(text)}
+    return roster._replace(identities={c: who for c, who in roster.identities.items() if c in listed})
 
 
 class Tenants:
@@ -89,11 +111,22 @@ class Tenants:
 
     def __init__(self, path: Path | None, only_one: bool) -> None:
         self.own_credential = secrets.token_hex(16)  # With which the node calls itself.
+        self.before_use: Callable[[Roster], None] = lambda _: None  # Of a file that has changed.
         self._sole: list[str] | None = None
+        self._file: Reloading[Roster] | None = None
 
         def load() -> Roster:
             assert path
-            roster = read_roster(path)
+            try:
+                roster = checked(read_roster(path))
+            except ValueError:
+                if self._file:
+                    self._file.value = _without_the_revoked(self._file.value, path)
+                raise
+            self.before_use(roster)
+            return roster
+
+        def checked(roster: Roster) -> Roster:
             if only_one:
                 self._sole = roster.names if self._sole is None else self._sole
                 if len(roster.names) > 1 or roster.names != self._sole:
@@ -113,7 +146,11 @@ class Tenants:
 
     @property
     def roster(self) -> Roster:
-        return self._file.value if self._file else Roster({}, {}, [DEFAULT_TENANT])
+        return self._file.value if self._file else Roster({}, {}, [DEFAULT_TENANT], {})
+
+    @property
+    def error(self) -> str:
+        return self._file.error if self._file else ""
 
     def refresh(self) -> bool:
         return bool(self._file and self._file.refresh())

@@ -41,6 +41,10 @@ class ServerTls:
     def required(self) -> bool:
         return self._context is not None
 
+    @property
+    def error(self) -> str:
+        return self._context.error if self._context else ""
+
     def refresh(self) -> None:
         if self._context:
             self._context.refresh()
@@ -55,8 +59,7 @@ class ServerTls:
             yield connection
 
 
-def calling_oneself() -> ssl.SSLContext:
-    """A node's certificate is for its name, and it calls itself by its address."""
+def unchecked() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context

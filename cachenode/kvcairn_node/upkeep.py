@@ -1,10 +1,13 @@
 """A node's periodic work. Each job has a thread, so that one that hangs holds up no other."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
 
-from kvcairn import _admin
+from kvcairn._purging import rules_of
+from kvcairn_node.departures import Departures
+from kvcairn_node.redis.link import RedisFailed
 from kvcairn_node.services import Services
 
 log = logging.getLogger("kvcairn.node")
@@ -18,6 +21,9 @@ class Upkeep:
         self._node = node
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
+        self._learnt: dict[str, int] = {}  # How far each peer's rules are known, by its incarnation.
+        self._departures = Departures(node.storage.purges, node.purging)
+        node.tenants.before_use = self._departures.follow
         self.apply_quotas()
 
     def start(self) -> None:
@@ -27,9 +33,13 @@ class Upkeep:
         self.learn_purges()
         if redis := node.redis:
             redis.keep_connected()
+            self.share_rules()
+            self._repeat(self.share_rules, REFRESH_SECONDS)
             self._repeat(redis.keep_connected, REFRESH_SECONDS)
             self._repeat(lambda: redis.directory.keep_listed(self._closed.is_set), REFRESH_SECONDS)
             self._repeat(lambda: redis.copy_next(REFRESH_SECONDS), 0)
+        self.reload_files()
+        self._repeat(node.purging.save, TICK_SECONDS)
         self._repeat(node.storage.keep_time, TICK_SECONDS)
         self._repeat(self.reload_files, REFRESH_SECONDS)
         self._repeat(self.learn_purges, REFRESH_SECONDS)
@@ -53,6 +63,8 @@ class Upkeep:
         if self._node.tenants.refresh():
             log.info("took up the new %s", self._node.config.tenants)
             self.apply_quotas()
+        if self._node.tenants.required:
+            self._departures.follow(self._node.tenants.roster)
 
     def apply_quotas(self) -> None:
         roster = self._node.tenants.roster
@@ -62,17 +74,28 @@ class Upkeep:
             short = [s.tenant for s in index.shares.by_tenant.values() if s.guaranteed < (s.quota or 0)]
         if short:
             log.warning(
-                "the quotas add up to more than this node holds, so not all of those of %s is guaranteed",
-                short,
+                "the quotas are more than this node holds, so it guarantees less to %s", ", ".join(short)
             )
 
     def learn_purges(self) -> None:
-        cluster, storage = self._node.cluster, self._node.storage
-        different = [
-            p for p in cluster.peers() if (s := p.status) and s.purges not in (b"", storage.purges.digest)
-        ]
-        for answer in cluster.ask(different, _admin.Purge(), _admin.Purged, cluster.timeout).values():
-            storage.learn_purges(answer.rules)
+        node = self._node
+        learnt = {
+            peer.incarnation: self._learnt.get(peer.incarnation, 0) for peer in node.cluster.all_peers()
+        }
+        for peer in node.cluster.peers():
+            status, name = peer.status, peer.incarnation
+            with contextlib.suppress(OSError):
+                if status and name != node.incarnation and status.rules > learnt.get(name, 0):
+                    rules, serial = rules_of(peer, learnt.get(name, 0))
+                    node.purging.drop(rules)
+                    if name == peer.incarnation:
+                        learnt[name] = serial
+        self._learnt = learnt
+
+    def share_rules(self) -> None:
+        assert self._node.rules
+        with contextlib.suppress(RedisFailed):  # It is logged and counted, and a purge says so itself.
+            self._node.rules.share()
 
     def close(self) -> None:
         self._closed.set()

@@ -86,6 +86,9 @@ def node(
         WritePolicy | None, typer.Option(help="When Redis gets its copy.  [default: as --write-policy]")
     ] = None,
     redis_tier: Annotated[bool, typer.Option(help="Without it, Redis holds only the directory.")] = True,
+    kept_purges: Annotated[
+        bool, typer.Option("--kept-purges", help="The operator keeps the purge rules; it sets this itself.")
+    ] = False,
     tenants: Annotated[Path | None, file_option("Credentials and quotas, in TOML.")] = None,
     tls_cert: Annotated[Path | None, file_option("The certificate for both ports.")] = None,
     tls_key: Annotated[Path | None, file_option("Its key.")] = None,
@@ -123,6 +126,7 @@ def node(
         redis_password_file=redis_password_file,
         redis_write_policy=redis_write_policy,
         redis_tier=redis_tier,
+        kept_purges=kept_purges,
         tenants=tenants,
         tls_cert=tls_cert,
         tls_key=tls_key,

@@ -1,7 +1,7 @@
 """The protocol's administrative messages. A node with credentials takes them from an administrator only."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
@@ -14,47 +14,84 @@ from kvcairn._protocol import (
     EngineInfo,
     Label,
     Message,
-    Origin,
+    Order,
     Report,
     Size,
     SpaceInfo,
     Text,
     Time,
-    names_model,
 )
 
 # The multiples of a cache's capacity for which its hit rate is estimated.
 CAPACITIES = (0.5, 1, 2, 4)
+RULES_AT_ONCE = 1024
 
 
 class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A purge: what matches every field that is given, and was computed up to `time`, is gone for good."""
+    """What matches every field that is given, and has a lower order, is gone for good.
 
-    time: Time
+    A delete is of one object, or with no key of all a tenant's. A rule of the kind "tenant" removes
+    nothing: it says which credentials a name had last, and whether it has left the tenants file.
+    """
+
+    time: Time  # It orders only rules of format 1, which have no `order`, and the entries of their day.
     tenant: Label = ""
     model: Text = ""  # With its revision, or without for all revisions.
     origin: Label = ""  # A run, an engine or a pod.
+    order: Order = 0
+    kind: Literal["purge", "delete", "tenant"] = "purge"
+    key: Annotated[bytes, msgspec.Meta(max_length=16)] = b""
+    credentials: Annotated[tuple[int, ...], msgspec.Meta(max_length=4096)] = ()  # A checksum of each.
+    departed: bool = False
 
-    def covers(self, tenant: str, model: str, origin: Origin) -> bool:
-        return (
-            origin.time <= self.time
-            and self.tenant in ("", tenant)
-            and names_model(self.model, model)
-            and self.origin in ("", origin.run, origin.engine, origin.pod)
-        )
+
+SomeRules: TypeAlias = Annotated[tuple[Rule, ...], msgspec.Meta(max_length=RULES_AT_ONCE)]
 
 
 class Purge(Message):
-    """Adopt these rules. With none, it only asks for the node's."""
+    """Adopt these rules."""
 
-    rules: Annotated[tuple[Rule, ...], msgspec.Meta(max_length=1024)] = ()
+    rules: SomeRules = ()
+    persist: bool = False  # And have Redis keep them through its own restart or failover.
 
 
 class Purged(Message):
-    rules: list[Rule]
     entries: int = 0
     redis_entries: int = 0
     warning: str = ""
+    oldest: Order = 0  # No entry is left, here or in Redis, with a lower order.
+
+
+class ListRules(Message):
+    """Those with a greater serial number, which counts a node's rules as it learns them."""
+
+    after: int = 0
+    purges_only: bool = False
+
+
+class Rules(Message):
+    rules: list[Rule]
+    serial: int  # Where to go on, until it stays the same.
+
+
+class Keep(Message):
+    """From the operator: adopt these rules. Answered with `Done`.
+
+    Its last message has `serial`: the node has all its rules now, and it keeps the node's up to that one.
+    """
+
+    rules: SomeRules = ()
+    serial: int | None = None
+
+
+class RulesState(msgspec.Struct):
+    purges: int = 0
+    deletes: int = 0
+    serial: int = 0
+    next_order: Order = 0
+    error: str = ""  # Why some are not on the disk.
+    has_keeper: bool = False
+    kept: int | None = None  # From the last `Keep`.
 
 
 class Drain(Message):
@@ -82,6 +119,7 @@ class Usage(msgspec.Struct):
     used_bytes: int
     capacity_bytes: int | None
     pinned_bytes: int = 0
+    held: dict[str, int] = {}  # A tenant's connections, leases and so on.
 
 
 class TenantSpace(msgspec.Struct):
@@ -124,12 +162,14 @@ class NodeState(Message):
     unreachable_peers: list[str]
     reached_peers: list[str]  # By incarnation.
     redis: RedisState | None
-    purges: list[Rule]
+    rules: RulesState
     credentials: bool
     tls: bool
     loopback_only: bool
     # Those asked for, and then those hit at each of `CAPACITIES`.
     recent_tokens: list[float] = msgspec.field(default_factory=list)
+    refused_files: tuple[str, ...] = ()  # Why a file that has changed is not in use.
+    limits_met: tuple[str, ...] = ()  # Lately.
 
 
 def hit_rates(states: Iterable[NodeState]) -> dict[float, float]:

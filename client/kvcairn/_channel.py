@@ -58,6 +58,7 @@ class Channel:
         tune(sock)
         self.socket = sock
         self.deadline = 0.0
+        self._ahead = b""
 
     def allow(self, seconds: float, bulk_bytes: int = 0, until: float = math.inf) -> None:
         self.deadline = min(until, due(seconds, bulk_bytes))
@@ -78,9 +79,18 @@ class Channel:
             self.socket.settimeout(self.seconds_left())
             data = data[self.socket.send(data) :]
 
+    def has_read_ahead(self) -> bool:
+        """Between messages: whether TLS holds the start of the next, of which the socket shows nothing."""
+        if isinstance(self.socket, ssl.SSLSocket):
+            self.socket.settimeout(0)
+            with contextlib.suppress(ssl.SSLWantReadError):
+                self._ahead = self.socket.recv(1)
+                return True
+        return False
+
     def read(self, size: int) -> bytearray:
         """It takes memory as the bytes come, and not on the other side's word."""
-        data = bytearray()
+        data, self._ahead = bytearray(self._ahead), b""
         while len(data) < size:
             piece = bytearray(min(size - len(data), _PIECE_BYTES))
             self._read_into(memoryview(piece))

@@ -30,6 +30,7 @@ class Dialer:
     credential: Callable[[], str] = lambda: ""
     tls: Callable[[], ssl.SSLContext | None] = lambda: None
     refresh: Callable[[], object] = lambda: None
+    tls_if_wanted: Callable[[], ssl.SSLContext | None] = lambda: None  # For a node that refuses us without.
     # `kubectl kvcairn` has its own way to the nodes.
     resolve: Callable[[Address], list[Address]] = resolve
     connect: Callable[[Address, float], socket.socket] = socket.create_connection
@@ -84,12 +85,21 @@ class Connection(Channel):
     def __init__(self, address: Address, name: str, dialer: Dialer, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         self._credential = dialer.credential()
-        super().__init__(dialer.connect(address, seconds))
-        self.deadline = deadline
         self.last_used = 0.0
         self._dialer = dialer
         try:
-            if context := dialer.tls():
+            self._open(address, name, dialer.tls(), deadline)
+        except ProtocolError as error:
+            if str(error) != wire.WANTS_TLS or not (context := dialer.tls_if_wanted()):
+                raise
+            self._open(address, name, context, deadline)
+
+    def _open(self, address: Address, name: str, context: ssl.SSLContext | None, deadline: float) -> None:
+        self.deadline = deadline
+        super().__init__(self._dialer.connect(address, self.seconds_left()))
+        self.deadline = deadline
+        try:
+            if context:
                 self.socket.settimeout(self.seconds_left())
                 self.socket = tls.wrap(context, self.socket, server_hostname=name)
             self.welcome = self._greet()

@@ -18,6 +18,7 @@ class Reloading(Generic[T]):
     """
 
     def __init__(self, load: Callable[[], T], *paths: Path, until_then: T | None = None) -> None:
+        self.error = ""  # Why the files, as they are now, are not in use.
         self._load = load
         self._paths = paths
         self._seen = self._stamp()
@@ -42,8 +43,9 @@ class Reloading(Generic[T]):
             return False
         self._seen = stamp
         try:
-            self.value = self._load()
+            self.value, self.error = self._load(), ""
         except (OSError, ValueError) as error:
+            self.error = f"{self._paths[0]}: {error}"
             log.error("keeping what %s held before: %s", self._paths[0], error)
             return False
         return True

@@ -1,10 +1,12 @@
 """Plain objects under opaque keys, for caches that bring their own format. Each is a sequence of one page."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from kvcairn import _digests, _pages, _placement
@@ -30,6 +32,12 @@ class _Copy(NamedTuple):
     size: int
     peer: Peer
     in_redis: bool
+
+
+class _Found(NamedTuple):
+    copies: list[_Copy | None]  # The newest of each, wherever it is.
+    order: int  # For a delete.
+    is_sure: bool  # Every node has answered, and Redis.
 
 
 def _memory(name: str, value: Any, writable: bool = False) -> NDArray[np.uint8]:
@@ -66,8 +74,14 @@ class Objects:
         digests = self._digests(keys, values)
         memories = [_memory(f"values[{number}]", value) for number, value in enumerate(values)]
         last = dict(zip(digests, memories, strict=True))  # Or two values of one key would race.
-        copies = self._find(list(last), redis=False)
-        stored = dict(zip(last, _overlapped(self._put, list(last), list(last.values()), copies), strict=True))
+        found = self._find(list(last))
+        # An older copy elsewhere would show again once this one is evicted.
+        orders = [found.order if copy or not found.is_sure else 0 for copy in found.copies]
+        done = _overlapped(self._put, list(last), list(last.values()), found.copies, orders)
+        stored = dict(zip(last, done, strict=True))
+        self._delete(
+            [key for key, order in zip(last, orders, strict=True) if order and stored[key]], found.order
+        )
         return [stored[digest] for digest in digests]
 
     def get(self, keys: Sequence[str | bytes], out: Sequence[Any] | None = None) -> list[memoryview | None]:
@@ -76,19 +90,26 @@ class Objects:
         buffers = [
             None if out is None else _memory(f"out[{n}]", out[n], writable=True) for n in range(len(keys))
         ]
-        return _overlapped(self._get, digests, buffers, self._find(digests))
+        return _overlapped(self._get, digests, buffers, self._find(digests).copies)
 
     def exists(self, keys: Sequence[str | bytes]) -> list[bool]:
-        return [copy is not None for copy in self._find(self._digests(keys, keys))]
+        return [copy is not None for copy in self._find(self._digests(keys, keys)).copies]
 
     def delete(self, keys: Sequence[str | bytes]) -> bool:
         """Whether every node, and Redis, confirmed it. One that did not may still have the objects."""
-        peers = self._cluster.peers(self._cluster.timeout)
+        digests, cluster = self._digests(keys, keys), self._cluster
+        peers = cluster.peers(cluster.timeout)
+        nodes = cluster.ask(peers, wire.Find(b""), wire.Have, cluster.timeout)
+        order = max((have.next_order for have in nodes.values()), default=0)
+        return bool(nodes) and self._delete(digests, order) and len(nodes) == len(peers)
+
+    def _delete(self, digests: list[bytes], order: int) -> bool:
+        peers = self._cluster.peers()
         answers = [
-            self._cluster.ask(peers, wire.Delete(batch), wire.Done, self._cluster.timeout)
-            for batch in _batches(self._digests(keys, keys))
+            self._cluster.ask(peers, wire.Delete(batch, order), wire.Done, self._cluster.timeout)
+            for batch in _batches(digests)
         ]
-        return bool(peers) and all(len(answered) == len(peers) for answered in answers)
+        return all(len(answered) == len(peers) for answered in answers)
 
     def _digests(self, keys: Sequence[str | bytes], others: Sequence[Any]) -> list[bytes]:
         if isinstance(keys, str | bytes) or not all(isinstance(key, str | bytes) for key in keys):
@@ -99,18 +120,20 @@ class Objects:
             _digests.object_key(self._space.digest, k.encode() if isinstance(k, str) else k) for k in keys
         ]
 
-    def _find(self, keys: list[bytes], redis: bool = True) -> list[_Copy | None]:
-        """The newest copy of each, wherever it is."""
-        cluster, newest = self._cluster, list[_Copy | None]()
+    def _find(self, keys: list[bytes]) -> _Found:
+        cluster, newest, order, is_sure = self._cluster, list[_Copy | None](), 0, True
         for batch in _batches(keys):
             peers = cluster.peers(cluster.timeout / 2)
             nodes = cluster.ask(peers, wire.Find(batch), wire.Have, cluster.timeout / 2)
             answers = [(peer, False, have) for peer, have in nodes.items()]
-            if redis and (able := [peer for peer in nodes if (status := peer.status) and status.redis]):
+            if able := [peer for peer in nodes if (status := peer.status) and status.redis]:
                 tier = cluster.ask(
                     [chance.choice(able)], wire.Find(batch, True), wire.Have, cluster.timeout / 2
                 )
                 answers += [(peer, True, have) for peer, have in tier.items()]
+            order = max([order, *(have.next_order for have in nodes.values())])
+            is_sure &= len(answers) == len(peers) + bool(able)
+            is_sure &= not any(have.without_redis for *_, have in answers)
             for at in range(len(batch) // _digests.DIGEST_BYTES):
                 copies = [
                     _Copy(found[1], found[0], peer, in_redis)
@@ -119,9 +142,9 @@ class Objects:
                     if found and found[0] >= _pages.SUM_BYTES
                 ]
                 newest.append(max(copies, key=lambda copy: copy.time, default=None))
-        return newest
+        return _Found(newest, order, is_sure)
 
-    def _put(self, key: bytes, memory: NDArray[np.uint8], old: _Copy | None) -> bool:
+    def _put(self, key: bytes, memory: NDArray[np.uint8], old: _Copy | None, order: int) -> bool:
         def send(_entries: range, move: Callable[[Pieces], None]) -> list[Sums]:
             move([piece := piece_of(memory.ctypes.data, memory.size)])
             return [piece.sums]
@@ -134,10 +157,14 @@ class Objects:
             if old and old.peer in open_peers
             else _placement.for_a_new_conversation(open_peers, self._zone)
         )
-        size, origins = memory.size + _pages.SUM_BYTES, [(1, self._origin())]
+        origin = self._origin()
+        # Later than the copy that it replaces, whatever the clocks say.
+        time = max(origin.time, math.nextafter(old.time, math.inf)) if old else origin.time
+        size, origins = memory.size + _pages.SUM_BYTES, [(1, replace(origin, time=time, order=order))]
         request = wire.Prepare(self._space, self._space.digest + key, size, origins, slices=(1, 0))
         try:
-            return not store_alone(peer, request, send, Worker(self._counters)).cut
+            # One that a purge or delete has overtaken is as if it had come just before that.
+            return store_alone(peer, request, send, Worker(self._counters)).cut in ("", "purged")
         except OSError as error:
             self._cluster.note_failure(peer, error)
             return False

@@ -11,6 +11,8 @@ import msgspec
 MAGIC = b"KVCN"
 VERSIONS = (2,)
 
+WANTS_TLS = "the node wants TLS: give the client a CA file"
+
 MAX_FRAME_BYTES = 16 << 20
 MAX_GREETING_BYTES = 4096  # Of a frame from a client that is not known yet.
 MAX_RANGES = 1 << 16
@@ -26,6 +28,7 @@ ORIGIN_TEXT_BYTES = 64
 MAX_TEXT = 256
 MAX_ANNOUNCED_SPACES = 8
 MAX_REPORTED_ORIGINS = 16
+MAX_ORDER = 1 << 62
 MAX_PIN_SECONDS = 30 * 86400
 # The directory lists this many nodes for a key.
 HINTED_NODES = 3
@@ -46,6 +49,8 @@ PackedRanges: TypeAlias = Annotated[bytes, msgspec.Meta(max_length=16 * MAX_RANG
 SliceCount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_SLICES)]
 Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Time: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+# Of a purge or a delete among all others. An entry has that of the latest which came before it.
+Order: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_ORDER)]
 Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
 Label: TypeAlias = Annotated[str, msgspec.Meta(max_length=ORIGIN_TEXT_BYTES)]
 Transports: TypeAlias = Annotated[list[Label], msgspec.Meta(max_length=16)]
@@ -60,13 +65,18 @@ def text(value: str) -> str:
     return value[:MAX_TEXT].encode(errors="replace").decode()
 
 
-class Origin(msgspec.Struct, frozen=True, gc=False):
-    """Who computed some tokens, and when (seconds since the epoch)."""
+class Origin(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """Who computed some tokens, and when (seconds since the epoch).
+
+    A new one has `born`, its engine's monotonic clock. The node that takes it gives it an `order` instead.
+    """
 
     run: Label
     engine: Label
     pod: Label
     time: float
+    order: Order = 0
+    born: float = 0.0
 
 
 # Each origin with the length at which its tokens end, in order.
@@ -157,8 +167,9 @@ class Pong(Message):
     draining: bool = False
     redis: bool = False  # It can reach Redis.
     listed: str = ""  # The directory's epoch, if all that the node holds is listed there.
-    purges: bytes = b""  # A digest of its purge rules.
+    rules: int = 0  # The serial number of its latest purge rule.
     recording: bool = False
+    ping_seconds: Annotated[float, msgspec.Meta(ge=0, le=20)] = 0.0  # With many clients, it asks for fewer.
 
 
 class Offer(msgspec.Struct, omit_defaults=True):
@@ -376,6 +387,7 @@ class Prepare(Scoped):
     # The lookup that it grew out of, and what the model added. They help to predict whether it is continued.
     prompt_tokens: Count = 0
     generated: Count = 0
+    sent: float = 0.0  # On the clock of `Origin.born`.
     # These come with a hand-over, and count only from an administrator.
     hits: Count = 0
     idle_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e10)] | None = None
@@ -435,9 +447,12 @@ class Find(Scoped):
 
 class Have(Message):
     objects: list[tuple[Size, float] | None]  # Each one's stored size, and when it was put.
+    next_order: Order = 0
+    without_redis: bool = False  # It has a Redis, which may hold copies and cannot be asked now.
 
 
 class Delete(Scoped):
-    """From the node's tiers and from Redis. Answered with `Done`."""
+    """What was put before `order`, the greatest `Have.next_order`. Answered with `Done`."""
 
     keys: Candidates
+    order: Order

@@ -22,6 +22,7 @@ from kvcairn._dialer import Connection, Dialer
 from kvcairn._keys import Keys
 from kvcairn.transfer import queue
 from kvcairn_kernels import crc32c
+from kvcairn_node import listener
 from kvcairn_node.index.extents import spans
 from kvcairn_node.index.index import Index
 from kvcairn_node.index.shares import scope_of
@@ -272,7 +273,7 @@ def test_a_client_that_was_idle_for_long_is_served_and_an_old_lease_is_refused_b
     node, run = local_node(lease_seconds=0.5), Run(40)
     run.store(cache := connect(node), HYBRID)
     old = cache.match(HYBRID, run.tokens)
-    wait_for(lambda: not metric(node, "leases") and all(t.name != "session" for t in threading.enumerate()))
+    wait_for(lambda: not (metric(node, "leases") or metric(node, "tenant_held", what="connections")))
     monkeypatch.undo()
     with pytest.raises(kvcairn.LoadFailed, match="the lease has expired"):
         old.load()
@@ -282,7 +283,7 @@ def test_a_client_that_was_idle_for_long_is_served_and_an_old_lease_is_refused_b
 @pytest.mark.parametrize("end", ["killed", "expired"])
 def test_a_client_s_clean_up_that_hangs_holds_up_no_other(node, connect, monkeypatch, stack, end):
     accepted, stuck, over = set(), threading.Event(), threading.Event()
-    dup, close = socket.socket.dup, socket.socket.close
+    accept, close = socket.socket.accept, socket.socket.close
     stack.callback(over.set)
     (run := Run(40)).store(other := connect(node), HYBRID)
 
@@ -293,8 +294,8 @@ def test_a_client_s_clean_up_that_hangs_holds_up_no_other(node, connect, monkeyp
         close(connection)
 
     monkeypatch.setattr(socket.socket, "close", hanging)
-    monkeypatch.setattr(socket.socket, "dup", lambda connection: accepted.add(connection) or dup(connection))
-    monkeypatch.setattr(caller, "CLIENT_SECONDS", 0.3)
+    monkeypatch.setattr(socket.socket, "accept", lambda own: accepted.add((new := accept(own))[0]) or new)
+    monkeypatch.setattr(listener, "FIRST_BYTE_SECONDS", 0.3)
     silent = stack.enter_context(socket.create_connection(node.address))
     if end == "killed":
         silent.close()

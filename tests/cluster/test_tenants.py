@@ -84,7 +84,15 @@ def test_a_quota_is_a_limit_and_a_guarantee(node_process, client, tenants, tmp_p
     )
     assert Run(400).store(a, ATTENTION) == 320  # Past its quota, the longest prefix is kept.
     replace(tenants, roster(a_quota=5 * PAGE_BYTES))
-    wait_for(lambda: metric(node, "tenant_used_bytes", tenant="a") == 5 * PAGE_BYTES)
+    wait_for(lambda: metric(node, "tenant_quota_bytes") == 5 * PAGE_BYTES)
+    assert Run(400).resumes_at(a, ATTENTION) == 320  # A lower quota may be a mistake.
+    assert Run(64, seed=7).store(a, ATTENTION) == 64
+    assert metric(node, "tenant_used_bytes", tenant="a") == 20 * PAGE_BYTES  # It no longer grows,
+    for seed in range(1000, 1200):  # and others may take what is past it.
+        Run(160, seed).store(b, ATTENTION)
+        if metric(node, "tenant_used_bytes", tenant="a") == 5 * PAGE_BYTES:
+            break
+    assert metric(node, "tenant_used_bytes", tenant="a") == 5 * PAGE_BYTES
 
 
 @pytest.mark.parametrize("with_disk", [False, True])
@@ -154,7 +162,7 @@ def test_a_credential_never_crosses_the_wire_and_rotates_with_no_restart(
     wait_for(lambda: rotating._cluster.peers()[0].dialer.credential() == new)
     replace(tenants, roster(a=[new]))
     wait_for(lambda: left_behind.match(HYBRID, [1]).reason == "unauthorized")
-    replace(tenants, "[oops")
+    replace(tenants, roster(a=[new]) + "[oops")
     wait_for(lambda: "keeping what" in "".join(node.log))
     assert run.resumes_at(rotating, HYBRID) == 40
     assert rotating.stats()["matches_unauthorized"] == 0

@@ -7,12 +7,16 @@ import pytest
 
 import kvcairn
 from benchmarks.rig import Redis
+from kvcairn._keys import Keys
+from kvcairn._purging import purge
+from kvcairn.transfer.arrays import Store
 from kvcairn_cli.common import Failure
 from kvcairn_cli.replay.offline import replay
 from kvcairn_cli.replay.traces import read_trace
 from kvcairn_node.config import Eviction
 from tests.compatibility import golden, samples
 from tests.compatibility.golden import FORMAT_1
+from tests.compatibility.record import PURGE
 from tests.support import metric, wait_for
 
 
@@ -32,9 +36,14 @@ def redis(stack, tmp_path):
     return stack.enter_context(Redis(tmp_path / "redis"))
 
 
-def check_purge_holds(cache):
-    assert not cache.store(samples.PURGED, samples.TOKENS, samples.SEQUENCES["attention"][2]).result()
+def check_purge_holds(node, cache):
+    """Against an engine that goes on from a hit of that time. What is computed now is cached."""
+    assert PURGE in node.storage.purges
+    kv, keys = samples.SEQUENCES["attention"][2], Keys(samples.PURGED._info, samples.TOKENS)
+    old = Store(samples.PURGED, keys, kv, None, [], [(keys.length, kvcairn.Origin("", "", "", 1.7e9))], True)
+    assert not cache._queue.submit(old).result()
     assert cache.stats()["stores_dropped_purged"] == 1
+    assert cache.store(samples.PURGED, samples.TOKENS, kv).result() == len(samples.TOKENS)
 
 
 def test_keys_and_proofs_are_derived_as_they_were():
@@ -48,7 +57,7 @@ def test_a_disk_opens_with_its_sequences_objects_pins_and_purges(start, tmp_path
     node, cache = start(disk=disk, disk_bytes=1 << 20)
     samples.check_all(cache)
     samples.check(cache, *samples.SCATTERED)
-    check_purge_holds(cache)
+    check_purge_holds(node, cache)
     assert cache.unpin(samples.SEQUENCES["attention"][0], samples.TOKENS)
     assert not metric(node, "errors_total")
 
@@ -60,7 +69,7 @@ def test_redis_opens_with_its_sequences_objects_directory_and_purges(start, redi
         )
     node, cache = start(redis=redis.url)
     samples.check_all(cache)
-    check_purge_holds(cache)
+    check_purge_holds(node, cache)
     assert not metric(node, "errors_total")
 
 
@@ -70,8 +79,7 @@ def test_a_newer_format_in_redis_is_named_and_left_alone(start, redis, caplog):
     node, cache = start(redis=redis.url)
     samples.store_all(cache)
     wait_for(lambda: not metric(node, "redis_queue_sequences"))
-    node.storage.purge([kvcairn._admin.Rule(9e10)])
-    node.services.redis.share_rules()
+    assert purge(node.services.cluster).redis_entries
     assert "also holds format '2', which this release leaves alone" in caplog.text
     assert redis.client.mget(newer) == [*newer.values()]
 

@@ -31,7 +31,7 @@ def prepare(folder):
         kvcairn.connect(str(node.address)) as cache,
     ):
         script.use(cache)
-        node.storage.purge([Rule(1.0, "tenant")])
+        node.services.purging.drop([Rule(1.0, "tenant")])
     table = headers.read_bytes()
     example = [[*_BODY.unpack_from(table, at)] for at in range(0, len(table), HEADER_BYTES)]
     example += [json.loads(line[9:]) for line in notes.read_text().split("\n")[1:]]
@@ -46,7 +46,7 @@ def prepare(folder):
                 node.storage._index.config, Stock(disk.extents, disk.slots, disk.recovered, disk.notes.spaces)
             )
             check_invariants(index)
-            index.purges.adopt([*disk.notes.rules, Rule(1e10, model="fuzz@1")])
+            index.purges.adopt([*disk.notes.rules, Rule(1e10, model="fuzz@1")], 0)
             for record in disk.recovered:
                 index.match([record.key], True)
                 index.let_go(index.leases.end(None, index.acquire([record.key], record.key, False, 0).lease))

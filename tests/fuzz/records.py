@@ -43,8 +43,8 @@ def prepare(folder):
         kvcairn.connect(str(first.address), timeout=30) as cache,
     ):
         script.use(cache)
-        first.storage.purge([Rule(1.0, "tenant")])
-        first.services.redis.share_rules()
+        first.services.purging.drop([Rule(1.0, "tenant")])
+        first.services.rules.share()
         wait_for(lambda: not len(first.storage._index.outbox))
     example = [_dump(server.client, name) for name in sorted(server.client.keys())]
 
@@ -71,7 +71,7 @@ def prepare(folder):
         for space in (script.SPACE, script.HYBRID):
             with cache.match(space, script.TOKENS) as hit, contextlib.suppress(kvcairn.LoadFailed):
                 assert hit.load()[0].tobytes() == script.KV[..., : hit.length, :].tobytes()
-        node.storage.purge([Rule(2.0, "another")])
+        node.services.purging.drop([Rule(2.0, "another")])
         shared.keep_connected()
         if crashes:
             raise crashes[0]

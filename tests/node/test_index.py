@@ -230,7 +230,10 @@ class Traffic:
                 del actors[which]
             self.index.let_go(self.index.leases.expire(self.now))
             check_invariants(self.index)
-            assert all(s.checkpoints <= 6 and s.fits(0) for s in self.index.shares.by_tenant.values())
+            assert all(
+                s.checkpoints <= 6 and s.used <= (s.quota or s.used)
+                for s in self.index.shares.by_tenant.values()
+            )
         for actor in [*actors.values(), self.disk()]:
             list(actor)
         self.index.let_go(self.index.leases.expire(steps + 30))

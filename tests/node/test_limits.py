@@ -17,6 +17,7 @@ from kvcairn._channel import Channel, ProtocolError
 from kvcairn._keys import Keys
 from kvcairn_node import listener, web
 from kvcairn_node import node as node_module
+from kvcairn_node.index import shares
 from kvcairn_node.server import caller, session
 from tests.support import ATTENTION, HYBRID, Run, http_get, metric, wait_for
 
@@ -126,7 +127,7 @@ def test_a_state_past_the_host_tier_is_refused_before_a_byte_is_sent_or_evicted(
 
 
 def test_connections_past_the_limit_are_told_so_and_later_ones_are_served(local_node, dial, monkeypatch):
-    monkeypatch.setattr(node_module, "MAX_CONNECTIONS", 8)
+    monkeypatch.setattr(shares, "MAX_CONNECTIONS", 8)
     monkeypatch.setattr(node_module, "MAX_HTTP_CONNECTIONS", 2)
     node, held = local_node(), []
     with pytest.raises(ProtocolError, match="its limit of 8 connections"):
@@ -151,7 +152,8 @@ def test_a_node_that_cannot_start_a_thread_says_so_and_goes_on(node, dial, monke
 
     with monkeypatch.context() as patch, pytest.raises(ProtocolError, match="no more threads"):
         patch.setattr(listener, "threading", type("Threading", (), {"Thread": Exhausted}))
-        dial(node.address)
+        for _ in range(64):  # Each keeps a thread, with half a frame.
+            dial(node.address).write(length(100))
     assert dial(node.address).ask(wire.Ping(), wire.Pong)
 
 

@@ -1,6 +1,7 @@
 """Stores and loads as a client may say them, which is not always as ours does."""
 
 import contextlib
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -146,7 +147,11 @@ def test_a_sender_in_the_arena_keeps_its_room_for_a_while_after_its_connection(
 ):
     cache, run, stored_meanwhile = connect(node := local_node(PAGE_BYTES)), Run(16), []
     monkeypatch.setattr(
-        parts, "time", SimpleNamespace(sleep=lambda _: stored_meanwhile.append(run.store(cache, ATTENTION)))
+        parts,
+        "time",
+        SimpleNamespace(
+            monotonic=time.monotonic, sleep=lambda _: stored_meanwhile.append(run.store(cache, ATTENTION))
+        ),
     )
     sender = dial(node)
     assert sender.ask(prepare(part=part(ALL, (0, DATA)), transports=["shm"]), wire.Placed).transport == "shm"

@@ -16,6 +16,7 @@ from kvcairn_node.server import parts
 from kvcairn_node.storage.loans import Loans
 from kvcairn_node.storage.pending import PendingWrite
 from kvcairn_node.storage.storage import Storage
+from kvcairn_node.storage.writing import Writing
 
 
 class Bug(NamedTuple):
@@ -51,7 +52,7 @@ BUGS = {
     ),
     "keep-expired-leases": Bug(Storage, "keep_time", "index.leases.expire(time.monotonic())", "[]", "a leak"),
     "keep-an-abandoned-write-s-room": Bug(
-        Storage, "_freeing", "if places:", "if False:", "a leak|hits have not"
+        Writing, "promised", "enumerate(pending.places,", "enumerate((),", "a leak|hits have not"
     ),
     "store-as-another-tenant": Bug(
         Write,

@@ -86,8 +86,12 @@ def cut_off_in_an_arena(run):
 
 def purge(run):
     for machine in run.one_of(_running(run)):
-        rule = Rule(1.8e9 + run.world.now, model=run.world.random.choice(SPACES).model)
-        run.world.spawn(machine.process, machine.node.storage.purge, [rule])
+        rule = Rule(
+            1.8e9 + run.world.now,
+            model=run.world.random.choice(SPACES).model,
+            order=machine.node.storage.purges.next_order(0),
+        )
+        run.world.spawn(machine.process, machine.node.services.purging.drop, [rule])
         return True
     return False
 

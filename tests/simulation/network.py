@@ -11,6 +11,7 @@ from greenlet import getcurrent
 
 from kvcairn import _channel, _dialer
 from kvcairn_kernels import _native, mover
+from kvcairn_node import listener
 from kvcairn_node.server import loading, storing
 from kvcairn_node.tiers.arena import Arena
 
@@ -26,7 +27,7 @@ class Socket:
         self.ended_at = math.inf  # From then on nothing more comes.
         self._number = next(self._numbers)
         self.numbered[self._number] = self
-        self.other, self._users, self._timeout = None, 1, math.inf
+        self.other, self._closed, self._timeout = None, False, math.inf
         self._own(getcurrent().process)
 
     @property
@@ -52,8 +53,8 @@ class Socket:
         self.listening[self._address[1]] = self
 
     def accept(self):
-        self._wait(self.is_readable)
-        if self.ended:
+        self.world.do_io()
+        if self.ended or not self.incoming:
             raise OSError("closed")
         return self.incoming.popleft(), None
 
@@ -94,13 +95,9 @@ class Socket:
         for end in filter(None, (self, self.other)):
             end.ended_at = min(end.ended_at, self.world.now)
 
-    def dup(self):
-        self._users += 1
-        return self
-
     def close(self):
-        self._users -= 1
-        if self._users <= 0:
+        if not self._closed:
+            self._closed = True
             self.shutdown()
             if self.other:  # What was lent may be freed now, and no seed decides what it would then hold.
                 waiting = self.other.incoming
@@ -125,6 +122,30 @@ class Socket:
 
     def __exit__(self, *exception):
         self.close()
+
+
+class Poll:
+    """An epoll set, in which each descriptor fires once."""
+
+    def __init__(self):
+        self._armed = {}
+
+    def register(self, descriptor, events):
+        self._armed[descriptor] = Socket.numbered[descriptor]
+
+    modify = register
+
+    def _ready(self):
+        return [descriptor for descriptor, watched in self._armed.items() if watched.is_readable()]
+
+    def poll(self, seconds, most):
+        if not (ready := Socket.world.wait(self._ready, seconds)):
+            return []
+        del self._armed[descriptor := Socket.world.random.choice(ready)]
+        return [(descriptor, 0)]
+
+    def close(self):
+        pass
 
 
 def _move_on(connection, view, until, sends, copy=True):
@@ -158,6 +179,7 @@ def _move(pieces, packed, gather, staging, gpu):
 def install(world):
     redis.connection.socket = SimpleNamespace(**vars(socket))  # Redis is real.
     Socket.world, socket.socket = world, Socket
+    listener.select, listener._hang_up = SimpleNamespace(epoll=Poll), Socket.shutdown
     _dialer.has_input = storing.has_input = lambda fd: Socket.numbered[fd].is_readable()
     arenas, start = {}, Arena.__init__
 

@@ -76,7 +76,8 @@ class Machine:
                 "holds": len(residency.held),
                 "attached entries": len(residency.attached),
                 "reserved extents": residency.incoming,
-                "open writes": len(services.pending) + services.handover.writes_under_way,
+                "open writes": len(services.writing.open) + services.handover.writes_under_way,
+                "extents in transfer": index.shares.in_transfer.taken,
                 "loans": len(services.loans._loans),
             }
         return {name: count for name, count in counts.items() if count}

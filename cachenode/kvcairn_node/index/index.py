@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcairn import _protocol as wire
-from kvcairn._admin import TenantSpace
+from kvcairn._admin import Rule, TenantSpace
 from kvcairn_node.config import Config, WritePolicy
 from kvcairn_node.index import states
 from kvcairn_node.index.conversations import Conversations, Heritage
@@ -24,7 +24,7 @@ from kvcairn_node.index.policy import POLICIES
 from kvcairn_node.index.purges import Purges
 from kvcairn_node.index.records import Record
 from kvcairn_node.index.residency import Residency
-from kvcairn_node.index.shares import SCOPE_BYTES, Share, Shares
+from kvcairn_node.index.shares import SCOPE_BYTES, Share, Shares, scope_of
 from kvcairn_node.index.sizing import Sizing
 from kvcairn_node.index.swaps import Swaps
 from kvcairn_node.index.tree import CHECKPOINT, NONE, PAGE, ROOT, Tree
@@ -297,15 +297,29 @@ class Index:
 
     def is_purged(self, entry: int) -> bool:
         home = self.space_of(entry)
-        return self.purges.cover(home.tenant, home.space.model, self.tree.origin[entry])
+        key = self.tree.key[entry] if home.space.objects else b""
+        return self.purges.cover(home.tenant, home.space.model, self.tree.origin[entry], key)
 
-    def apply_purges(self, ids: range) -> int:
-        """Returns how many entries went, those that followed a purged one included."""
-        before = self.tree.count[PAGE] + self.tree.count[CHECKPOINT]
+    def apply_delete(self, rule: Rule) -> None:
+        entry = self.tree.newest(scope_of(rule.tenant) + rule.key)
+        if entry != NONE and self.tree.kind[entry] == PAGE and self.is_purged(entry):
+            self.residency.remove(entry, "deleted")
+
+    def apply_purges(self, ids: range) -> tuple[int, int]:
+        """How many entries went, those that followed a purged one included, and the lowest order left."""
+        tree, oldest, spared = self.tree, self.purges.highest, None
+        before = tree.count[PAGE] + tree.count[CHECKPOINT]
         for entry in self.live(ids):
-            if self.live(range(entry, entry + 1)) and self.is_purged(entry):
+            # The pages of one store lie together, and fare alike.
+            alike = tree.origin[entry], tree.root[entry]
+            if alike == spared or self.residency.state[entry] not in states.LIVE:
+                continue
+            if self.is_purged(entry):
                 self.residency.remove(entry, "purged")
-        return before - self.tree.count[PAGE] - self.tree.count[CHECKPOINT]
+            else:
+                oldest = min(oldest, tree.origin[entry].order)
+                spared = None if self.space_of(entry).space.objects else alike
+        return before - tree.count[PAGE] - tree.count[CHECKPOINT], oldest
 
     # The disk's table
 
@@ -339,6 +353,7 @@ class Index:
             entry = self.tree.add(kind, named[parent], r.key, r.version, r.seal, r.length, r.size, r.origin)
             named[scope + r.version] = entry
             entries.append(entry)
+        self.purges.witness(max((r.origin.order for r in stock.records), default=0))
         # Only now is it known which entries are ends.
         for entry, r in zip(entries, stock.records, strict=True):
             self.enrol([entry], Heritage(r.hits))

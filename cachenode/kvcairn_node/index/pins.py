@@ -25,10 +25,9 @@ class Pins:
         shares, share = self._shares, self._shares.of(entry)
         if shares.pins.room(share.tenant) <= 0:
             raise Gone(f"the tenant has its limit of {shares.pins.limit(share.tenant)} pins on this node")
-        together = (
-            [s for s in shares.by_tenant.values() if s.quota is None] if share.quota is None else [share]
-        )
-        pinned = sum(each.pinned for each in together)
+        pinned = share.pinned
+        if share.quota is None:
+            pinned = sum(each.pinned for each in shares.by_tenant.values() if each.quota is None)
         while entry not in self._reasons and self._tree.parent[entry] != NONE:
             pinned, entry = pinned + extents_for(self._tree.size[entry]), self._tree.parent[entry]
         # A tenant that had pinned all its room could store nothing more.

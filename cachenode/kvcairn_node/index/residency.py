@@ -51,7 +51,7 @@ class Residency:
         on_remove: Callable[[list[int], str], None],
         revoke_lease: Callable[[], bool],
     ) -> None:
-        """`revoke_lease` ends one lease of a tenant that has more than is guaranteed to it, if there is one."""
+        """`revoke_lease` ends one lease of a tenant that is past its guarantee, if there is one."""
         self._revoke_lease = revoke_lease
         self.host = host
         self.disk = disk
@@ -231,6 +231,12 @@ class Residency:
             self.incoming += len(more) * count
             share.used -= (wanted - len(more)) * count
         return places
+
+    def reach(self, share: Share) -> int:
+        """The most host extents that it can get. Without a disk, what is guaranteed or pinned stays."""
+        others = [] if self.disk or self.device else self._shares.by_tenant.values()
+        kept = (o.pinned if o is share else max(o.pinned, o.used - o.excess) for o in others)
+        return self.host.capacity - sum(kept)
 
     def unreserve(self, reserved: Runs, size: int, share: Share) -> None:
         self.incoming -= extents_for(size)

@@ -77,7 +77,7 @@ class Shares:
         return self._by_number[self.owner[entry]]
 
     def set_quotas(self, quota_bytes: dict[str, int]) -> None:
-        """Where not all can be guaranteed, the largest give way, so that one mistake harms no other tenant."""
+        """Where not all can be guaranteed, the largest give way, so a mistake harms no other tenant."""
         for share in self.by_tenant.values():
             share.quota, share.guaranteed = None, 0
         self.unreserved = self.capacity

@@ -1,10 +1,11 @@
 """A store under way. Its entries count from 0: the pages, then the checkpoint."""
 
 import contextlib
+import math
 import operator
 from bisect import bisect_left
 
-import msgspec
+from msgspec.structs import replace
 
 from kvcairn import _digests
 from kvcairn import _protocol as wire
@@ -22,17 +23,15 @@ _END = operator.itemgetter(0)  # Of an origin's span.
 class Write:
     """Making one skips what is here already. It must be finished."""
 
-    def __init__(self, index: Index, tenant: str, request: wire.Prepare) -> None:
+    def __init__(self, index: Index, tenant: str, request: wire.Prepare, now: float = 0.0) -> None:
+        """`now` is the monotonic clock."""
         self.request = request
         self.share = index.shares.named(tenant)
         self._index, self._tree, self._residency = index, index.tree, index.residency
         self._keys = scoped(self.share.scope, request.chain)
-        now = index.now
-        self._cleared_by: bytes | None = None  # The digest of the purge rules that it has passed.
-        # A clock that is ahead must not carry an entry past a purge.
-        self._origins = [
-            (end, o if o.time <= now else msgspec.structs.replace(o, time=now)) for end, o in request.origins
-        ]
+        self._began = now
+        self._cleared_by = 0  # The serial number of the last rule that it has passed.
+        self._origins = [(end, self._ordered(origin)) for end, origin in request.origins]
         self.pages = len(self._keys) - 1
         self.next, self.end = 0, self.pages + (request.checkpoint is not None)
         self.cut = ""  # Why `end` is short of what was offered.
@@ -55,6 +54,13 @@ class Write:
             self._to_disk |= index.config.write_policy.copies(self._heritage.hits, index.config.hit_threshold)
         if request.opening:
             index.history.stored(self.share.scope + request.opening, index.spaces[root].space)
+
+    def _ordered(self, origin: wire.Origin) -> wire.Origin:
+        purges = self._index.purges
+        if not origin.born:  # Nobody's word carries an entry past a later purge.
+            return origin if origin.order <= purges.highest else replace(origin, order=purges.highest)
+        age = self.request.sent - origin.born
+        return replace(origin, order=purges.order_at(self._began - (age if age > 0 else 0)), born=0.0)
 
     def size(self, position: int) -> int:
         checkpoint = self.request.checkpoint
@@ -93,6 +99,8 @@ class Write:
     def _add(self, reserved: list[Runs], seals: list[bytes]) -> None:
         tree, size, origins = self._tree, self.size(self.next), self._origins
         if self.request.space.objects and (replaced := tree.newest(self._keys[1])) != NONE:
+            later = max(origins[-1][1].time, math.nextafter(tree.origin[replaced].time, math.inf))
+            origins = [(1, replace(origins[-1][1], time=later))]
             self._residency.remove(replaced, "replaced")
         line, entry, version = [], self.tip, tree.version[self.tip]
         for seal in seals:
@@ -105,8 +113,7 @@ class Write:
         self._residency.add_to_host(line, reserved, self._host_only)
         self._advance(entry)
 
-    def finish(self, now: float = 0.0) -> wire.Stored:
-        """`now` is the monotonic clock, from which a pin that came with it counts."""
+    def finish(self) -> wire.Stored:
         index, tip = self._index, self.tip
         if not self._tree.is_current(tip, self.generation):
             return wire.Stored(0, "damaged")
@@ -126,7 +133,7 @@ class Write:
             if self.request.pinned_seconds and not self.cut:
                 with contextlib.suppress(Gone):
                     index.pins.check_room(tip)
-                    index.pins.pin(tip, now + self.request.pinned_seconds)
+                    index.pins.pin(tip, self._began + self.request.pinned_seconds)
         index.copy_up(chain)
         history = index.history_of(tip)
         self._residency.unhold(tip)
@@ -153,15 +160,16 @@ class Write:
         index.sizing.stored(prints, chain, extents_for(request.page_bytes), request.space.page_tokens)
 
     def _is_revoked(self, key: bytes) -> bool:
-        """Whether it was computed on something purged, or is a deleted object that comes by hand-over."""
-        index, space = self._index, self.request.space
-        if self._cleared_by != index.purges.digest:
-            if any(index.purges.cover(self.share.tenant, space.model, origin) for _, origin in self._origins):
+        """Whether it was computed on something purged, or is an object that has been deleted."""
+        purges, space = self._index.purges, self.request.space
+        if self._cleared_by != purges.serial:
+            named = key if space.objects else b""
+            if any(
+                purges.cover(self.share.tenant, space.model, origin, named) for _, origin in self._origins
+            ):
                 return True
-            self._cleared_by = index.purges.digest
-        handed_over = space.objects and self.request.idle_seconds is not None
-        losses = index.history.losses([key], index.now) if handed_over else []
-        return any(loss.cause == "deleted" and loss.time >= self._origins[-1][1].time for loss in losses)
+            self._cleared_by = purges.serial
+        return False
 
     def _next_entry(self) -> tuple[int, bytes, int]:
         """Its kind, key and length."""
@@ -210,7 +218,8 @@ class Write:
         if newest == NONE:
             return NONE
         if space.objects:  # The later put wins, also when the earlier one comes by hand-over.
-            return newest if tree.origin[newest].time >= self._origins[-1][1].time else NONE
+            handed_over = self.request.idle_seconds is not None
+            return newest if handed_over and tree.origin[newest].time >= self._origins[-1][1].time else NONE
         # In a mixed space the first version serves all, but a checkpoint of another size holds other state.
         if not space.strict and tree.parent[newest] == parent and tree.size[newest] == self.size(self.next):
             return newest

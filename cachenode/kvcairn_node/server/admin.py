@@ -8,6 +8,7 @@ from kvcairn import _admin
 from kvcairn import _protocol as wire
 from kvcairn._address import parse_address
 from kvcairn_node.index.leases import Gone
+from kvcairn_node.index.purges import MAX_PURGES
 from kvcairn_node.index.shares import scope_of, scoped
 from kvcairn_node.redis.link import RedisFailed
 from kvcairn_node.server.caller import Caller
@@ -25,22 +26,44 @@ def measure(client: Caller, _request: _admin.Measure) -> None:
 
 
 def purge(client: Caller, request: _admin.Purge) -> None:
-    storage, answer = client.node.storage, _admin.Purged([])
-    if request.rules:
-        redis = client.node.redis
-        swept = redis.swept if redis else 0
+    node, answer = client.node, _admin.Purged()
+    purges = node.storage.purges
+    if purges.counts["purge"] + sum(bool(rule.model or rule.origin) for rule in request.rules) > MAX_PURGES:
+        answer.warning = f"it has its limit of {MAX_PURGES} rules: end some by purging a tenant, or all"
+        client.reply(answer)
+        return
+    swept = node.rules.swept if node.rules else 0
+    answer.entries, answer.oldest = node.purging.drop(request.rules)
+    node.purging.save()
+    log.info("purged %d entries for %s", answer.entries, request.rules[:4])
+    if node.purging.error:
+        answer.warning = f"the rule could not be written to its disk: {node.purging.error}"
+    if node.redis and node.rules:
         try:
-            answer.entries = storage.purge(request.rules)
-            log.info("purged %d entries for %s", answer.entries, request.rules)
-            if redis:
-                redis.share_rules()
-                answer.redis_entries = redis.swept - swept
-        except OSError as error:
-            answer.warning = f"the rule could not be written to its disk: {error.strerror}"
+            node.rules.share()
+            answer.redis_entries = node.rules.swept - swept
+            answer.oldest = 0
         except RedisFailed as error:
-            answer.warning = f"Redis will be swept when it answers again: {error}"
-    answer.rules = storage.purges.rules
+            answer.warning, answer.oldest = f"Redis will be swept when it answers again: {error}", 0
+        else:
+            try:
+                if request.persist:
+                    node.redis.link.persist()
+            except RedisFailed as error:
+                answer.warning = f"a restart of Redis could undo it, and not every node has a --disk: {error}"
     client.reply(answer)
+
+
+def list_rules(client: Caller, request: _admin.ListRules) -> None:
+    rules, serial = client.node.storage.purges.after(request.after)
+    client.reply(_admin.Rules([r for r in rules if not (request.purges_only and r.key)], serial))
+
+
+def keep(client: Caller, request: _admin.Keep) -> None:
+    client.node.purging.drop(request.rules)
+    if request.serial is not None:
+        client.node.purging.kept = request.serial
+    client.reply(wire.Done())
 
 
 def drain(client: Caller, request: _admin.Drain) -> None:

@@ -1,11 +1,18 @@
 """Finding and deleting plain objects."""
 
 import contextlib
+import time
 
+from kvcairn import _digests
 from kvcairn import _protocol as wire
-from kvcairn_node.index.tree import NONE, PAGE
+from kvcairn._admin import Rule
+from kvcairn_node.index.leases import Gone
+from kvcairn_node.index.tree import NONE
 from kvcairn_node.redis.link import RedisFailed
 from kvcairn_node.server.caller import Caller
+
+# Any tenant may raise the order, but not to its end.
+_LONGEST_STEP = 1 << 36
 
 
 def find_objects(client: Caller, request: wire.Find) -> None:
@@ -23,17 +30,27 @@ def find_objects(client: Caller, request: wire.Find) -> None:
                 versions[0].header if versions else None for versions, _ in client.node.redis.tier.whole(keys)
             )
             objects = [(header.size, header.origin.time) if header else None for header in newest]
-    client.reply(wire.Have(objects))
+    redis, order = client.node.redis, client.node.storage.purges.next_order(time.time())
+    asked = len(objects) == len(keys) and (not redis or redis.link.up)
+    client.reply(wire.Have(objects, order, without_redis=not asked))
+
+
+def take_order(client: Caller, order: int) -> None:
+    with client.node.storage.locked() as index:
+        if order > index.purges.next_order(time.time()) + _LONGEST_STEP:
+            raise Gone("its order is far past any that this node knows")
+        index.purges.witness(order)
 
 
 def delete_objects(client: Caller, request: wire.Delete) -> None:
-    storage, keys = client.node.storage, client.keys(request, request.keys)
-    with storage.locked() as index:
-        for key in keys:
-            if (entry := index.tree.newest(key)) != NONE and index.tree.kind[entry] == PAGE:
-                index.residency.remove(entry, "deleted")
-            index.history.lost(key, "deleted", index.now)  # A copy may be on its way here.
-    if client.node.redis:
-        client.node.redis.tier.delete(keys)
-    storage.wait_until_erased()
+    node, tenant, now = client.node, client.tenant(request), time.time()
+    take_order(client, request.order)
+    keys = _digests.split(request.keys)
+    node.purging.drop([Rule(now, tenant, order=request.order, kind="delete", key=key) for key in keys])
+    node.purging.save()
+    if node.redis and node.rules:
+        node.redis.tier.delete(client.keys(request, request.keys))
+        node.rules.share()
+    if node.purging.error:
+        raise Gone(f"the delete could not be written to its disk: {node.purging.error}")
     client.reply(wire.Done())

@@ -1,5 +1,6 @@
 """Taking in a sender's parts of pending writes: it is told their room, moves its bytes, and commits them."""
 
+import functools
 import time
 
 import numpy as np
@@ -17,7 +18,7 @@ _MOST_SPANS = 1 << 14
 
 
 def from_rank(client: Caller, request: wire.Parts) -> None:
-    writes = [client.node.pending.get(number) for number, _ in request.parts]
+    writes = [client.node.writing.open.get(number) for number, _ in request.parts]
     own = [write if write and client.lease_owner in (None, write.tenant) else None for write in writes]
     receive(
         client,
@@ -33,12 +34,14 @@ def receive(
     mapped = "shm" in transports and "shm" in client.node.transports
     begun: list[tuple[PendingWrite, list[Claim]]] = []
     places, sums, may_write = [], [], False
+    deadline = time.monotonic() + wire.NODE_WAIT_SECONDS
+    take_room = functools.partial(client.node.writing.take, whole=True, deadline=deadline)
     try:
         for write, part in parts:
             try:
                 if not write:
                     raise Gone("the write has ended, expired or been cancelled")
-                begun.append((write, write.begin(part)))
+                begun.append((write, write.begin(part, take_room)))
                 pages, checkpoint = (b"".join(kind.places if mapped else ()) for kind in write.kinds)
                 places.append(wire.Place(write.first, write.end, (pages, checkpoint)))
             except Gone as why:

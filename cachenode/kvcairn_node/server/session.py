@@ -1,17 +1,19 @@
 """One client's connection, from the handshake on."""
 
+import contextlib
 import logging
 import secrets
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 from kvcairn import _admin
 from kvcairn import _protocol as wire
 from kvcairn._channel import Channel, ProtocolError, frame
 from kvcairn_node.index.leases import Gone
+from kvcairn_node.listener import Busy, Session
 from kvcairn_node.metrics import Metrics
 from kvcairn_node.redis.link import RedisFailed
 from kvcairn_node.server import admin, caller, finding, loading, objects, parts, pinning, storing
@@ -23,6 +25,9 @@ log = logging.getLogger("kvcairn.node")
 
 # Under this name the node's own traffic is left out of the metrics.
 PROBE_ENGINE = "kvcairn-probe"
+PEER_ENGINE = "kvcairn-node"
+# With an administrator's credential these count against no tenant's limits.
+_OWN_ENGINES = (PROBE_ENGINE, PEER_ENGINE, "kvcairn-cli", "kvcairn-operator")
 _UNCOUNTED = Metrics()
 _LOG_REFUSALS_SECONDS = 10.0
 _next_refusal_logged = 0.0
@@ -57,6 +62,8 @@ _FOR_ADMINS: Handlers = {
     _admin.Inspect: admin.inspect,
     _admin.Measure: admin.measure,
     _admin.Purge: admin.purge,
+    _admin.ListRules: admin.list_rules,
+    _admin.Keep: admin.keep,
     _admin.Drain: admin.drain,
     _admin.Record: admin.record,
     _admin.Recall: admin.recall,
@@ -69,20 +76,39 @@ def refusal(why: str) -> bytes:
     return frame(wire.Refused(why))
 
 
-def serve(node: Services, connection: socket.socket) -> None:
-    with node.tls.accept(connection) as sock:
+def serve(node: Services, connection: socket.socket) -> Session:
+    with node.tls.accept(connection) as sock, contextlib.ExitStack() as held:
         client = Caller(node, Channel(sock), node.metrics, Identity("", False))
         try:
-            credential = _greet(client)
+            credential, version = yield from _greet(client)
+            is_own = client.identity.is_admin and client.engine in _OWN_ENGINES
+            if not is_own:
+                held.enter_context(node.admission.connection(client.identity.tenant))
+            client.reply(wire.Welcome(version, node.incarnation, node.status(), node.offer))
             while True:
-                client.channel.allow(wire.IDLE_SECONDS)
-                request = client.channel.receive(*_HANDLERS, patience=caller.CLIENT_SECONDS)
-                if node.tenants.identity(credential) != client.identity:
-                    raise ProtocolError("this connection's credential has been withdrawn", "unauthorized")
-                _answer(client, request)
+                yield from _input(client.channel, wire.IDLE_SECONDS)
+                with contextlib.nullcontext() if is_own else node.admission.request(client.identity.tenant):
+                    _take_request(client, credential)
+        except Busy as why:
+            client.reply(wire.Refused(str(why), "busy"))
         except ProtocolError as error:
-            _note_refusal(node, error)
+            if error.code != "busy":
+                _note_refusal(node, error)
             client.reply(wire.Refused(str(error), error.code))
+
+
+def _input(channel: Channel, seconds: float) -> Session:
+    """Wait for the client without a thread."""
+    if not channel.has_read_ahead():
+        yield channel.socket, seconds
+
+
+def _take_request(client: Caller, credential: str) -> None:
+    client.channel.allow(caller.CLIENT_SECONDS)
+    request = client.channel.receive(*_HANDLERS, patience=caller.CLIENT_SECONDS)
+    if client.node.tenants.identity(credential) != client.identity:
+        raise ProtocolError("this connection's credential has been withdrawn", "unauthorized")
+    _answer(client, request)
 
 
 def _note_refusal(node: Services, error: ProtocolError) -> None:
@@ -108,8 +134,8 @@ def _answer(client: Caller, request: wire.Message) -> None:
     client.metrics.request_seconds.labels(name).observe(time.monotonic() - started)
 
 
-def _greet(client: Caller) -> str:
-    """Settle who the client is, and return its credential."""
+def _greet(client: Caller) -> Generator[tuple[socket.socket, float], None, tuple[str, int]]:
+    """Settle who the client is. Returns its credential, and the protocol's version."""
     node, channel, credential = client.node, client.channel, ""
     channel.allow(caller.CLIENT_SECONDS)
     if channel.read(len(wire.MAGIC)) != wire.MAGIC:
@@ -118,7 +144,7 @@ def _greet(client: Caller) -> str:
         )
     hello = channel.receive(wire.Hello, most_bytes=wire.MAX_GREETING_BYTES)
     if node.tls.required and not isinstance(channel.socket, ssl.SSLSocket):
-        raise ProtocolError("the node wants TLS: give the client a CA file", "incompatible")
+        raise ProtocolError(wire.WANTS_TLS, "incompatible")
     version = max(set(wire.VERSIONS) & set(hello.versions), default=None)
     if version is None:
         raise ProtocolError(
@@ -128,6 +154,7 @@ def _greet(client: Caller) -> str:
     if node.tenants.required:
         nonce = secrets.token_bytes(32)
         channel.send(wire.Challenge(nonce))
+        yield from _input(channel, channel.seconds_left())
         proof = channel.receive(wire.Proof, most_bytes=wire.MAX_GREETING_BYTES)
         credential = node.tenants.proven(nonce, proof.mac) or ""
     identity = node.tenants.identity(credential)
@@ -136,5 +163,4 @@ def _greet(client: Caller) -> str:
     client.identity, client.engine = identity, hello.engine
     if hello.engine == PROBE_ENGINE and identity.is_admin:
         client.is_probe, client.metrics = True, _UNCOUNTED
-    client.reply(wire.Welcome(version, node.incarnation, client.node.status(), node.offer))
-    return credential
+    return credential, version

@@ -1,9 +1,10 @@
 """Taking a sequence in. No entry is visible until all its bytes are.
 
-A coordinator that is the only rank gets room a batch at a time. Several ranks get all of it at once, so that
-they may send in any order, and the coordinator's connection holds the write open meanwhile.
+A coordinator that is the only rank gets room a batch at a time. Several ranks get all of it when the first
+of them comes, so that they may send in any order. The coordinator's connection holds the write open.
 """
 
+import contextlib
 import secrets
 import time
 
@@ -15,7 +16,7 @@ from kvcairn._channel import ProtocolError
 from kvcairn._pages import SUM_BYTES
 from kvcairn_kernels import has_input
 from kvcairn_node.index.write import Write
-from kvcairn_node.server import parts
+from kvcairn_node.server import objects, parts
 from kvcairn_node.server.caller import Caller
 from kvcairn_node.storage.export import End
 from kvcairn_node.storage.pending import PendingWrite
@@ -28,10 +29,12 @@ def store(client: Caller, request: wire.Prepare) -> None:
     if not client.identity.is_admin:
         request = msgspec.structs.replace(request, hits=0, idle_seconds=None, pinned_seconds=0.0)
     node, write = client.node, None
+    if request.space.objects and (origin := request.origins[-1][1]).born and origin.order:
+        objects.take_order(client, origin.order)  # That of the delete which will remove the older copies.
     with node.storage.locked() as index:
         # A node that drains must stay ready, since engines still read from it.
         if client.is_probe or not node.handover.draining:
-            write = Write(index, client.tenant(request), request)
+            write = Write(index, client.tenant(request), request, time.monotonic())
             node.handover.writes_under_way += 1
     stored = _receive(client, write) if write else wire.Stored(0, "draining")
     if write and not client.is_probe:
@@ -52,8 +55,10 @@ def store(client: Caller, request: wire.Prepare) -> None:
 
 def _receive(client: Caller, write: Write) -> wire.Stored:
     try:
-        while write.next < write.end:
-            _receive_batch(client, write)
+        is_open = client.node.admission.open_write(write.share.tenant)
+        with contextlib.nullcontext() if client.is_probe else is_open:
+            while write.next < write.end:
+                _receive_batch(client, write)
     except BaseException:
         write.stop("abandoned")
         client.metrics.stores.labels("abandoned").inc()
@@ -61,27 +66,38 @@ def _receive(client: Caller, write: Write) -> wire.Stored:
     finally:
         with client.node.storage.locked():
             client.node.handover.writes_under_way -= 1
-            stored = write.finish(time.monotonic())
+            stored = write.finish()
     return stored
 
 
 def _receive_batch(client: Caller, write: Write) -> None:
-    storage, request = client.node.storage, write.request
-    with storage.reserved(write, whole=not request.part) as places:
-        if not places:
+    writing, request = client.node.writing, write.request
+    with writing.promised(write, whole=not request.part) as pending:
+        if pending and request.part:
+            _receive_own(client, pending, request.part)
+        elif pending:
+            _await_ranks(client, pending)
+        if not pending or pending.had_no_room:
             write.stop("no_room")
             return
-        pending = PendingWrite(write, places)
-        if request.part:
-            parts.receive(client, [(pending, request.part)], request.transports)
-        else:
-            _await_ranks(client, pending)
         if pending.failed or not pending.is_complete:
             write.stop("abandoned")
             return
-        storage.publish(write, places, _seals(client, request, pending))
+        writing.publish(pending, _seals(client, request, pending))
     if write.next < write.end and not request.part:
         write.stop("no_room")
+
+
+def _receive_own(client: Caller, pending: PendingWrite, part: wire.Part) -> None:
+    write, deadline = pending.write, time.monotonic() + pending.write.patience
+    client.node.writing.take(pending, False, deadline)
+    pending.had_no_room = not pending.places
+    if pending.places:
+        pending.settle()
+        # Only bytes earn more time, or room that comes a page at a time would draw a store out for ever.
+        earned = sum(kind.size * len(kind.places) for kind in pending.kinds) / wire.SLOWEST_BYTES_PER_SECOND
+        write.patience = min(wire.NODE_WAIT_SECONDS, deadline + earned - time.monotonic())
+        parts.receive(client, [(pending, part)], write.request.transports)
 
 
 def _seals(client: Caller, request: wire.Prepare, pending: PendingWrite) -> list[bytes]:
@@ -101,7 +117,7 @@ def _has_gone(coordinator: Caller) -> bool:
 def _await_ranks(coordinator: Caller, pending: PendingWrite) -> None:
     node, number = coordinator.node, secrets.randbits(62) + 1
     seconds = node.config.lease_seconds + pending.size / wire.SLOWEST_BYTES_PER_SECOND
-    deadline, node.pending[number] = time.monotonic() + seconds, pending
+    deadline, node.writing.open[number] = time.monotonic() + seconds, pending
     try:
         coordinator.reply(wire.Opened(number, pending.first, pending.end, seconds))
         with pending.changed:
@@ -109,7 +125,7 @@ def _await_ranks(coordinator: Caller, pending: PendingWrite) -> None:
                 if not pending.changed.wait(_LOOK_SECONDS) or time.monotonic() > deadline:
                     pending.failed |= time.monotonic() > deadline or _has_gone(coordinator)
     finally:
-        del node.pending[number]
+        del node.writing.open[number]
         with pending.changed:
             pending.failed |= not pending.is_complete
             pending.changed.wait_for(lambda: not pending.senders)

@@ -182,7 +182,7 @@ class DiskIO:
         try:
             self._disk.erase(stale)
             if live_spaces is not None:
-                notes.compact(live_spaces)
+                notes.compact(live_spaces, index.purges.all)
             if record:
                 if record.is_first and record.scope + record.parent_version not in notes.spaces:
                     notes.add(Note(space=home))

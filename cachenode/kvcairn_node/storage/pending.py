@@ -1,7 +1,9 @@
-"""Entries that have their room, and whose bytes are coming in parts. Each byte must come exactly once."""
+"""Entries that are promised room, and whose bytes come in parts. Each byte must come exactly once."""
 
 import math
 import threading
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -76,36 +78,62 @@ class Claim(NamedTuple):
 class PendingWrite:
     """The next entries of a write. All that changes in it is guarded by `changed`."""
 
-    def __init__(self, write: Write, places: list[Runs]) -> None:
-        request, pages = write.request, write.pages - write.next
-        self.tenant, self.first, self.end = write.share.tenant, write.next, write.next + len(places)
-        self.kinds = (
-            Kind(request.page_bytes, request.slices[0], places[:pages]),
-            Kind(write.size(write.pages), request.slices[1], places[pages:]),
+    def __init__(self, write: Write, count: int) -> None:
+        self.write, self.tenant, self.first, self.end = (
+            write,
+            write.share.tenant,
+            write.next,
+            write.next + count,
         )
-        self.size = sum(kind.size * len(kind.places) for kind in self.kinds)
-        self.failed = False
+        self.size = sum(map(write.size, range(self.first, self.end)))
+        self.places: list[Runs] = []  # Those that it has taken and not yet published.
+        self.published = 0
+        self.kinds: tuple[Kind, ...] = ()  # Once it has its room.
+        self.failed = self.had_no_room = False
         self.senders = 0  # Who may be writing into its room, which cannot be freed until they have stopped.
         self.changed = threading.Condition()
+        self._last_heard = time.monotonic()
+        self._taking = threading.Lock()
 
     @property
     def is_complete(self) -> bool:
-        return not any(kind.missing for kind in self.kinds)
+        return bool(self.kinds) and not any(kind.missing for kind in self.kinds)
 
-    def begin(self, part: wire.Part) -> list[Claim]:
+    @property
+    def silent_since(self) -> float:
+        return math.inf if self.senders or self.is_complete else self._last_heard
+
+    def settle(self) -> None:
+        """It is to have the entries for which it has places now."""
+        write, pages = self.write, self.write.pages - self.first
+        self.end = self.first + len(self.places)
+        self.kinds = (
+            Kind(write.request.page_bytes, write.request.slices[0], self.places[:pages]),
+            Kind(write.size(write.pages), write.request.slices[1], self.places[pages:]),
+        )
+
+    def begin(self, part: wire.Part, take_room: Callable[["PendingWrite"], None]) -> list[Claim]:
         """`end_part` must follow, unless this raises. A part that is refused here fails the write."""
         with self.changed:
             if self.failed or (self.is_complete and self.size):
                 raise Gone("the write has ended, expired or been cancelled")
-            try:
-                claims = [
-                    kind.claim(slices) for kind, slices in zip(self.kinds, part, strict=True) if kind.places
-                ]
-            except (Gone, ProtocolError):
-                self.fail()
-                raise
             self.senders += 1
-            return claims
+        try:
+            with self._taking:
+                if not (self.kinds or self.had_no_room):
+                    take_room(self)
+                    self.had_no_room = self.first + len(self.places) < self.end
+                if self.had_no_room:
+                    raise Gone("the node has no room for the write")
+                if not self.kinds:
+                    self.settle()
+            with self.changed:
+                pairs = zip(self.kinds, part, strict=True)
+                return [kind.claim(slices) for kind, slices in pairs if kind.places]
+        except BaseException:
+            self.fail()
+            self.end_part([])
+            raise
 
     def fail(self) -> None:
         with self.changed:
@@ -116,5 +144,5 @@ class PendingWrite:
         with self.changed:
             for claim, sums in arrived:
                 claim.fulfil(sums)
-            self.senders -= 1
+            self.senders, self._last_heard = self.senders - 1, time.monotonic()
             self.changed.notify_all()

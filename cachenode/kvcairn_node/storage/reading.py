@@ -54,6 +54,8 @@ class Batch:
     staging: list[Runs] = field(default_factory=list)
     delivered: list[threading.Event] = field(default_factory=list)
     failed: set[int] = field(default_factory=set)
+    counted: int = 0  # Extents, against its tenant's part of the host tier.
+    holder: tuple[str, str] = ("", "")
     users: int = 1  # Its reader, and each disk read that is under way.
 
 
@@ -108,6 +110,12 @@ class Reading:
             storage.host_bytes // 4 // max(1, held),
             _MOST_SPANS // max(1, len(portion.ranges)),
         )
+        shares, batch.holder = index.shares, (index.shares.of(chain[first]).tenant, "read")
+        if shares.several:  # Or one tenant's stalled readers could keep all of it in place.
+            room = shares.in_transfer.room(batch.holder) // extents_for(held)
+            if room <= 0 and shares.in_transfer.held[batch.holder]:
+                return []
+            count = min(count, room)
         for entry in chain[first : min(self._end, first + max(1, count))]:
             alike = (tree.kind[entry], tree.size[entry]) == (kind, portion.entry_bytes)
             if not (
@@ -118,6 +126,8 @@ class Reading:
                 break
             index.residency.attach(entry)
             batch.entries.append(entry)
+        batch.counted = len(batch.entries) * extents_for(held) * shares.several
+        shares.in_transfer.add(batch.holder, batch.counted)
         if batch.source in ("staging", "file"):
             index.streamed.add(chain[-1])
         return [batch] if batch.entries else []
@@ -193,6 +203,7 @@ class Reading:
     def _let_go(self, index: Index, batch: Batch) -> None:
         batch.users -= 1
         if not batch.users:
+            index.shares.in_transfer.add(batch.holder, -batch.counted)
             for room in batch.staging:
                 index.residency.give_back(room)
             index.residency.detach_all(batch.entries)

@@ -7,17 +7,14 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from kvcairn import _protocol as wire
-from kvcairn._admin import Rule
 from kvcairn_node.config import Config
 from kvcairn_node.index import states
-from kvcairn_node.index.extents import Runs
 from kvcairn_node.index.index import Index, Stock
 from kvcairn_node.index.tree import NONE
-from kvcairn_node.index.write import Write
 from kvcairn_node.metrics import Metrics
 from kvcairn_node.storage.deviceio import DeviceIO
 from kvcairn_node.storage.diskio import DiskIO
@@ -30,9 +27,6 @@ log = logging.getLogger("kvcairn.node")
 
 # A walk over all entries holds the lock for this many at a time.
 _IDS_AT_ONCE = 2048
-# And a store, which may evict an entry for each that it adds, for this many.
-_STORED_AT_ONCE = 128
-_TURN_SECONDS = 0.0001  # For others to take the lock.
 MAX_BACKLOG = 32
 
 T = TypeVar("T")
@@ -51,9 +45,7 @@ class Storage:
         stock = Stock(disk.extents, disk.slots, disk.recovered, disk.notes.spaces) if disk else None
         self._index = Index(config, stock, time.time())
         self._residency = self._index.residency
-        self.purges = self._index.purges
-        # No batch takes so much of the host tier that it starves the others.
-        self._batch_bytes = min(wire.BATCH_BYTES, config.host_bytes // 4)
+        self.purges, self.shares = self._index.purges, self._index.shares
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)
         self._redis_work = threading.Condition(self._lock)
@@ -61,7 +53,6 @@ class Storage:
         self.disk_io = DiskIO(disk, arena, *shared) if disk else None
         self.device_io = DeviceIO(device, *shared) if device else None
         if disk and self.disk_io:
-            self.purge(disk.notes.rules)
             self._restore_pins(list(disk.notes.pins.values()))
             self.disk_io.start()
 
@@ -116,9 +107,13 @@ class Storage:
     def with_room(self, attempt: Callable[[], list[T]], deadline: float) -> list[T]:
         """Try until something is had, for as long as room may yet come. Waiters hold no room themselves."""
         while not (had := attempt()) and self._residency.in_motion() and time.monotonic() < deadline:
-            self._wake_workers()
-            self._progress.wait(deadline - time.monotonic())
+            self.pause(deadline - time.monotonic())
         return had
+
+    def pause(self, seconds: float) -> None:
+        """With the lock held, let it go until something changes."""
+        self._wake_workers()
+        self._progress.wait(seconds)
 
     def keep_time(self) -> None:
         with self.locked() as index:
@@ -164,62 +159,6 @@ class Storage:
 
     # For writers
 
-    @contextlib.contextmanager
-    def reserved(self, write: Write, whole: bool) -> Iterator[list[Runs]]:
-        """Room for a batch of the write's next entries, or with `whole` for up to half of the host tier.
-
-        What the block leaves in the list is freed.
-        """
-        places: list[Runs] = []
-        most, taken = self.host_bytes // 2 if whole else self._batch_bytes, 0
-        deadline, residency = time.monotonic() + write.patience, self._residency
-        with self.locked():
-            while (position := write.next + len(places)) < write.end:
-                size = write.size(position)
-                fitting = max((most - taken) // max(1, size), not places)
-                count = min(write.alike(position), fitting, _STORED_AT_ONCE - len(places) % _STORED_AT_ONCE)
-                if not count:
-                    break
-                if more := residency.reserve(size, write.share, count):
-                    places += more
-                    taken += len(more) * size
-                    if len(places) % _STORED_AT_ONCE or position + len(more) == write.end:
-                        continue
-                    if not whole:
-                        break
-                    seconds = _TURN_SECONDS
-                else:
-                    # One that holds room must not wait for others who do.
-                    coming = whole and residency.is_making_room() if places else residency.in_motion()
-                    if not coming or (seconds := deadline - time.monotonic()) <= 0:
-                        break
-                self._wake_workers()
-                self._progress.wait(seconds)
-        # Only bytes earn more time, or room that comes a page at a time would draw a store out for ever.
-        earned = taken / wire.SLOWEST_BYTES_PER_SECOND
-        write.patience = min(wire.NODE_WAIT_SECONDS, deadline + earned - time.monotonic())
-        with self._freeing(write, places):
-            yield places
-
-    def publish(self, write: Write, places: list[Runs], seals: list[bytes]) -> None:
-        """Takes the entries that it makes visible out of `places`."""
-        for first in range(0, len(seals), _STORED_AT_ONCE):
-            with self.locked():
-                if write.next < write.end:
-                    some, places[:] = places[:_STORED_AT_ONCE], places[_STORED_AT_ONCE:]
-                    write.publish(some, seals[first : first + _STORED_AT_ONCE])
-
-    @contextlib.contextmanager
-    def _freeing(self, write: Write, places: list[Runs]) -> Iterator[None]:
-        sizes = [write.size(write.next + at) for at in range(len(places))]
-        try:
-            yield
-        finally:
-            if places:
-                with self.locked():
-                    for runs, size in zip(reversed(places), reversed(sizes), strict=False):
-                        self._residency.unreserve(runs, size, write.share)
-
     def wait_until_saved(self, entry: int, generation: int) -> None:
         """If it is due on disk, so that a finished store survives a kill."""
 
@@ -228,11 +167,6 @@ class Storage:
             return not (moving and index.tree.is_current(entry, generation) and index.residency.disk_works)
 
         self.wait_until(settled, wire.NODE_WAIT_SECONDS)
-
-    def wait_until_erased(self) -> None:
-        """So that what was just removed does not return after a kill."""
-        if disk_io := self.disk_io:
-            self.wait_until(lambda _: not disk_io.is_erasing(), wire.NODE_WAIT_SECONDS)
 
     def close(self, seconds: float) -> None:
         """Give the disk `seconds` to take what is queued for it."""
@@ -266,25 +200,3 @@ class Storage:
                 left = min(pin.until - time.time(), wire.MAX_PIN_SECONDS)
                 if left > 0 and (entry := index.tree.find(pin.key, pin.version)) != NONE:
                     index.pins.pin(entry, time.monotonic() + left)
-
-    def learn_purges(self, rules: Iterable[Rule]) -> None:
-        """From a peer or from Redis, who will say them again."""
-        known = self.purges.digest
-        try:
-            self.purge(rules)
-        except OSError as error:
-            if self.purges.digest != known:
-                log.error("cannot write a purge rule to the disk, and will try again: %s", error.strerror)
-
-    def purge(self, rules: Iterable[Rule]) -> int:
-        """Adopt the rules and drop what they cover. Raises OSError, after that, if they cannot be written."""
-        with self.locked() as index:
-            news = index.purges.adopt(rules)
-        dropped = 0
-        for ids in self.id_ranges() if news else ():
-            with self.locked() as index:
-                dropped += index.apply_purges(ids)
-        if self.disk:
-            for rule in [rule for rule in self.purges.rules if rule not in self.disk.notes.rules]:
-                self.disk.notes.add(Note(rule=rule))
-        return dropped

@@ -134,7 +134,9 @@ class Disk:
             self.erase({record.slot for record in found} - {record.slot for record in records})
         if os.fstat(self._table).st_size > self.slots * HEADER_BYTES:
             os.ftruncate(self._table, self.slots * HEADER_BYTES)
-        self.notes.compact({r.scope + r.parent_version for r in records if r.is_first})
+        self.notes.compact(
+            {r.scope + r.parent_version for r in records if r.is_first}, lambda: self.notes.rules
+        )
         return records
 
     def _read_table(self) -> list[Record]:

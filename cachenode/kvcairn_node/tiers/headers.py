@@ -4,15 +4,15 @@ import struct
 from collections.abc import Callable
 from functools import lru_cache
 
-from kvcairn._protocol import Origin, label
+from kvcairn._protocol import MAX_ORDER, Origin, label
 from kvcairn_kernels import crc32c
 from kvcairn_node.index.diskspace import RUNS_IN_HEADER
 from kvcairn_node.index.extents import EXTENT_BYTES, RUN, Runs
 from kvcairn_node.index.records import Record
 
 _MAGIC = b"KVH1"
-_BODY = struct.Struct("<4s??HIIQQ24s16s16s16s64s200s12x")
-_ORIGIN = struct.Struct("<d64s64s64s")
+_BODY = struct.Struct("<4s??HIIQQ24s16s16s16s64s208s4x")
+_ORIGIN = struct.Struct("<d64s64s64sQ")
 _LISTING = struct.Struct("<QI")
 _BEYOND_ANY_FILE = 1 << 62
 HEADER_BYTES = _BODY.size + 4
@@ -43,7 +43,9 @@ def pack(record: Record) -> bytes:
         record.parent_version,
         runs,
         _ORIGIN.pack(
-            origin.time, *(label(text).encode() for text in (origin.run, origin.engine, origin.pod))
+            origin.time,
+            *(label(text).encode() for text in (origin.run, origin.engine, origin.pod)),
+            origin.order,
         ),
     )
     return body + crc32c(body).to_bytes(4, "little")
@@ -51,9 +53,9 @@ def pack(record: Record) -> bytes:
 
 @lru_cache(maxsize=256)  # The pages of one store share one object.
 def _origin(packed: bytes) -> Origin:
-    time, *texts = _ORIGIN.unpack(packed)
+    time, *texts, order = _ORIGIN.unpack(packed)
     run, engine, pod = (text.rstrip(b"\0").decode(errors="ignore") for text in texts)
-    return Origin(run, engine, pod, time)
+    return Origin(run, engine, pod, time, min(order, MAX_ORDER))
 
 
 def unpack(slot: int, header: bytes, read_data: Callable[[int, int], bytes]) -> Record | None:

@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 
 import msgspec
@@ -40,41 +40,53 @@ def _line(note: Note) -> bytes:
 class Notes:
     def __init__(self, path: Path) -> None:
         self.spaces: dict[bytes, TenantSpace] = {}  # By their roots' keys.
-        self.rules: list[Rule] = []
+        self.rules: list[Rule] = []  # Those that were found at the start.
         self.pins: dict[tuple[bytes, bytes], PinNote] = {}
         self._path = path
         self._lock = threading.Lock()
         self._lines = self._compacted_lines = 0
+        self._is_entered = False  # Whether a power cut would leave this very file in its directory.
         for line in path.read_bytes().split(b"\n") if path.exists() else []:
             checksum, _, body = line.partition(b" ")
             if body and checksum == b"%08x" % crc32c(body):
                 with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                    self._take(msgspec.json.decode(body, type=Note))
+                    self._take(note := msgspec.json.decode(body, type=Note))
+                    self.rules += [note.rule] if note.rule else []
 
     def _take(self, note: Note) -> None:
         self._lines += 1
         if note.space:
             self.spaces[scope_of(note.space.tenant) + note.space.space.digest] = note.space
-        if note.rule:
-            self.rules.append(note.rule)
         if note.pin:
             self.pins[note.pin.key, note.pin.version] = note.pin
 
-    def add(self, note: Note) -> None:
+    def add(self, *notes: Note) -> None:
         with self._lock:
-            self._write(self._path, os.O_APPEND, _line(note), sync=note.rule is not None)
-            self._take(note)
+            sync = any(note.rule for note in notes)
+            self._write(self._path, os.O_APPEND, b"".join(map(_line, notes)), sync)
+            if sync and not self._is_entered:
+                self._sync_directory()
+            for note in notes:
+                self._take(note)
+
+    def _sync_directory(self) -> None:
+        directory = os.open(self._path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+        self._is_entered = True
 
     def needs_compacting(self) -> bool:
         return self._lines > max(_LEAST_LINES_TO_COMPACT, 2 * self._compacted_lines)
 
-    def compact(self, live_spaces: Container[bytes]) -> None:
+    def compact(self, live_spaces: Container[bytes], live_rules: Callable[[], list[Rule]]) -> None:
         with self._lock:
             spaces = {key: space for key, space in self.spaces.items() if key in live_spaces}
             pins = {key: pin for key, pin in self.pins.items() if pin.until > time.time()}
             notes = [
                 *map(Note, spaces.values()),
-                *(Note(rule=r) for r in self.rules),
+                *(Note(rule=r) for r in live_rules()),
                 *(Note(pin=p) for p in pins.values()),
             ]
             self._compacted_lines = self._lines  # After a failure, not again at once.
@@ -83,6 +95,7 @@ class Notes:
                 try:
                     self._write(fresh, os.O_TRUNC, b"".join(map(_line, notes)), sync=True)
                     fresh.replace(self._path)
+                    self._is_entered = False
                 except OSError:
                     return  # A longer log does no harm.
             self.spaces, self.pins = spaces, pins

@@ -56,16 +56,23 @@ def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Itera
             redis and (redis.error or not redis.up),
             redis and f"it cannot use Redis at {redis.url}: {redis.error}",
         ),
+        (state.rules.error, f"it cannot write a purge rule to its disk: {state.rules.error}"),
+        *((True, f"it cannot use {why}") for why in state.refused_files),
         *((True, f"it cannot reach its peer {peer}") for peer in state.unreachable_peers),
     ]
     damage = sum(state.errors.get(kind, 0) for kind in ("checksum", "disk_read", "header"))
     warnings = [
         (state.progress.state != "serving", f"it is {state.progress.state}, and takes no writes"),
+        *((True, f"it has lately refused clients: {why}") for why in state.limits_met),
+        (
+            redis and state.rules.has_keeper and state.rules.kept is None,
+            "it leaves the Redis tier alone until the operator has given it the purge rules",
+        ),
         (damage, f"it has dropped damaged entries {damage:.0f} times; check its memory and disk"),
         (state.errors.get("unauthorized"), "it has refused clients with a wrong credential or none"),
         (
             abs(state.time - now) > CLOCK_SECONDS,
-            f"its clock is {state.time - now:+.0f} s from this one; purges go by time",
+            f"its clock is {state.time - now:+.0f} s from this one, and so are the times that it shows",
         ),
         (
             not (state.loopback_only or state.credentials),

@@ -1,18 +1,16 @@
 """`kvcairn purge`"""
 
 import sys
-import time
-from typing import Annotated
+from datetime import UTC, datetime
+from typing import Annotated, Any
 
 import typer
 
-from kvcairn import _admin
+from kvcairn import _admin, _purging
 from kvcairn import _protocol as wire
-from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, reach
+from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, Remote, reach
 from kvcairn_cli.common import CaFile, CredentialFile, Failure
 from kvcairn_cli.output import AsJson, print_json, printable
-
-PURGE_SECONDS = 600
 
 
 def purge(
@@ -24,6 +22,7 @@ def purge(
         str | None, typer.Option(help="A run, an engine or a pod; also what was computed on it.")
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Everything.")] = False,
+    listing: Annotated[bool, typer.Option("--list", help="Remove nothing, and show the rules.")] = False,
     cache: CacheAddress = DEFAULT_CACHE,
     as_json: AsJson = False,
     credential_file: CredentialFile = None,
@@ -31,43 +30,60 @@ def purge(
 ) -> None:
     """Remove from every tier, for good, what was stored up to now and matches all that is given."""
     given = [selector for selector in (model, tenant, origin) if selector is not None]
+    if listing:
+        if everything or given:
+            raise Failure("--list shows all rules, and takes no --model, --tenant, --origin or --all")
+        with reach(cache, credential_file, ca_file) as remote:
+            _list(remote, as_json)
+        return
     if everything == bool(given):
         raise Failure("say what to purge: any of --model, --tenant and --origin, or --all")
     if not all(selector.strip() for selector in given):  # An unset shell variable must not widen a purge.
         raise Failure("--model, --tenant and --origin cannot be empty")
     with reach(cache, credential_file, ca_file) as remote:
-        # A node stamps nothing later than its own clock, so the latest clock covers all that is stored.
-        started, states = time.monotonic(), remote.states()
-        now = max(state.time for state in states.values()) + time.monotonic() - started
+        states = remote.states()
         known = {name for state in states.values() for name in state.tenants}
         if tenant and tenant not in known:
-            names = printable(", ".join(sorted(known)))
-            print(f"No node knows a tenant {tenant!r}, only {names}.", file=sys.stderr)
-        rule = _admin.Rule(now, wire.label(tenant or ""), wire.text(model or ""), wire.label(origin or ""))
-        peers = [peer for peer in remote.cluster.peers() if peer.status]
-        unreachable = remote.errors
-        answers = remote.ask(_admin.Purge((rule,)), _admin.Purged, PURGE_SECONDS, peers)
-        unreachable |= remote.errors
-    entries, in_redis = (
-        sum(getattr(a, name) for a in answers.values()) for name in ("entries", "redis_entries")
-    )
-    warnings = {str(peer.address): answer.warning for peer, answer in answers.items() if answer.warning}
+            others = printable(", ".join(sorted(known)))
+            print(f"No node knows a tenant {tenant!r}, only {others}.", file=sys.stderr)
+        names = wire.label(tenant or ""), wire.text(model or ""), wire.label(origin or "")
+        done = _purging.purge(remote.cluster, *names)
     if as_json:
-        print_json(
-            {
-                "rule": rule,
-                "entries": entries,
-                "redis_entries": in_redis,
-                "warnings": warnings,
-                "unreachable": unreachable,
-            }
-        )
+        print_json(vars(done))
     else:
-        print(f"Purged {entries} pages and checkpoints from {len(answers)} nodes, and {in_redis} from Redis.")
-        for address, warning in warnings.items():
+        print(
+            f"Purged {done.entries} pages and checkpoints from {done.nodes} nodes, "
+            f"and {done.redis_entries} from Redis."
+        )
+        for address, warning in done.warnings.items():
             print(f"{address}: {printable(warning)}")
-        for address, why in unreachable.items():
+        for address, why in done.unreachable.items():
             advice = "It learns of the purge from its --peers or from Redis."
             print(f"{address} was not reached ({printable(why)}). {advice}")
-    if warnings or unreachable:
+    if done.warnings or done.unreachable:
         raise typer.Exit(1)
+
+
+def _list(remote: Remote, as_json: bool) -> None:
+    rules: set[_admin.Rule] = set()
+    for peer in remote.ask(wire.Ping(), wire.Pong):
+        try:
+            rules.update(_purging.rules_of(peer)[0])
+        except OSError as error:
+            remote.errors[str(peer.address)] = str(error)
+    rows: list[dict[str, Any]] = [
+        {name: getattr(rule, name) for name in ("order", "time", "kind", "tenant", "model", "origin")}
+        | {"key": rule.key.hex()}
+        for rule in sorted(rules, key=lambda rule: (rule.order, rule.time))
+        if rule.kind != "tenant"
+    ]
+    if as_json:
+        print_json({"rules": rows, "unreachable": remote.errors})
+        return
+    for row in rows:
+        what = " ".join(f"{name}={row[name]}" for name in ("tenant", "model", "origin", "key") if row[name])
+        when = datetime.fromtimestamp(row["time"], UTC)
+        print(printable(f"{when:%Y-%m-%d %H:%M:%S} UTC  {row['kind']:6} {what or 'all'}"))
+    print(f"{len(rows)} rules.", file=sys.stderr)
+    for address, why in remote.errors.items():
+        print(f"{address} was not reached ({printable(why)}).", file=sys.stderr)

@@ -5,9 +5,8 @@ import secrets
 import sys
 from pathlib import Path
 
-from kvcairn import _admin
 from kvcairn import _protocol as wire
-from kvcairn_cli.admin.purge import PURGE_SECONDS
+from kvcairn import _purging
 from kvcairn_cli.admin.remote import reach
 from kvcairn_cli.bench.cache import Target
 from kvcairn_cli.common import Failure
@@ -43,12 +42,9 @@ def require_answer(target: Target) -> None:
 def purge(target: Target) -> None:
     credential_file, ca_file = map(target.access.get, ("credential_file", "ca_file"))
     with reach(target.address, credential_file, ca_file) as remote:
-        states = remote.states()
-        # Every store has finished, and no node stamps one later than its own clock.
-        rule = _admin.Rule(max(state.time for state in states.values()), model=target.model)
-        remote.ask(_admin.Purge((rule,)), _admin.Purged, PURGE_SECONDS)
-        if remote.errors:
-            raise Failure("; ".join(f"{node}: {why}" for node, why in remote.errors.items()))
+        done = _purging.purge(remote.cluster, model=target.model)
+    if errors := done.unreachable | done.warnings:
+        raise Failure("; ".join(f"{node}: {why}" for node, why in errors.items()))
 
 
 def clean_up(target: Target) -> None:

@@ -22,7 +22,7 @@ from kvcairn_cli.admin.status import engines_of, fill, rate
 from kvcairn_cli.common import CaFile, CredentialFile, Failure
 from kvcairn_cli.dashboard import panels
 from kvcairn_cli.signals import until_stopped
-from kvcairn_node.listener import Listener
+from kvcairn_node.listener import Listener, at_most
 
 _PAUSE_SECONDS = 2.0
 _POINTS = 150
@@ -109,6 +109,10 @@ class _Routes(BaseHTTPRequestHandler):
         pass
 
 
+def _serve(watch: _Watch, connection: socket.socket) -> None:
+    _Routes(watch, connection)
+
+
 def dashboard(
     cache: CacheAddress = DEFAULT_CACHE,
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 picks a free one.")] = 0,
@@ -117,12 +121,12 @@ def dashboard(
     ca_file: CaFile = None,
 ) -> None:
     """Show hit rates, misses, latency, throughput, fill, evictions and errors in a browser, live."""
-    listener = Listener(Address("127.0.0.1", port), "--port", _MAX_CONNECTIONS, beyond_loopback=False)
+    listener = Listener(Address("127.0.0.1", port), "--port", beyond_loopback=False)
     with contextlib.closing(listener), reach(cache, credential_file, ca_file) as remote:
         remote.states()  # A wrong address or credential is an error here, and not an empty page.
         watch = _Watch(remote)
         watch.look()
-        listener.serve(functools.partial(_Routes, watch))
+        listener.serve(functools.partial(_serve, watch), at_most(_MAX_CONNECTIONS))
         url = f"http://{listener.address}/"
         print(f"The dashboard is at {url} until you press Ctrl-C.", flush=True)
         if browser and sys.stdout.isatty():

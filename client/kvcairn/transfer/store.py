@@ -66,6 +66,7 @@ def prepare_for(
         slices=(_pages.page_slices(space.layout), _pages.checkpoint_slices(space.layout)),
         prompt_tokens=keys.prompt_tokens,
         generated=keys.generated,
+        sent=time.monotonic(),
         **more,
     )
 

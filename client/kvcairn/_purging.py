@@ -1,0 +1,92 @@
+"""An administrator's side of a purge: giving it its order, telling every node, and seeing that it lasts."""
+
+import time
+from dataclasses import dataclass, field
+
+from kvcairn import _admin
+from kvcairn._cluster import Cluster
+from kvcairn._peer import Peer
+
+PURGE_SECONDS = 600.0
+KEEPER_SECONDS = 40.0
+# A disk that is away may hold entries that are older than any other, so the latest rules never end for that.
+RULES_THAT_STAY = 1000
+_LOOK_SECONDS = 0.2
+
+
+@dataclass
+class Outcome:
+    rule: _admin.Rule
+    nodes: int = 0
+    entries: int = 0
+    redis_entries: int = 0
+    warnings: dict[str, str] = field(default_factory=dict)  # Why it may not last, by address.
+    unreachable: dict[str, str] = field(default_factory=dict)
+
+
+def rules_of(peer: Peer, after: int = 0, purges_only: bool = False) -> tuple[list[_admin.Rule], int]:
+    """Those that it has learnt after that serial number, and the last of theirs. Raises OSError."""
+    rules: list[_admin.Rule] = []
+    with peer.connection() as connection:
+        while (some := connection.ask(_admin.ListRules(after, purges_only), _admin.Rules)).serial > after:
+            rules += some.rules
+            after = some.serial
+            connection.allow(peer.timeout)
+    return rules, after
+
+
+def purge(cluster: Cluster, tenant: str = "", model: str = "", origin: str = "") -> Outcome:
+    """It has succeeded if the outcome has no warning and no node that was unreachable."""
+    peers = cluster.peers(2 * cluster.timeout)
+    states = cluster.ask(peers, _admin.Inspect(), _admin.NodeState, cluster.timeout)
+    order = max((state.rules.next_order for state in states.values()), default=0)
+    outcome = Outcome(_admin.Rule(time.time(), tenant, model, origin, order))
+    answers = cluster.ask(list(states), _admin.Purge((outcome.rule,)), _admin.Purged, PURGE_SECONDS)
+    outcome.nodes = len({peer.incarnation for peer in answers})
+    outcome.entries = sum(answer.entries for answer in answers.values())
+    outcome.redis_entries = sum(answer.redis_entries for answer in answers.values())
+    outcome.warnings = {str(peer.address): a.warning for peer, a in answers.items() if a.warning}
+    outcome.unreachable = {str(peer.address): str(peer.error) for peer in peers if peer not in answers}
+    outcome.unreachable |= {
+        str(name): f"the name does not resolve: {error.strerror}"
+        for name, error in cluster.unresolved.items()
+    }
+    if answers and not outcome.warnings:
+        first = next(iter(answers))
+        try:
+            if not outcome.unreachable and states[first].rules.purges > 2 * RULES_THAT_STAY:
+                _end_old_rules(cluster, list(answers), min(answer.oldest for answer in answers.values()))
+            why = _make_it_last({peer: states[peer] for peer in answers})
+        except OSError as error:
+            why = f"it could not be made to last: {error}"
+        outcome.warnings = {str(first.address): why} if why else {}
+    return outcome
+
+
+def _end_old_rules(cluster: Cluster, peers: list[Peer], oldest: int) -> None:
+    """Those that cover nothing that is left give way to one rule, for all that is as old."""
+    rules = sorted(rules_of(peers[0], purges_only=True)[0], key=lambda rule: (rule.order, rule.time))
+    if ended := [rule for rule in rules[:-RULES_THAT_STAY] if max(1, rule.order) <= oldest]:
+        wide = _admin.Rule(ended[-1].time, order=max(1, ended[-1].order))
+        cluster.ask(peers, _admin.Purge((wide,)), _admin.Purged, PURGE_SECONDS)
+
+
+def _make_it_last(states: dict[Peer, _admin.NodeState]) -> str:
+    """Through a restart of every node with a Redis that goes back in time. Returns why not, if not."""
+    for peer, state in states.items():
+        if state.rules.has_keeper:
+            return _wait_for_keeper(peer)
+    with_redis = [peer for peer, state in states.items() if state.redis and "disk" not in state.tiers]
+    request = _admin.Purge(persist=True)
+    return with_redis[0].ask(request, _admin.Purged, PURGE_SECONDS).warning if with_redis else ""
+
+
+def _wait_for_keeper(peer: Peer) -> str:
+    deadline, serial = time.monotonic() + KEEPER_SECONDS, None
+    while time.monotonic() < deadline:
+        rules = peer.ask(_admin.Inspect(), _admin.NodeState).rules
+        serial = rules.serial if serial is None else serial
+        if (rules.kept or 0) >= serial:
+            return ""
+        time.sleep(_LOOK_SECONDS)
+    return f"the operator has not stored the rule within {KEEPER_SECONDS:.0f} s; is it running?"
