@@ -20,6 +20,7 @@ from kvcairn._address import Address, parse_addresses
 from kvcairn._cluster import Cluster, submit
 from kvcairn._counters import Counters
 from kvcairn._dialer import Dialer, dialer_from, dialer_in
+from kvcairn._fork import fails_after_fork
 from kvcairn._hit import Hit
 from kvcairn._keys import Keys, Media, Prompts
 from kvcairn._lookup import Lookup
@@ -93,9 +94,8 @@ class Cache:
         self, space: Space, tokens: Any, *, request_id: str = "", media: Media = ()
     ) -> Future[Hit]:
         """`match`, for a scheduler that must not wait."""
-        return submit(
-            self._matchers, self._match, space, self._keys(space, tokens, media), self._deadline(), request_id
-        )
+        keys, deadline = self._keys(space, tokens, media), self._deadline()
+        return fails_after_fork(submit(self._matchers, self._match, space, keys, deadline, request_id))
 
     def load(
         self, space: Space, ticket: Ticket, out: Any = None, *, as_torch: bool = False
@@ -199,22 +199,27 @@ class Cache:
 
     def objects(self, namespace: str) -> Objects:
         """Plain objects under opaque keys. A purge by model takes the namespace as the model."""
+        self._cluster.check_process()
         if not isinstance(namespace, str) or not namespace:
             raise ValueError(f"a namespace must be some text, not {namespace!r}")
         return Objects(namespace, self._cluster, self._zone, self._origin, self._counters)
 
     def announce(self, space: Space | None = None, level: str = "exact", why: str = "") -> None:
         """Tell `kvcairn status` this engine's space, and the level that it has had to fall back to."""
+        self._cluster.check_process()
         self._level = (wire.label(level), wire.text(why))
         if space is not None:
             self._keys(space, [])
 
     def stats(self) -> Counter[str]:
         """This client's counters, which docs/python.md lists."""
+        self._cluster.check_process()
         return self._counters.snapshot()
 
     def close(self) -> None:
-        """Finish the queued stores and transfers, then disconnect."""
+        """Finish the queued stores and transfers, then disconnect. In a forked child it does nothing."""
+        if self._cluster.is_inherited:
+            return
         self._closed = True
         self._queue.close(CLOSE_SECONDS)
         for buffers in list(self._buffers):
@@ -238,9 +243,8 @@ class Cache:
         return time.monotonic() + self._cluster.timeout
 
     def _origin(self, run: str | None = None) -> wire.Origin:
-        return wire.Origin(
-            wire.label(self._run if run is None else str(run)), self._engine, self._pod, time.time()
-        )
+        name = wire.label(self._run if run is None else str(run))
+        return wire.Origin(name, self._engine, self._pod, time.time(), born=time.monotonic())
 
     def _keys(self, space: Space, tokens: Any, media: Media = ()) -> Keys:
         if not isinstance(space, Space):
@@ -334,6 +338,8 @@ def connect(
         raise ValueError(f"timeout must be above 0 and at most 3600 seconds, not {timeout!r}")
     if not isinstance(queue_bytes, int) or queue_bytes < 0:
         raise ValueError(f"queue_bytes must be a number of bytes, not {queue_bytes!r}")
+    if isinstance(shared_memory, str):  # "false" would count as true.
+        raise TypeError(f"shared_memory must be True or False, not the text {shared_memory!r}")
     dialer = dialer_for(engine, credential, credential_file, ca_file)
     zone = os.environ.get("KVCAIRN_ZONE", "") if zone is None else zone
     return Cache(parse_addresses(address), dialer, timeout, queue_bytes, shared_memory, zone)

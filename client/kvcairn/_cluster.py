@@ -12,6 +12,7 @@ from kvcairn import _protocol as wire
 from kvcairn._address import Address
 from kvcairn._channel import M
 from kvcairn._dialer import Dialer
+from kvcairn._fork import check_process
 from kvcairn._peer import Peer
 from kvcairn._shared import OnArena
 
@@ -88,10 +89,11 @@ class Cluster:
         self._wake.set()
 
     def check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise RuntimeError(
-                "a cache's connections do not survive a fork: call kvcairn.connect in this process"
-            )
+        check_process(self._process)
+
+    @property
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._process
 
     def all_peers(self) -> list[Peer]:
         return [*self._fixed, *(peer for peers in self._peers.values() for peer in peers)]
@@ -128,6 +130,7 @@ class Cluster:
             peers = self.all_peers()
             # The more nodes, the less often each is pinged.
             pause = PING_SECONDS * min(20, max(1, len(peers) / 8))
+            pause = max([pause, *(status.ping_seconds for peer in peers if (status := peer.status))])
             engine = self._announce(pause)
             pings = {peer: ping for peer in peers if (ping := self._pings.get(peer)) and not ping.done()}
             try:

@@ -1,9 +1,11 @@
 """The answer to a match."""
 
-from typing import Any, Self
+import os
+from typing import Any, NoReturn, Self
 
 from kvcairn import _protocol as wire
 from kvcairn._counters import Counters
+from kvcairn._fork import check_process
 from kvcairn._keys import Keys
 from kvcairn._lookup import Lookup
 from kvcairn._space import Space
@@ -34,19 +36,21 @@ class Hit:
         self._counters = counters
         self._peer = lookup.peer  # Set while a lease is held.
         self._loaded_seals: list[bytes] = []
+        self._process = os.getpid()
 
     def load(self, out: Any = None, *, as_torch: bool = False) -> tuple[Any, dict[str, Any]]:
         """The KV of the first `length` tokens, in `out` if that is given, and the state after them.
 
         Raises LoadFailed if they cannot be had whole and verified.
         """
+        check_process(self._process)
         if self.ticket is None:
             return allocate(self._space.layout, 0, as_torch) if out is None else out, {}
-        if self._peer is None:
+        if (peer := self._peer) is None:  # Read once, since another thread may close it.
             raise LoadFailed("this hit is closed: load inside its `with` block")
         self._loaded_seals = []
         kv, state, self._loaded_seals = load_arrays(
-            self._peer, self._space, self.ticket, out, as_torch, self._counters
+            peer, self._space, self.ticket, out, as_torch, self._counters
         )
         return kv, state
 
@@ -57,9 +61,9 @@ class Hit:
         return self._loaded_seals, self.origins if self._loaded_seals else []
 
     def close(self) -> None:
-        """Give the lease back. One that cannot be given back expires."""
+        """Give the lease back. One that cannot be given back expires. A forked child leaves it alone."""
         peer, self._peer = self._peer, None
-        if peer and self.ticket:
+        if peer and self.ticket and os.getpid() == self._process:
             peer.tell(wire.Release(self.ticket.lease))
 
     def __enter__(self) -> Self:
@@ -67,6 +71,9 @@ class Hit:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a hit cannot be copied or pickled: keep it open, and send its ticket")
 
     def __repr__(self) -> str:
         return f"Hit(length={self.length}, reason={self.reason!r})"

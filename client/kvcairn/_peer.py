@@ -11,6 +11,7 @@ from kvcairn import _protocol as wire
 from kvcairn._address import Address
 from kvcairn._channel import M
 from kvcairn._dialer import Connection, Dialer
+from kvcairn._fork import after_fork
 from kvcairn._shared import OnArena, SharedArena
 
 log = logging.getLogger("kvcairn")
@@ -42,6 +43,7 @@ class Peer:
         self._arena: tuple[str, SharedArena] | None = None  # With its node's incarnation.
         self.broken_transports: set[tuple[str, str]] = set()  # By incarnation and name.
         self._closed = False
+        after_fork(self, Peer._close_inherited)
 
     @contextlib.contextmanager
     def connection(self, seconds: float | None = None, even_if_silent: bool = False) -> Iterator[Connection]:
@@ -149,6 +151,11 @@ class Peer:
                     self._arena[1].close(0)
                 self._arena = (connection.welcome.incarnation, SharedArena(name, token, self.timeout))
             return self._arena[1]
+
+    def _close_inherited(self) -> None:
+        """Or the node would not see the parent hang up. A shutdown would end the parent's connections too."""
+        for connection in (*self._idle, *self._busy):
+            connection.socket.close()
 
     def close(self) -> None:
         with self._lock:

@@ -70,17 +70,21 @@ class PagedArrays:
     """A caller's KV for `length` tokens, checked against its layout. It is one rank with one block."""
 
     def __init__(self, space: Space, kv: Any, length: int, writable: bool = False) -> None:
-        self._arrays, pages, self._tail = [], [], []
+        self._arrays, pages, self._tail, filled = [], [], [], []
         for name, given, group, shape in _declared(space.layout, kv, length):
             self._arrays.append(array := _checked(name, given, group._items, shape, writable))
             starts = [array.ctypes.data]
             for count, stride in zip(array.shape[:-2], array.strides, strict=False):
                 starts = [start + index * stride for start in starts for index in range(count)]
+            filled += starts if array.size else []
             row_bytes, stride = array.shape[-1] * array.itemsize, array.strides[-2]
             rows, tail = page_slots(space, group), checkpoint_slots(space, group, length)
             pages += [(start, rows, row_bytes, stride) for start in starts if group._is_paged]
             self._tail += [(start + (shape[-2] - tail) * stride, tail, row_bytes, stride) for start in starts]
         self._pages = array_slices(pages)
+        # Checksums are taken as the bytes arrive, so they would not show one slice overwriting another.
+        if writable and len(set(filled)) < len(filled):
+            raise ValueError("some arrays of `out` are the same memory: give each layer, K and V its own")
 
     def pages(self, first: int, count: int) -> Piece:
         return Piece(self._pages, ONE_BLOCK, first, np.zeros((count, len(self._pages)), np.uint32))

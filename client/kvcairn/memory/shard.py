@@ -139,11 +139,16 @@ class Shard:
         self._blocks: dict[int, tuple[int, int]] = {}  # By group: slots in a block, and how many blocks.
         firsts = np.cumsum([0, *(groups[number]._slices // groups[number].layers for number in group_of)])
         rows = []
+        # Groups have block ids of their own, so only layers of different groups may share memory.
+        owners: dict[tuple[int, int], int] = {}
         for layer, buffer in self.buffers.items():
             try:
                 rows += self._describe(layer, buffer, group_of[layer], firsts[layer], rank, ranks)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"layer {layer}: {error}") from None
+            other = owners.setdefault((group_of[layer], memory_of(buffer.tensor).address), layer)
+            if other != layer:
+                raise ValueError(f"layers {other} and {layer} are the same memory: give each its own")
         own = _Own(np.array([row[3:] for row in rows], PAGED_SLICE), *np.array([row[:3] for row in rows]).T)
         # A transfer then does no work for each slice in Python. There is a plan for each length of tail.
         self._plans = functools.lru_cache(_KEPT_PLANS)(functools.partial(_plan, own, stored))

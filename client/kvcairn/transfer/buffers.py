@@ -13,6 +13,7 @@ from kvcairn import _pages
 from kvcairn._arrays import is_torch
 from kvcairn._cluster import Cluster
 from kvcairn._counters import Counters
+from kvcairn._fork import fails_after_fork
 from kvcairn._peer import Peer
 from kvcairn.memory.forms import memory_of
 from kvcairn.memory.selection import Selection
@@ -158,6 +159,7 @@ class Buffers:
 
         The engine must be done with both. Raises LoadFailed if the checksums of the two ways differ.
         """
+        self._cluster.check_process()
         shard, space = self._shard, self._shard.space
         checkpoint = _pages.checkpoint_bytes(space, length, 0) * _pages.has_checkpoint(space, length, 0)
         chosen = tuple(shard.buffers if layers is None else layers)
@@ -188,7 +190,7 @@ class Buffers:
         tables = shard.tables(blocks, ticket.length, ticket._checkpoint_bytes, ticket._first)
         passes = {each: Future[None]() for each in ([(layer,) for layer in chosen] if by_layer else [chosen])}
         for future in passes.values():
-            future.set_running_or_notify_cancel()
+            fails_after_fork(future).set_running_or_notify_cancel()
         pages = ticket.length // shard.space.page_tokens - tables.first_page
         return Job(ticket, tables, passes, pages * self._page_bytes + ticket._checkpoint_bytes)
 

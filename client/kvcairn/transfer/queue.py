@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from kvcairn._counters import Counters
+from kvcairn._fork import fails_after_fork
 from kvcairn.transfer.arrays import Store
 
 log = logging.getLogger("kvcairn")
@@ -27,7 +28,7 @@ class StoreQueue:
         self._thread.start()
 
     def submit(self, store: Store) -> Future[int]:
-        future: Future[int] = Future()
+        future: Future[int] = fails_after_fork(Future())
         future.set_running_or_notify_cancel()  # Borrowed arrays are free only when it is really done.
         with self._changed:
             # An empty queue takes a store of any size, or a large one could never pass.

@@ -1,6 +1,7 @@
 """The coordinator's side of a store by several ranks: it opens the write, and holds it open."""
 
 import contextlib
+import os
 import socket
 import threading
 from concurrent.futures import Future
@@ -9,6 +10,7 @@ from kvcairn import _pages
 from kvcairn import _protocol as wire
 from kvcairn._channel import ProtocolError
 from kvcairn._dialer import Connection
+from kvcairn._fork import fails_after_fork
 from kvcairn._hit import Hit
 from kvcairn._keys import Keys
 from kvcairn._peer import Peer
@@ -27,8 +29,8 @@ class Write:
     def __init__(
         self, space: Space, keys: Keys, checkpoint: bool, after: "Hit | Write | None", origin: wire.Origin
     ) -> None:
-        self.ticket: Future[Ticket | None] = Future()
-        self.stored: Future[int] = Future()
+        self.ticket: Future[Ticket | None] = fails_after_fork(Future())
+        self.stored: Future[int] = fails_after_fork(Future())
         for future in (self.ticket, self.stored):
             future.set_running_or_notify_cancel()
         self._space, self._keys = space, keys
@@ -37,6 +39,7 @@ class Write:
         self._history = wire.History()  # Of the pages that it continues, and in the end of its own.
         self._lock, self._cancelled = threading.Lock(), False
         self._connection: Connection | None = None
+        self._process = os.getpid()
         if after is not None:
             if not isinstance(after, Hit | Write):
                 raise TypeError(f"after must be a hit or an earlier write, not {type(after).__name__}")
@@ -48,6 +51,8 @@ class Write:
 
     def cancel(self) -> None:
         """Give the node its room back now, as when a request is aborted. It would expire otherwise."""
+        if os.getpid() != self._process:  # A forked child's clean-up must not end its parent's write.
+            return
         with self._lock, contextlib.suppress(OSError):
             self._cancelled = True
             if self._connection:
