@@ -1,6 +1,9 @@
 """What the subcommands share."""
 
 import importlib.util
+import math
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -11,10 +14,45 @@ from kvcairn._sizes import parse_size
 
 T = TypeVar("T")
 
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]+)?|\.[0-9]+"
+_DURATION = f"({_NUMBER})({'|'.join(_SECONDS)})"
 
-def file_option(text: str, *names: str) -> Any:
+
+def _local_path(text: str) -> Path:
+    """Taken as they stand, these would make folders called `file:` or `~`."""
+    if url := re.match(r"\w+://", text):
+        raise typer.BadParameter(f"give a path on this machine, without {url[0]}")
+    if ",/" in text:
+        raise typer.BadParameter("give one path, not a list")
+    if not text.strip():
+        raise typer.BadParameter("the path is empty")
+    return Path(os.path.expanduser(text))  # A shell leaves the ~ of --disk=~/cache alone.
+
+
+def file_option(text: str, *names: str, metavar: str = "FILE") -> Any:
     """Whoever reads the file says what is wrong with it."""
-    return typer.Option(*names, metavar="FILE", readable=False, help=text)
+    return typer.Option(*names, metavar=metavar, parser=_local_path, help=text)
+
+
+def seconds_option(text: str, least: float = 0, most: float = math.inf) -> Any:
+    """A number of seconds, or a duration as Go and Prometheus write them."""
+
+    def parse(given: str | float) -> float:
+        written = re.sub(" (?=[a-z])", "", str(given).strip())
+        if re.fullmatch(_NUMBER, written):
+            written += "s"
+        if not re.fullmatch(f"(?:{_DURATION})+", written):
+            raise typer.BadParameter(
+                f"{given!r} is not a duration: write seconds, or as in 500ms, 30s or 1h30m"
+            )
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION, written))
+        if not least <= seconds <= most:
+            limit = f"at least {least:g}" if seconds < least else f"at most {most:g}"
+            raise typer.BadParameter(f"{given!r} is {seconds:g} seconds, and it must be {limit}")
+        return seconds
+
+    return typer.Option(metavar="DURATION", parser=parse, help=text)
 
 
 CredentialFile = Annotated[
@@ -25,9 +63,7 @@ CaFile = Annotated[
     Path | None, file_option("Use TLS, trusting these authorities.  [default: $KVCAIRN_CA_FILE]")
 ]
 HostMemory = Annotated[str, typer.Option(metavar="SIZE", help="The host tier's size, reserved at start.")]
-DiskDirectory = Annotated[
-    Path | None, typer.Option("--disk", metavar="DIR", readable=False, help="A directory for the disk tier.")
-]
+DiskDirectory = Annotated[Path | None, file_option("A directory for the disk tier.", "--disk", metavar="DIR")]
 DiskSize = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The disk tier's size, reserved at start.")
 ]

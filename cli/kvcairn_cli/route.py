@@ -1,6 +1,7 @@
 """`kvcairn route`"""
 
 import logging
+import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -19,9 +20,17 @@ def _url(given: str) -> str:
         address, slash, path = given.strip().partition("/")
         given = f"http://{parse_address(address, DEFAULT_PORT)}{slash}{path}"
     parts = urlsplit(url := given.strip())
-    if parts.scheme not in ("http", "https") or parse_address(parts.netloc.rpartition("@")[2]).port == 0:
+    is_http = parts.scheme in ("http", "https") and not (parts.query or parts.fragment)
+    if not is_http or parse_address(parts.netloc).port == 0:
         raise ValueError(f"{given!r} is not an engine's URL, such as http://127.0.0.1:8001")
-    return url.rstrip("/").removesuffix("/v1")
+    return re.sub(r"/v1(/completions|/chat/completions|/models)?$", "", url.rstrip("/"))
+
+
+def _urls(given: str) -> list[str]:
+    """Other routers take a list with commas."""
+    if "@" in given:  # It would show in the log and in /health.
+        raise ValueError("an engine's URL takes no user or password")
+    return [_url(each) for each in given.strip(", ").split(",")]
 
 
 def route(
@@ -32,7 +41,7 @@ def route(
     port: Port = DEFAULT_PORT,
 ) -> None:
     """Send OpenAI requests to replicas, or through prefill and decode engines."""
-    urls = [parsed("URL", _url, engine) for engine in engines]
+    urls = [url for given in engines for url in parsed("URL", _urls, given)]
     if len(set(urls)) < len(urls):
         raise Failure("an engine is given twice")
     require_engine("kvcairn route")

@@ -100,6 +100,8 @@ def serve(
         raise Failure(
             "--host-memory, --disk and --disk-size are for the embedded node, and there is none here"
         )
+    if embed and (credential_file or ca_file or zone):
+        raise Failure("--credential-file, --ca-file and --zone are for a cluster: give its --cache too")
     if role != Role.COMBINED and cache is None:
         raise Failure(f"--role {role} needs --cache, through which prefill hands over to decode")
     chunk = -(-512 // page_tokens) * page_tokens if prefill_chunk_size is None else prefill_chunk_size

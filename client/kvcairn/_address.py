@@ -26,19 +26,30 @@ def _ip_version(text: str) -> int | None:
         return None
 
 
+def _refuse_password(text: str) -> None:
+    """Other messages repeat what was given, and this one must not."""
+    if "@" in text:
+        raise ValueError("an address takes no user or password: write HOST:PORT")
+
+
 def parse_address(given: str, default_port: int = DEFAULT_PORT) -> Address:
     def mistake(advice: str) -> ValueError:
         return ValueError(f"{given.strip()!r} is not an address: {advice}")
 
+    _refuse_password(given)
     scheme, _, text = given.strip().rpartition("://")
     if scheme.lower() not in ("", "tcp", "http"):  # Dropping https would promise TLS and not give it.
         raise mistake(f"write HOST:PORT, without {scheme}://")
     text = text.removesuffix("/")
+    host, _, last = text.rpartition(":")
+    # A port may pass for the last group of an IPv6 address. It is a port if nothing else is likely.
+    is_port = last == str(default_port) or host in ("::", "::1") or not _ip_version(text)
+    if last.isdigit() and is_port and _ip_version(host) == 6:
+        raise mistake(f"an IPv6 address with a port needs brackets, as in [{host}]:{last}")
     if _ip_version(text) == 6:
-        host, _, last = text.rpartition(":")
-        if last == str(default_port) and _ip_version(host) == 6:
-            raise mistake(f"an IPv6 address with a port needs brackets, as in [{host}]:{last}")
         return Address(text, default_port)
+    if re.fullmatch(r"\*?:\d+", text):
+        raise mistake(f"it has no host; write 127.0.0.1:{last}, or 0.0.0.0:{last} to listen everywhere")
     parts = re.fullmatch(
         r"(?:\[(.+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?:\s*:\s*(\d{1,9}))?", text, re.ASCII
     )
@@ -53,5 +64,6 @@ def parse_address(given: str, default_port: int = DEFAULT_PORT) -> Address:
 
 
 def parse_addresses(text: str) -> list[Address]:
+    _refuse_password(text)  # Before it is split, since a password may have commas.
     items = [item for item in text.split(",") if item.strip()] or [text]
     return list(dict.fromkeys(map(parse_address, items)))

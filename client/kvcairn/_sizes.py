@@ -5,17 +5,19 @@ from decimal import Decimal
 
 LEAST_TIER_BYTES = 64 << 10
 MOST_TIER_BYTES = 15 << 40  # Extents are numbered in 32 bits.
+_SIZE = re.compile(r"(\d{0,20}\.?\d{1,20}(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", re.ASCII)
 
 
 def parse_size(text: str, least: int = LEAST_TIER_BYTES) -> int:
     """Bytes, with Kubernetes' units: G is 1000**3 and Gi is 1024**3."""
-    parts = re.fullmatch(
-        r"(\d{0,20}\.?\d{1,20}) ?(?:([kmgt])(i?))?b?", " ".join(text.lower().split()), re.ASCII
-    )
+    parts = _SIZE.fullmatch(" ".join(text.lower().split()))
     if not parts:
         raise ValueError(f"{text!r} is not a size: write a number and a unit, as in 512Mi, 8Gi or 1.5G")
     power = "kmgt".index(parts[2]) + 1 if parts[2] else 0
-    size = int(Decimal(parts[1]) * (1024 if parts[3] else 1000) ** power)
+    number = Decimal(parts[1])
+    if not power and 0 < number < LEAST_TIER_BYTES:  # Other tools take this for gigabytes, or for a share.
+        raise ValueError(f"{text!r} is {number:f} bytes: add a unit, as in {number:f}Gi or {number:f}Mi")
+    size = int(number * (1024 if parts[3] else 1000) ** power)
     if not least <= size <= MOST_TIER_BYTES:
         limits = f"{format_size(least)} to {format_size(MOST_TIER_BYTES)}"
         raise ValueError(f"{text!r} is {size} bytes, and a size must be from {limits}")

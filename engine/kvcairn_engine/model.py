@@ -28,6 +28,8 @@ def _identify(name: str, revision: str | None) -> tuple[str, str | None]:
     if Path(name).is_dir():
         if not (Path(name) / "config.json").is_file():
             raise ModelError(f"the folder {name} has no config.json, so it holds no transformers model")
+        if revision:
+            raise ModelError(f"--revision is for a model on the hub, and {name} is a folder")
         return f"local@{content_digest(Path(name))}", None
     if name.startswith(("/", ".", "~")):
         raise ModelError(f"there is no model folder at {name}")

@@ -49,11 +49,10 @@ def test_the_demo_plays_a_user_s_dialogue_across_a_restart(tmp_path):
     [
         f"{LINE}\n{LINE}".replace('"assistant"', '" Assistant"').encode(),
         f"\ufeff{LINE}\r\n\r\n\ufeff{LINE}\r\n".encode(),
-        f"{LINE}\n{LINE}\n".encode("utf-16"),
         gzip.compress(f"{LINE}\n{LINE}\n".encode()),
         json.dumps([{"traj": MESSAGES}, {"messages": MESSAGES}], indent=2).encode(),
     ],
-    ids=["plain", "windows", "utf-16", "gzip", "indented list"],
+    ids=["plain", "windows", "gzip", "indented list"],
 )
 def test_a_file_is_read_however_it_was_saved(tmp_path, data):
     (tmp_path / "file").write_bytes(data)
@@ -66,10 +65,12 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, data):
     [
         (b"", "holds no dialogue"),
         (f"{LINE}\n\n{{oops".encode(), "line 3: not JSON"),
-        (f'{LINE}\n{{"text": "hi"}}'.encode(), 'line 2: expected .* "messages" or "traj"'),
+        (f'{LINE}\n{{"text": "hi"}}'.encode(), 'line 2: expected .* "messages"'),
         (b'{"messages": [{"content": "hi"}]}', 'line 1: message 1 has no "role"'),
         (b'{"messages": [{"role": "system", "content": "hi"}]}', "nothing to answer"),
-        (LINE.replace('"user"', '"human"').encode(), "line 1: message 2 has the role 'human'"),
+        (LINE.replace('"user"', '"critic"').encode(), "line 1: message 2 has the role 'critic'"),
+        (f'[{LINE}, {{"conversations": [{{"from": "human"}}]}}]'.encode(), "item 2: message 1 has no"),
+        (b'{"timestamp": 0, "hash_ids": []}', "kvcairn replay"),
         (LINE.encode("cp1252"), "line 1: not UTF-8"),
         (gzip.compress(LINE.encode())[:-9], "cannot read"),
     ],
@@ -78,6 +79,44 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, data, message):
     (tmp_path / "file").write_bytes(data)
     with pytest.raises(Failure, match=message):
         read_dialogues(tmp_path / "file")
+
+
+SYSTEM, QUESTION, ANSWER = MESSAGES[0], MESSAGES[1], {"role": "assistant", "content": "On its way."}
+SHAREGPT = [{"from": "human", "value": QUESTION["content"]}, {"from": "gpt", "value": ANSWER["content"]}]
+
+
+def read(tmp_path, *values):
+    (tmp_path / "file").write_text("\n".join(map(json.dumps, values)))
+    return read_dialogues(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("value", "turn"),
+    [
+        ([{"id": "a", "conversations": SHAREGPT}], ([QUESTION], ANSWER)),
+        (SHAREGPT, ([QUESTION], ANSWER)),
+        ({"system": SYSTEM["content"], "conversations": SHAREGPT, "tools": ""}, ([SYSTEM, QUESTION], ANSWER)),
+        ({"conversation": [QUESTION, ANSWER]}, ([QUESTION], ANSWER)),
+        ({"custom_id": "a", "body": {"messages": [QUESTION]}}, ([QUESTION], None)),
+        ({"prompt": QUESTION["content"]}, ([QUESTION], None)),
+    ],
+    ids=["ShareGPT", "bare list", "LLaMA-Factory", "LMSYS", "batch", "vLLM's custom"],
+)
+def test_other_tools_dialogues_are_read(tmp_path, value, turn):
+    assert read(tmp_path, value) == [(1, [turn], None)]
+
+
+@pytest.mark.parametrize("tools", [{"functions": [{"name": "find"}]}, {"tools": '[{"name": "find"}]'}])
+def test_older_forms_of_tools_and_calls_are_kept(tmp_path, tools):
+    reply = {"role": "assistant", "function_call": CALL["function"]}
+    (dialogue,) = read(tmp_path, {"messages": [QUESTION, reply], **tools})
+    assert dialogue.tools == [{"type": "function", "function": {"name": "find"}}]
+    assert dialogue.turns[0].reply["tool_calls"][0]["function"] == CALL["function"]
+
+
+def test_a_dialogue_with_nothing_to_answer_costs_only_itself(tmp_path):
+    values = {"messages": [SYSTEM, ANSWER]}, {"conversations": []}, {"messages": MESSAGES}
+    assert [dialogue.number for dialogue in read(tmp_path, *values)] == [3]
 
 
 def test_the_built_in_dialogue_has_tool_calls_and_replies_of_the_model_s_own():

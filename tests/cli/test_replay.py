@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -8,7 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from kvcairn_cli.common import Failure
-from kvcairn_cli.replay.traces import read_trace
+from kvcairn_cli.main import app
+from kvcairn_cli.replay.traces import TimeUnit, read_trace
 from tests.cluster.conftest import cli
 from tests.support import ATTENTION, HYBRID, Run, metric, wait_for
 
@@ -43,12 +45,12 @@ def test_the_hit_rate_is_tokens_matched_over_input_tokens_and_falls_with_the_cap
     [
         gzip.compress(TEXT.encode()),
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
         gzip.compress(("\r\n" + "\r\n \r\n".join(LINES) + "\r\n\r\n").encode("utf-8-sig")),
         "\n".join(reversed(LINES[1:])).join([LINES[0] + "\n", ""]).encode(),
         json.dumps(REQUESTS, indent=2).encode(),
+        re.sub(r"\d+", r'"\g<0>"', TEXT).encode(),
     ],
-    ids=["gzip", "mark", "utf-16", "all at once", "out of order", "as a list"],
+    ids=["gzip", "mark", "all at once", "out of order", "as a list", "numbers as text"],
 )
 def test_how_a_file_was_saved_makes_no_difference(trace, tmp_path, data):
     (tmp_path / "other").write_bytes(data)
@@ -65,12 +67,66 @@ def test_how_a_file_was_saved_makes_no_difference(trace, tmp_path, data):
         ('{"timestamp": 5, "input_length": 9000, "hash_ids": [1]}', "--block-tokens"),
         ('{"block_size": 64, "requests": [{"t": 1}]}', "request 1"),
         ("7", "expected an object"),
+        (f"[{LINES[0]}, 7]", "item 2: expected an object"),
+        ('{"conversations": []}', "kvcairn demo"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(trace, line, cause):
     trace.write_bytes("\r\n".join([LINES[0], "", line, LINES[1]]).encode())
     with pytest.raises(Failure, match=f"line 3: .*{cause}"):
         read_trace([trace])
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+        (TEXT.encode("utf-16"), "saved as UTF-8"),
+        (b"PAR1\x15\x04\x15\xe0", "give JSON or JSON lines"),
+    ],
+)
+def test_a_file_that_is_no_json_is_refused_with_the_cause(trace, data, cause):
+    trace.write_bytes(data)
+    with pytest.raises(Failure, match=cause):
+        read_trace([trace])
+
+
+def write(trace, requests):
+    trace.write_text("\n".join(map(json.dumps, requests)))
+    return [trace]
+
+
+@pytest.mark.parametrize(
+    ("block", "fields"),
+    [
+        (16, lambda t, n, ids: {"chat_id": 1, "timestamp": t, "input_length": n, "hash_ids": ids}),
+        (256, lambda t, n, ids: {"timestamp": t, "seq_len": n, "chunk_size": 256, "chunk_hashes": ids}),
+        (512, lambda t, n, ids: {"created_time": 1000 * t, "input_tokens": n, "hash_ids": ids}),
+    ],
+    ids=["Bailian", "LMCache", "Dynamo"],
+)
+@pytest.mark.parametrize("name", [int, hex])
+def test_each_tool_s_trace_is_read_in_its_own_units(trace, block, fields, name, capsys):
+    requests = [(0, [1, 2]), (2.5, [1, 2, 3]), (4, [1, 4])]
+    write(trace, [fields(time, block * len(ids) + 1, list(map(name, ids))) for time, ids in requests])
+    assert [use.time for use in read_trace([trace])[::2]] == [0, 2.5, 4]
+    app(["replay", str(trace), "--capacity-tokens", "9999", "--json"], standalone_mode=False)
+    assert json.loads(capsys.readouterr().out)["matched_tokens"] == 3 * block
+
+
+def test_lmcache_s_models_share_nothing(trace):
+    lookup = {"timestamp": 1, "seq_len": 256, "chunk_size": 256, "chunk_hashes": ["0xab"]}
+    uses = read_trace(write(trace, [lookup | {"model_name": name} for name in "aab"]))
+    assert uses[0].chain == uses[2].chain != uses[4].chain
+
+
+@pytest.mark.parametrize("start", [0.25, 1_750_000_000])
+def test_times_that_may_be_seconds_are_not_guessed(trace, start):
+    files = write(trace, [REQUESTS[0] | {"timestamp": start + later} for later in (0, 3)])
+    with pytest.raises(Failure, match="--time-unit s or ms"):
+        read_trace(files)
+    assert read_trace(files, time_unit=TimeUnit.SECONDS)[-1].time == start + 3
+    assert read_trace(files, time_unit=TimeUnit.MILLISECONDS)[-1].time == (start + 3) / 1000
 
 
 @pytest.mark.parametrize(

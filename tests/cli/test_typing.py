@@ -1,13 +1,16 @@
 """Sizes and addresses as people type them."""
 
+from pathlib import Path
+from typing import Annotated
+
 import pytest
 import typer.main
 
-from kvcairn._address import parse_address
+from kvcairn._address import parse_address, parse_addresses
 from kvcairn._sizes import parse_size
-from kvcairn_cli.common import Failure
+from kvcairn_cli.common import Failure, file_option, seconds_option
 from kvcairn_cli.main import app
-from kvcairn_cli.route import _url
+from kvcairn_cli.route import _url, _urls
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -15,8 +18,65 @@ COMMANDS = typer.main.get_command(app).commands
 def test_sizes():
     sizes = {"8Gi": 8 << 30, "8GiB": 8 << 30, "8G": 8 * 10**9, " 8 gb": 8 * 10**9, "1.5Gi": 3 << 29}
     sizes |= {"65536": 1 << 16, ".5Gi": 1 << 29, "8\N{NO-BREAK SPACE}GiB\r\n": 8 << 30}
+    sizes |= {"1e9": 10**9, "1.5E+9": 15 * 10**8, "10g": 10**10}
     assert {text: parse_size(text) for text in sizes} == sizes
     assert parse_size("0Gi", least=0) == 0
+
+
+@pytest.mark.parametrize("text", ["0.5", "8", "4096"])
+def test_gigabytes_or_a_share_without_a_unit_are_not_taken_for_bytes(text):
+    with pytest.raises(ValueError, match=f"add a unit, as in {text}Gi"):
+        parse_size(text, least=0)
+
+
+def given(kind, option, text):
+    """What a command gets for a flag."""
+
+    def command(flag: Annotated[kind, option]):
+        return flag
+
+    (program := typer.Typer()).command()(command)
+    return program([f"--flag={text}"], standalone_mode=False)
+
+
+def test_durations():
+    durations = {"30": 30, ".5": 0.5, "30s": 30, "5m": 300, "500ms": 0.5, "1h30m": 5400, " 1.5 h": 5400}
+    assert {text: given(float, seconds_option(""), text) for text in durations} == durations
+
+
+@pytest.mark.parametrize("text", ["nan", "inf", "-1", "1m30", "1M", "1,5", "1 30", "", "50ms", "2h"])
+def test_a_mistake_in_a_duration_is_named(text):
+    with pytest.raises(typer.BadParameter, match=r"not a duration|at least 0\.1|at most 3600"):
+        given(float, seconds_option("", 0.1, 3600), text)
+
+
+def test_a_home_folder_is_expanded_and_a_url_is_not_taken_for_a_path():
+    assert given(Path, file_option(""), "~/kv") == Path.home() / "kv"
+    for text, cause in {"file:///kv": "without file://", "/a,/b": "one path", "": "empty"}.items():
+        with pytest.raises(typer.BadParameter, match=cause):
+            given(Path, file_option(""), text)
+
+
+@pytest.mark.parametrize("parse", [parse_address, parse_addresses, _urls])
+@pytest.mark.parametrize("scheme", ["redis://", "http://", ""])
+def test_a_password_in_an_address_is_refused_unseen(parse, scheme):
+    with pytest.raises(ValueError, match="no user or password") as refusal:
+        parse(f"{scheme}me:secret,secret@a:1")
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["serve", "model", "--ca-file", "ca.crt"], "give its --cache too"),
+        (["route", "http://127.0.0.1:1/v1,http://127.0.0.1:1/v1/chat/completions"], "given twice"),
+        (["route", "http://127.0.0.1:1/?key=1"], "not an engine's URL"),
+    ],
+)
+def test_what_would_be_ignored_or_misread_is_refused(arguments, cause, monkeypatch):
+    monkeypatch.delenv("KVCAIRN_CACHE", raising=False)
+    with pytest.raises(Failure, match=cause):
+        app(arguments, standalone_mode=False)
 
 
 def test_addresses():
@@ -36,7 +96,10 @@ def test_addresses():
         ("7480", "no IP address"),
         ("127.0.0.1.7480", "no IP address"),
         ("a:70000", "ports end at 65535"),
-        (":7480", "write HOST:PORT"),
+        ("::1:8001", r"needs brackets, as in \[::1\]:8001"),
+        ("fd00::5:17480", "needs brackets"),
+        (":7480", "it has no host"),
+        ("tcp://*:7480", "0.0.0.0:7480 to listen"),
         ("a:1/metrics", "write HOST:PORT"),
     ],
 )

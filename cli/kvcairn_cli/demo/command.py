@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple
 import typer
 from rich.console import Console
 
-from kvcairn_cli.common import Failure, require_engine
+from kvcairn_cli.common import Failure, file_option, require_engine
 from kvcairn_cli.demo.dialogues import BUILT_IN, Dialogue, Message, read_dialogues
 from kvcairn_cli.processes import Child, start_engine, start_node
 from kvcairn_cli.signals import clean_up_on_sigterm
@@ -86,7 +86,7 @@ class Stage:
 def _play(name: str, stage: Stage, dialogues: list[Dialogue], turns: int, report: Report) -> list[Result]:
     results: list[Result] = []
     restart_at = turns // 2 or None
-    for number, dialogue in enumerate(dialogues, 1):
+    for dialogue in dialogues:
         history: list[Message] = []
         for turn in dialogue.turns[: turns - len(results)]:
             if len(results) == restart_at:
@@ -102,9 +102,9 @@ def _play(name: str, stage: Stage, dialogues: list[Dialogue], turns: int, report
                 ):
                     cached, cold = ask(stage.cached.url, CHAT, body), ask(stage.cold.url, CHAT, body)
             except Refused as why:
-                if not results and number == len(dialogues):
-                    raise Failure(f"{name} cannot play dialogue {number}: {why}") from why
-                report.say(f"      the rest of dialogue {number} is skipped: {why}")
+                if not results and dialogue is dialogues[-1]:
+                    raise Failure(f"{name} cannot play dialogue {dialogue.number}: {why}") from why
+                report.say(f"      the rest of dialogue {dialogue.number} is skipped: {why}")
                 break
             first_tokens = cached.token_seconds[0], cold.token_seconds[0]
             results.append(
@@ -142,12 +142,7 @@ def demo(
         ),
     ] = None,
     dialogues: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            readable=False,
-            help="JSON lines of messages under `messages` or `traj`, gzipped or not.",
-        ),
+        Path | None, file_option("JSON or JSON lines of OpenAI's or ShareGPT's messages, gzipped or not.")
     ] = None,
     turns: Annotated[int, typer.Option(min=0, help="The most turns to play on each model; 0 for all.")] = 8,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,

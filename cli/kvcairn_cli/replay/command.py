@@ -12,7 +12,7 @@ from kvcairn_cli.bench.cache import Target
 from kvcairn_cli.common import CaFile, CredentialFile, Failure, file_option, parsed
 from kvcairn_cli.output import AsJson, print_json, table
 from kvcairn_cli.replay import live, offline, plot
-from kvcairn_cli.replay.traces import MOONCAKE_BLOCK_TOKENS, Use, bytes_a_token, read_trace
+from kvcairn_cli.replay.traces import MOONCAKE_BLOCK_TOKENS, TimeUnit, Use, bytes_a_token, read_trace
 from kvcairn_cli.signals import clean_up_on_sigterm
 from kvcairn_node.config import Config, Eviction
 from kvcairn_node.index.extents import EXTENT_BYTES
@@ -22,9 +22,12 @@ _PLOTTED = (0.25, 0.5, 1, 2, 4)
 
 
 def replay(
+    context: typer.Context,
     trace: Annotated[
         list[Path],
-        typer.Argument(readable=False, help="Mooncake, agentic or recorded files, or folders of them."),
+        typer.Argument(
+            readable=False, help="Mooncake, Bailian, LMCache, agentic or recorded files, or folders."
+        ),
     ],
     capacity_tokens: Annotated[
         int | None, typer.Option(min=1, help="The cache's size in tokens of KV.")
@@ -38,8 +41,12 @@ def replay(
         file_option("Draw both policies from a quarter to four times the capacity, as SVG.", "--plot"),
     ] = None,
     block_tokens: Annotated[
-        int, typer.Option(min=1, max=1 << 16, help="Tokens for each hash id of a Mooncake trace.")
+        int,
+        typer.Option(min=1, max=1 << 16, help="Tokens for each hash id; in a Bailian trace 16 by default."),
     ] = MOONCAKE_BLOCK_TOKENS,
+    time_unit: Annotated[
+        TimeUnit | None, typer.Option(help="Of the timestamps.  [default: ms for Mooncake, s for Bailian]")
+    ] = None,
     cache: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Send it to these nodes, with made-up KV.")
     ] = None,
@@ -65,7 +72,8 @@ def replay(
     if not (speed == 0 or speed >= 0.001):
         raise Failure(f"--speed must be 0, or at least 0.001, not {speed:g}")
     size = parsed("--capacity", parse_size, capacity) if capacity is not None else 0
-    uses = read_trace(trace, block_tokens)
+    source = context.get_parameter_source("block_tokens")
+    uses = read_trace(trace, block_tokens if source and source.name == "COMMANDLINE" else None, time_unit)
     if cache is not None:
         access = {"credential_file": credential_file, "ca_file": ca_file}
         target = Target(cache, f"kvcairn-replay@{secrets.token_hex(6)}", access)
@@ -91,8 +99,9 @@ def _drive(uses: list[Use], target: Target, token_bytes: int, speed: float) -> o
     nodes.require_answer(target)
     clean_up_on_sigterm()
     if speed:
-        minutes = (uses[-1].time - uses[0].time) / speed / 60
-        nodes.say(f"At --speed {speed:g} this takes {minutes:.1f} minutes.")
+        seconds = (uses[-1].time - uses[0].time) / speed
+        length = f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} minutes"
+        nodes.say(f"At --speed {speed:g} this takes {length}.")
     try:
         with target.connect(shared_memory=True) as client:
             return live.drive(uses, client, target.model, token_bytes, speed)

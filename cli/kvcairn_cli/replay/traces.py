@@ -1,5 +1,7 @@
-"""Mooncake, agentic and recorded traces, each read as the lookups and stores that a node would see."""
+"""Traces of several kinds, each read as the lookups and stores that a node would see."""
 
+import enum
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,18 +14,28 @@ from kvcairn import _digests
 from kvcairn import _protocol as wire
 from kvcairn._admin import Asked, Wrote
 from kvcairn_cli.common import Failure
-from kvcairn_cli.json_files import for_each_value
+from kvcairn_cli.json_files import for_each_item, for_each_value
 from kvcairn_node.index.extents import EXTENT_BYTES
 
 Use: TypeAlias = Asked | Wrote
 _Time: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e13)]
-_Ids: TypeAlias = Annotated[list[int], msgspec.Meta(max_length=wire.MAX_PAGES)]
+_Ids: TypeAlias = Annotated[list[int | str], msgspec.Meta(max_length=wire.MAX_PAGES)]
+_BlockTokens: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
 
 MOONCAKE_BLOCK_TOKENS = 512
+_BAILIAN_BLOCK_TOKENS = 16
+# Dynamo's names for Mooncake's fields.
+_ALIASES = {"created_time": "timestamp", "input_tokens": "input_length", "output_tokens": "output_length"}
 # Public traces have no sizes. With an extent for each token, nothing is rounded.
 _TOKEN_BYTES = EXTENT_BYTES
-_LATEST_SECONDS = 1e10
+_EARLIEST_UNIX_SECONDS, _LATEST_SECONDS = 1e9, 1e10
+_LONGEST_MEAN_GAP_SECONDS = 100
 _SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+
+
+class TimeUnit(enum.StrEnum):
+    SECONDS = "s"
+    MILLISECONDS = "ms"
 
 
 class _MooncakeRequest(msgspec.Struct):
@@ -31,6 +43,14 @@ class _MooncakeRequest(msgspec.Struct):
     input_length: wire.Count
     hash_ids: _Ids
     output_length: wire.Count = 0
+
+
+class _LmcacheLookup(msgspec.Struct):
+    timestamp: _Time
+    seq_len: wire.Count
+    chunk_size: _BlockTokens
+    chunk_hashes: _Ids
+    model_name: str = ""
 
 
 class _AgentRequest(msgspec.Struct):
@@ -42,7 +62,7 @@ class _AgentRequest(msgspec.Struct):
 
 
 class _Agent(msgspec.Struct):
-    block_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
+    block_size: _BlockTokens
     requests: list[_AgentRequest]
 
 
@@ -53,11 +73,11 @@ class _Prompts:
         self._space, self._block = _digests.digest(f"{name}/{block_tokens}".encode()), block_tokens
         self._tails: defaultdict[bytes, set[int]] = defaultdict(set)  # Lengths, by unfinished block.
 
-    def uses(self, time: float, ids: list[int], length: int, generated: int) -> list[Use]:
+    def uses(self, time: float, ids: list[int | str], length: int, generated: int) -> list[Use]:
         pages, tail = divmod(length, self._block)
         if not pages <= len(ids) <= pages + bool(tail):
-            raise ValueError(f"{len(ids)} hash_ids do not fit {length} tokens in blocks of {self._block}")
-        numbers = np.array([number & (1 << 64) - 1 for number in ids], "<u8")
+            raise ValueError(f"{len(ids)} hashes do not fit {length} tokens in blocks of {self._block}")
+        numbers = np.array(list(map(_number, ids)), "<u8")
         keys = _digests.page_keys(self._space, numbers.tobytes(), numbers.itemsize)
         checkpoint = None
         if len(ids) > pages:
@@ -75,6 +95,12 @@ class _Prompts:
             Asked(*shape, length, fitting),
             Wrote(*shape, self._block * _TOKEN_BYTES, checkpoint, b"", length, generated),
         ]
+
+
+def _number(block: int | str) -> int:
+    if isinstance(block, str) and not block.removeprefix("-").isdecimal():
+        block = int.from_bytes(_digests.digest(block.encode()))
+    return int(block) & (1 << 64) - 1
 
 
 def _checkpoint_key(block: bytes, length: int) -> bytes:
@@ -103,19 +129,23 @@ def _checked(use: Use) -> Use:
 
 
 class _Reader:
-    def __init__(self, block_tokens: int) -> None:
+    def __init__(self, block_tokens: int | None, time_unit: TimeUnit | None) -> None:
         self.uses: list[Use] = []
-        self._mooncake = _Prompts("mooncake", block_tokens)
+        self.assumed_milliseconds: list[float] = []
+        self._block_tokens, self._time_unit = block_tokens, time_unit
+        self._prompts = functools.cache(_Prompts)
 
     def take(self, value: Any) -> None:
-        for item in value if isinstance(value, list) else [value]:
-            try:
-                uses = self._uses_in(item)
-            except msgspec.ValidationError as error:
-                raise ValueError(str(error)) from error
-            if not all(0 <= use.time < _LATEST_SECONDS for use in uses):
-                raise ValueError("its time is out of range")
-            self.uses += uses
+        if isinstance(value, list):
+            for_each_item(value, self.take)
+            return
+        try:
+            uses = self._uses_in(value)
+        except msgspec.ValidationError as error:
+            raise ValueError(str(error)) from error
+        if not all(0 <= use.time < _LATEST_SECONDS for use in uses):
+            raise ValueError("its time is out of range: is it in another unit?")
+        self.uses += uses
 
     def _uses_in(self, item: Any) -> list[Use]:
         match item:
@@ -129,26 +159,52 @@ class _Reader:
                 agent = msgspec.convert(item, _Agent, strict=False)
                 prompts = _Prompts(f"agent {len(self.uses)}", agent.block_size)  # Its ids are its own.
                 return list(_agent_uses(prompts, agent.requests, 0))
-            case dict():
-                r = msgspec.convert(item, _MooncakeRequest, strict=False)
-                try:
-                    return self._mooncake.uses(
-                        r.timestamp / 1000, r.hash_ids, r.input_length, r.output_length
-                    )
-                except ValueError as error:
-                    raise ValueError(f"{error}; --block-tokens sets that size") from error
-        raise ValueError('expected an object with "hash_ids", "requests" or "event"')
+            case {"chunk_hashes": _}:
+                lookup = msgspec.convert(item, _LmcacheLookup, strict=False)
+                prompts = self._prompts(f"lmcache {lookup.model_name}", lookup.chunk_size)
+                return prompts.uses(lookup.timestamp, lookup.chunk_hashes, lookup.seq_len, 0)
+            case {"hash_ids": _, "chat_id": _}:
+                return self._request_uses(item, "bailian", _BAILIAN_BLOCK_TOKENS, TimeUnit.SECONDS)
+            case {"hash_ids": _}:
+                return self._request_uses(item, "mooncake", MOONCAKE_BLOCK_TOKENS, TimeUnit.MILLISECONDS)
+            case {"messages": _} | {"conversations": _}:
+                raise ValueError("this is a dialogue, not a trace: `kvcairn demo --dialogues` plays it")
+        raise ValueError('expected an object with "hash_ids", "chunk_hashes", "requests" or "event"')
+
+    def _request_uses(self, item: Any, kind: str, block_tokens: int, unit: TimeUnit) -> list[Use]:
+        """With the block size and the unit of its kind, unless the user gave others."""
+        fields = {ours: item[theirs] for theirs, ours in _ALIASES.items() if theirs in item} | item
+        request = msgspec.convert(fields, _MooncakeRequest, strict=False)
+        if unit == TimeUnit.MILLISECONDS and not self._time_unit:
+            self.assumed_milliseconds.append(request.timestamp)
+        time = request.timestamp / (1 if (self._time_unit or unit) == TimeUnit.SECONDS else 1000)
+        prompts = self._prompts(kind, self._block_tokens or block_tokens)
+        try:
+            return prompts.uses(time, request.hash_ids, request.input_length, request.output_length)
+        except ValueError as error:
+            raise ValueError(f"{error}; --block-tokens sets that size") from error
 
 
-def read_trace(paths: list[Path], block_tokens: int = MOONCAKE_BLOCK_TOKENS) -> list[Use]:
+def _check_milliseconds(times: list[float]) -> None:
+    """Mooncake's are whole, and count from 0. Others may be seconds, if those give a likely pace."""
+    first, last = min(times, default=0), max(times, default=0)
+    odd = first if _EARLIEST_UNIX_SECONDS < first < _LATEST_SECONDS else next((t for t in times if t % 1), 0)
+    if odd and 0 < last - first < _LONGEST_MEAN_GAP_SECONDS * (len(times) - 1):
+        raise Failure(f"a timestamp such as {odd} may be seconds or milliseconds: give --time-unit s or ms")
+
+
+def read_trace(
+    paths: list[Path], block_tokens: int | None = None, time_unit: TimeUnit | None = None
+) -> list[Use]:
     """All files as one trace, in order of time. A folder stands for the JSON files in it."""
-    reader = _Reader(block_tokens)
+    reader = _Reader(block_tokens, time_unit)
     for path in paths:
         inside = sorted(file for file in path.glob("*") if file.name.lower().endswith(_SUFFIXES))
         for file in inside if path.is_dir() else [path]:
             for_each_value(file, reader.take)
     if not any(isinstance(use, Asked) and use.length for use in reader.uses):
         raise Failure(f"there is no request in {', '.join(map(str, paths))}")
+    _check_milliseconds(reader.assumed_milliseconds)
     return sorted(reader.uses, key=lambda use: use.time)
 
 
