@@ -117,6 +117,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.scheduler
 	$(MAKE) $(BIN)/redis-server && $(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.growth
 	$(if $(TRACE),$(BIN)/python -m benchmarks.hits $(TRACE))
 	$(if $(DIALOGUES),$(MAKE) engines && $(BIN)/python -m benchmarks.replicas $(DIALOGUES))
 

@@ -1,11 +1,13 @@
 import contextlib
 import itertools
+import resource
 import threading
 import time
 
 import kvcairn
 from benchmarks import certificates
 from kvcairn._address import parse_address
+from kvcairn_cli.processes import start_node
 from kvcairn_node import handover
 from kvcairn_node.server import parts
 from kvcairn_node.storage.export import Parcel
@@ -172,3 +174,28 @@ def test_a_drain_that_cannot_work_says_so_and_loses_nothing(nodes, node_process,
     assert {
         run.resumes_at(c, HYBRID) for run, c in itertools.product(runs, [cache, client(lone.address)])
     } == {40}
+
+
+def test_a_node_whose_disk_fails_hands_over_when_it_is_stopped(nodes, client):
+    cluster, runs = nodes(2, disks=True), [Run(70, seed) for seed in range(10)]
+    resource.prlimit(cluster[0].process.pid, resource.RLIMIT_FSIZE, (4096, 4096))
+    cache = client(cluster.addresses[0])
+    assert {run.store(cache, HYBRID) for run in runs} == {cache.pin(HYBRID, runs[0].tokens, 600)} == {70}
+    cluster[0].stop()
+    cache = client(cluster.addresses[1])
+    assert {run.resumes_at(cache, HYBRID) for run in runs} == {70} and cache.unpin(HYBRID, runs[0].tokens)
+
+
+def test_a_node_whose_peers_are_gone_writes_to_its_disk_when_it_is_stopped(nodes, client):
+    cluster, run = nodes(2, "--on-stop", "hand-over", "--write-policy", "write-back", disks=True), Run(70)
+    run.store(client(cluster.addresses[0]), HYBRID)
+    cluster[1].kill(), cluster[0].stop(), cluster.restart(0)
+    assert run.resumes_at(client(cluster.addresses[0]), HYBRID) == 70
+
+
+def test_a_node_without_tls_hands_over_to_one_that_has_turned_it_on(stack, client, tls):
+    secured = stack.enter_context(start_node("--host-memory", "16Mi", *certificates.flags(tls)))
+    plain, run = stack.enter_context(start_node("--host-memory", "16Mi", "--peers", secured.address)), Run(70)
+    run.store(client(plain.address), HYBRID)
+    plain.stop()
+    assert run.resumes_at(client(secured.address, ca_file=tls / "ca.pem"), HYBRID) == 70

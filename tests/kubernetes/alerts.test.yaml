@@ -21,6 +21,12 @@ tests:
       - {series: 'kvcairn_stores_total{namespace="a", cache="demo", outcome="stored"}', values: 0+80x30}
       - {series: 'kvcairn_stores_total{namespace="a", cache="well", outcome="no_room"}', values: 0+5x30}
       - {series: 'kvcairn_stores_total{namespace="a", cache="well", outcome="stored"}', values: 0+95x30}
+      - {series: 'kvcairn_refused_files{namespace="a", pod="demo-0"}', values: 1+0x30}
+      - {series: 'kvcairn_refused_files{namespace="a", pod="demo-1"}', values: 0+0x30}
+      - {series: 'kvcairn_rules_unsaved{namespace="a", pod="demo-0"}', values: 0+0x30}
+      - {series: 'kvcairn_rules_unsaved{namespace="a", pod="demo-1"}', values: 1+0x30}
+      - {series: 'kvcairn_refusals_total{namespace="a", pod="demo-0", limit="open_files"}', values: 0+3x30}
+      - {series: 'kvcairn_refusals_total{namespace="a", pod="demo-1", limit="open_files"}', values: 7+0x30}
     alert_rule_test:
       - alertname: KvcairnEngineNotConnected
         eval_time: 25m
@@ -69,3 +75,18 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, cache: demo}
             exp_annotations: {summary: Over a tenth of the stores in a/demo do not fit}
+      - alertname: KvcairnFileRefused
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, pod: demo-0}
+            exp_annotations: {summary: a/demo-0 cannot use its new tenants file or certificate}
+      - alertname: KvcairnPurgeNotSaved
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, pod: demo-1}
+            exp_annotations: {summary: a/demo-1 cannot write a purge to its disk}
+      - alertname: KvcairnClientsRefused
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, pod: demo-0, limit: open_files}
+            exp_annotations: {summary: a/demo-0 refuses clients at its limit of open_files}

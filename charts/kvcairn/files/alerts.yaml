@@ -56,3 +56,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Over a tenth of the stores in {{ $labels.namespace }}/{{ $labels.cache }} do not fit"
+      - alert: KvcairnFileRefused
+        expr: max by (namespace, pod) (kvcairn_refused_files) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} cannot use its new tenants file or certificate"
+      - alert: KvcairnPurgeNotSaved
+        expr: max by (namespace, pod) (kvcairn_rules_unsaved) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} cannot write a purge to its disk"
+      - alert: KvcairnClientsRefused
+        expr: sum by (namespace, pod, limit) (rate(kvcairn_refusals_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} refuses clients at its limit of {{ $labels.limit }}"

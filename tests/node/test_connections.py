@@ -1,0 +1,71 @@
+"""Many clients cost a node no threads, and a limit of its host is named."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks import certificates
+from kvcairn import _protocol as wire
+from kvcairn._address import parse_address
+from kvcairn._channel import ProtocolError, frame
+from kvcairn._dialer import Connection, Dialer, dialer_from
+from kvcairn_node.server import admission
+from tests.cluster.conftest import cli
+from tests.support import ATTENTION, Run, http_get, metric, wait_for
+
+
+def dial(stack, node, dialer=None):
+    connection = Connection(parse_address(str(node.address)), "127.0.0.1", dialer or Dialer(), 60)
+    stack.enter_context(connection.socket)
+    return connection
+
+
+def test_connections_that_are_idle_take_no_thread_and_one_descriptor(node_process, stack):
+    node = node_process()
+    before = metric_of_process(node, "open_fds")
+    connections = [dial(stack, node) for _ in range(800)]
+    assert all(connection.ask(wire.Ping(), wire.Pong) for connection in connections)
+    assert metric_of_process(node, "open_fds") < before + 820
+    wait_for(lambda: len(list(Path(f"/proc/{node.process.pid}/task").iterdir())) < 30)
+
+
+def metric_of_process(node, name):
+    return float(re.search(rf"^process_{name} (\S+)", http_get(f"{node.url}/metrics"), re.M)[1])
+
+
+def test_a_node_with_many_clients_has_them_ping_less_often(node, stack, connect, monkeypatch):
+    monkeypatch.setattr(admission, "PINGS_PER_SECOND", 2)
+    for _ in range(20):
+        dial(stack, node)
+    connect(node)
+    wait_for(
+        lambda: [seen for seen in node.services.visitors.engines() if seen.engine.next_ping_seconds >= 10]
+    )
+
+
+def test_requests_that_tls_has_read_ahead_are_answered(node_process, stack, tmp_path):
+    tls = certificates.issue(tmp_path / "tls")
+    client = dial(stack, node_process(*certificates.flags(tls)), dialer_from("", "", None, tls / "ca.pem"))
+    client.write(memoryview(frame(wire.Ping()) * 3))
+    assert all(client.receive(wire.Pong) for _ in range(3))
+
+
+def test_a_node_that_is_short_of_descriptors_says_so_once_and_its_probes_answer(node_process, connect):
+    node, run = node_process(launcher=["prlimit", "--nofile=64:64"]), Run(40)
+    with contextlib.ExitStack() as held:
+        with pytest.raises(ProtocolError, match=r"may have 64 open files \(ulimit -n\)"):
+            for _ in range(64):
+                dial(held, node)
+        for _ in range(5):
+            with pytest.raises(ProtocolError, match="open files"):
+                dial(held, node)
+        assert http_get(f"{node.url}/healthz") == http_get(f"{node.url}/readyz") == "ok\n"
+        assert (
+            "lately refused clients" in (said := cli("doctor", "--cache", node.address)) and "ulimit" in said
+        )
+        assert metric(node, "refusals_total", limit="open_files") == 6
+        assert sum("ulimit" in line for line in node.log) == 1
+    wait_for(lambda: not metric(node, "tenant_held", what="connections"))
+    assert run.store(connect(node), ATTENTION) == 40
