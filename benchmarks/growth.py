@@ -178,7 +178,8 @@ def clients(bench: Bench, count: int) -> None:
     address = parse_address(node.address)
     with bench.timed("connecting"):
         crowd = [Connection(address, "", Dialer(), 60) for _ in range(count)]
-    bench.stack.callback(lambda: [each.socket.close() for each in crowd])
+    for each in crowd:
+        bench.stack.enter_context(each.socket)
     pause = max(0.5, crowd[-1].ask(wire.Ping(), wire.Pong).ping_seconds)
     store(cache, tokens := prompt(0, 1024))
     start, cpu, threads, times = time.monotonic(), bench.cpu_seconds(), 0, []

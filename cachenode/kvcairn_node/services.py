@@ -11,6 +11,7 @@ from kvcairn_node.metrics import Metrics
 from kvcairn_node.recorder import Recorder
 from kvcairn_node.redis.rules import SharedRules
 from kvcairn_node.redis.shared import SharedRedis
+from kvcairn_node.redis.tier import Tier
 from kvcairn_node.server.admission import Admission
 from kvcairn_node.storage.loans import Loans
 from kvcairn_node.storage.purging import Purging
@@ -46,6 +47,14 @@ class Services:
         self.loans, self.writing = Loans(self.storage), Writing(self.storage)
         self.admission = Admission(self.storage.shares, self.metrics.refusals, bool(self.redis))
 
+    @property
+    def redis_tier(self) -> Tier | None:
+        """To read from. Redis may have gone back in time, so every rule must be known first."""
+        knows_all = (
+            self.rules and self.rules.are_known and (self.purging.has_kept or not self.config.kept_purges)
+        )
+        return self.redis.tier if self.redis and knows_all else None
+
     def status(self) -> wire.Pong:
         with self.storage.locked() as index:
             used = sum(share.used for share in index.shares.by_tenant.values())
@@ -58,6 +67,7 @@ class Services:
             redis=bool(self.redis and self.redis.link.up and self.started),
             listed=self.redis.directory.listed if self.redis else "",
             rules=self.storage.purges.serial,
+            has_kept=self.purging.has_kept,
             recording=self.recorder.is_on,
             ping_seconds=self.admission.ping_seconds,
         )

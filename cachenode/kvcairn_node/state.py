@@ -80,11 +80,13 @@ def node_state(node: Services) -> NodeState:
                 node.purging.error,
                 node.config.kept_purges,
                 node.purging.kept,
+                node.config.kept_purges and not node.purging.has_kept,
             ),
             credentials=node.tenants.required,
             tls=node.tls.required,
             loopback_only=node.loopback_only,
             recent_tokens=index.sizing.recent_tokens(),
+            roster=tuple(node.tenants.roster.names),
             refused_files=tuple(filter(None, (node.tenants.error, node.tls.error))),
             limits_met=tuple(metrics.refusals.lately()),
         )

@@ -90,6 +90,7 @@ class Upkeep:
                     node.purging.drop(rules)
                     if name == peer.incarnation:
                         learnt[name] = serial
+                node.purging.has_kept |= bool(status and status.has_kept)
         self._learnt = learnt
 
     def share_rules(self) -> None:

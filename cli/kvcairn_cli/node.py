@@ -87,7 +87,12 @@ def node(
     ] = None,
     redis_tier: Annotated[bool, typer.Option(help="Without it, Redis holds only the directory.")] = True,
     kept_purges: Annotated[
-        bool, typer.Option("--kept-purges", help="The operator keeps the purge rules; it sets this itself.")
+        bool,
+        typer.Option(
+            "--kept-purges",
+            envvar="KVCAIRN_KEPT_PURGES",
+            help="The operator keeps the purge rules; it sets this itself.",
+        ),
     ] = False,
     tenants: Annotated[Path | None, file_option("Credentials and quotas, in TOML.")] = None,
     tls_cert: Annotated[Path | None, file_option("The certificate for both ports.")] = None,

@@ -92,6 +92,7 @@ class RulesState(msgspec.Struct):
     error: str = ""  # Why some are not on the disk.
     has_keeper: bool = False
     kept: int | None = None  # From the last `Keep`.
+    awaits_keeper: bool = False
 
 
 class Drain(Message):
@@ -168,6 +169,7 @@ class NodeState(Message):
     loopback_only: bool
     # Those asked for, and then those hit at each of `CAPACITIES`.
     recent_tokens: list[float] = msgspec.field(default_factory=list)
+    roster: tuple[str, ...] = ()  # The tenants that it lets in.
     refused_files: tuple[str, ...] = ()  # Why a file that has changed is not in use.
     limits_met: tuple[str, ...] = ()  # Lately.
 

@@ -168,6 +168,7 @@ class Pong(Message):
     redis: bool = False  # It can reach Redis.
     listed: str = ""  # The directory's epoch, if all that the node holds is listed there.
     rules: int = 0  # The serial number of its latest purge rule.
+    has_kept: bool = False  # Those include all that the operator keeps.
     recording: bool = False
     ping_seconds: Annotated[float, msgspec.Meta(ge=0, le=20)] = 0.0  # With many clients, it asks for fewer.
 

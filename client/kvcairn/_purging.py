@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from kvcairn import _admin
+from kvcairn._channel import Channel
 from kvcairn._cluster import Cluster
 from kvcairn._peer import Peer
 
@@ -26,12 +27,18 @@ class Outcome:
 
 def rules_of(peer: Peer, after: int = 0, purges_only: bool = False) -> tuple[list[_admin.Rule], int]:
     """Those that it has learnt after that serial number, and the last of theirs. Raises OSError."""
-    rules: list[_admin.Rule] = []
     with peer.connection() as connection:
-        while (some := connection.ask(_admin.ListRules(after, purges_only), _admin.Rules)).serial > after:
-            rules += some.rules
-            after = some.serial
-            connection.allow(peer.timeout)
+        return rules_on(connection, peer.timeout, after, purges_only)
+
+
+def rules_on(
+    channel: Channel, seconds: float, after: int, purges_only: bool
+) -> tuple[list[_admin.Rule], int]:
+    rules: list[_admin.Rule] = []
+    while (some := channel.ask(_admin.ListRules(after, purges_only), _admin.Rules)).serial > after:
+        rules += some.rules
+        after = some.serial
+        channel.allow(seconds)
     return rules, after
 
 

@@ -8,11 +8,13 @@ from kvcairn import _protocol as wire
 from kvcairn._address import DEFAULT_PORT, Address
 from kvcairn._channel import M
 from kvcairn._dialer import Connection, Dialer, trusting
+from kvcairn._purging import rules_on
 from kvcairn_operator.certificates import Files
 from kvcairn_operator.members import Member
 from kvcairn_operator.names import Key
 
 _SECONDS = 3.0
+_PURGE_SECONDS = 30.0
 _AT_ONCE = 16
 
 
@@ -22,16 +24,30 @@ class Calls:
         self._credential = files["admin"]
         self._context = trusting(files["trusted.crt"])
 
-    def _ask(self, member: Member, request: wire.Message, expected: type[M]) -> M:
+    def _connect(self, member: Member) -> Connection:
         # By its own flags, which during an update are not those of the spec.
         flags = [flag for container in member.pod["spec"]["containers"] for flag in container.get("args", [])]
         context = self._context if any(flag.startswith("--tls-cert") for flag in flags) else None
         dialer = Dialer("kvcairn-operator", lambda: self._credential, lambda: context)
-        connection = Connection(
+        return Connection(
             Address(member.pod["status"]["podIP"], DEFAULT_PORT), self._key.host, dialer, _SECONDS
         )
-        with connection.socket:
+
+    def _ask(self, member: Member, request: wire.Message, expected: type[M]) -> M:
+        with (connection := self._connect(member)).socket:
             return connection.ask(request, expected)
+
+    def rules(self, member: Member, after: int) -> tuple[list[_admin.Rule], int]:
+        """Those that it has learnt since then, but for single deletes."""
+        with (connection := self._connect(member)).socket:
+            return rules_on(connection, _SECONDS, after, purges_only=True)
+
+    def keep(self, member: Member, rules: list[_admin.Rule], serial: int | None) -> None:
+        with (connection := self._connect(member)).socket:
+            for first in range(0, len(rules), _admin.RULES_AT_ONCE):
+                connection.allow(_PURGE_SECONDS)
+                connection.ask(_admin.Keep(tuple(rules[first : first + _admin.RULES_AT_ONCE])), wire.Done)
+            connection.ask(_admin.Keep(serial=serial), wire.Done)
 
     def inspect(self, members: list[Member]) -> None:
         def one(member: Member) -> None:

@@ -1,5 +1,6 @@
 """Keeping the objects that belong to a CacheCluster, and touching no others."""
 
+from collections.abc import Collection
 from datetime import datetime
 
 from kvcairn_operator.api import Api, ApiError
@@ -58,14 +59,14 @@ class Children:
         secret = self._api.get("Secret", self._key.namespace, name) if name else None
         return secrets.files_of(secret) if secret else None
 
-    def keep_nodes_secret(self, node_count: int, now: datetime) -> Files:
+    def keep_nodes_secret(self, node_count: int, now: datetime, purged: Collection[str]) -> Files:
         cache, spec = self._cache, self._cache.spec
         live = self.read("Secret", self._key.nodes_secret)
         given = (
             self._given(spec.tls.secret_name),
             self._given(spec.tiers.redis.secret_name if spec.tiers.redis else None),
         )
-        files = secrets.node_files(cache, secrets.files_of(live), *given, node_count, now)
+        files = secrets.node_files(cache, secrets.files_of(live), *given, node_count, now, purged)
         # Made empty and then filled under a lock, so two operators cannot both choose the secrets.
         live = live or self._api.create(secrets.nodes_secret(cache, {}))
         self._api.apply(secrets.nodes_secret(cache, files), live, only_if_unchanged=True)

@@ -14,6 +14,8 @@ USER = 65532  # The images' user.
 # What users put on engine pods.
 CACHE_LABEL = f"{GROUP}/cache"
 TENANT_LABEL = f"{GROUP}/tenant"
+# On a CacheTenant. Each value gives it another credential.
+CREDENTIAL_REVISION = f"{GROUP}/credential-revision"
 # What the operator puts on all that it makes.
 CLUSTER_LABEL = f"{GROUP}/cluster"
 # On a Secret in another namespace, where no owner reference can reach.

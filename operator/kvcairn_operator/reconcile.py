@@ -8,12 +8,13 @@ from pydantic import ValidationError
 from kvcairn._admin import hit_rates
 from kvcairn_operator import status
 from kvcairn_operator.api import Api, ApiError
-from kvcairn_operator.builders import nodes
+from kvcairn_operator.builders import nodes, secrets
 from kvcairn_operator.builders.cache import Blocked, Cache, Tenant, digest
 from kvcairn_operator.builders.pods import DISK_VOLUME
 from kvcairn_operator.calls import Calls
 from kvcairn_operator.certificates import Files
 from kvcairn_operator.children import Children, connection_secrets
+from kvcairn_operator.keeper import Keeper
 from kvcairn_operator.members import Engines, Member, condition_of, engines_of
 from kvcairn_operator.models import ClusterSpec, ClusterStatus, Object, Status
 from kvcairn_operator.names import GROUP, Key
@@ -35,6 +36,8 @@ class Reconciler:
         self.hit_rates: dict[Key, dict[float, float]] = {}
         self.caches: dict[Key, Cache] = {}
         self.engines: dict[Key, Engines] = {}
+        self._keepers: dict[Key, Keeper] = {}
+        self._purging: dict[Key, bool] = {}  # Whether a deleted tenant's data has yet to go.
 
     def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass, if it is to come before the next resync."""
@@ -58,7 +61,7 @@ class Reconciler:
         for tenant_resource, tenant in zip(declared, tenants, strict=True):
             states.append(status.tenant_status(cache, tenant, members))
             self._report(tenant_resource, states[-1], now)
-        return _BUSY_SECONDS if cache and _is_in_motion(states) else None
+        return _BUSY_SECONDS if cache and _is_in_motion(states, self._purging.get(key, False)) else None
 
     def introduce(self, key: Key, resource: Object, tenants: list[Object]) -> None:
         """So that the webhook knows a cache even before its first pass, as after a restart."""
@@ -76,7 +79,7 @@ class Reconciler:
 
     def _forget(self, key: Key) -> None:
         """Owner references take the rest."""
-        for known in (self.ready, self.hit_rates, self.caches, self.engines):
+        for known in (self.ready, self.hit_rates, self.caches, self.engines, self._keepers, self._purging):
             known.pop(key, None)
         for secret in connection_secrets(self._api, self._settings, key):
             if secret["metadata"]["namespace"] != key.namespace:
@@ -107,12 +110,16 @@ class Reconciler:
             wanted = cache.spec.replicas
             if cache.node_local:
                 wanted = (live or {}).get("status", {}).get("desiredNumberScheduled", 0)
-            files = children.keep_nodes_secret(wanted, now)
+            keeper = self._keeper(cache)
+            purged, keeper.purged = keeper.purged, set()
+            files = children.keep_nodes_secret(wanted, now, purged)
             warnings = children.keep_connection_secrets(files)
             children.keep_surroundings(files)
             self._hasten_secret(members, files)
             calls = Calls(cache.key, files)
             calls.inspect(members)
+            keeper.keep(cache, calls, members, leaving := secrets.leaving(files))
+            self._purging[cache.key] = bool(leaving)
             if cache.node_local:
                 step = _rollout(api.apply(nodes.daemon_set(cache, files), live))
             else:
@@ -125,6 +132,11 @@ class Reconciler:
         self.hit_rates[cache.key] = hit_rates(member.state for member in members if member.state)
         refusal = self._refusal(live) if live and len(members) < step.replicas else ""
         return status.cluster_status(cache, members, wanted, step, refusal, warnings, now)
+
+    def _keeper(self, cache: Cache) -> Keeper:
+        if cache.key not in self._keepers or self._keepers[cache.key].uid != cache.uid:
+            self._keepers[cache.key] = Keeper(self._api, cache.uid)
+        return self._keepers[cache.key]
 
     def _hasten_secret(self, members: list[Member], files: Files) -> None:
         """A kubelet takes a minute to pass a changed Secret on, unless the pod changes too."""
@@ -172,12 +184,12 @@ def _reasons(state: Status) -> dict[str, str]:
     return {condition.type: condition.reason for condition in state.conditions or []}
 
 
-def _is_in_motion(states: list[Status]) -> bool:
+def _is_in_motion(states: list[Status], purging: bool) -> bool:
     """A cache or its tenants. For one that is stuck, the resync is soon enough."""
     cache, *tenants = map(_reasons, states)
     moving = cache["Progressing"] != "UpToDate" or any(t["Ready"] == "WaitingForNodes" for t in tenants)
     return (
-        moving
+        (moving or purging)
         and cache["Ready"] in ("Ready", "Starting", "NoMachines")
         and cache["Degraded"] != "UpdateStuck"
     )

@@ -105,7 +105,7 @@ def tenant_status(cache: Cache | None, tenant: Tenant, members: list[Member]) ->
         cause = "NodeLocal", "a NodeLocal cache has only the default tenant, as engines map all its memory"
         return TenantStatus(conditions=[condition("Ready", False, cause)])
     states = _states(members)
-    usages = [state.tenants[tenant.name] for state in states if tenant.name in state.tenants]
+    usages = [state.tenants[tenant.name] for state in states if tenant.name in state.roster]
     known = bool(states) and len(usages) == len(states)
     cause = ("Ready", "") if known else ("WaitingForNodes", "not every node has its credential yet")
     return TenantStatus(

@@ -171,6 +171,12 @@ def test_tenants_and_other_namespaces_get_their_own_secrets(ns, namespaces):
 
     ns.kubectl("delete", "cachetenant", "search")
     until(lambda: not theirs.get("secrets") and not ns.get("secret", "demo-connection.search"))
+    until(lambda: "tenant=search" in ns.plugin("purge", "--list").stdout)
+    assert "search" not in json.loads(ns.plugin("status", "--json").stdout)["tenants"]
+
+    ns.plugin("purge", "--model", "org/other")
+    ns.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=node", "--now")
+    until(lambda: "model=org/other" in ns.plugin("purge", "--list", check=False).stdout)
 
 
 def test_a_given_certificate_is_checked_served_and_replaced(ns):

@@ -117,6 +117,8 @@ class FakeApi(ThreadingHTTPServer):
             if method == "GET":
                 return 200, self._page(plural, namespace, query)
             self.writes.append((method, path))
+            if method == "DELETE":
+                return (200, self.objects.pop((plural, namespace, name))) if old else (404, {})
             version = body["metadata"].get("resourceVersion")
             if old and (method == "POST" or version not in (None, old["metadata"]["resourceVersion"])):
                 return 409, {}
@@ -154,7 +156,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send(*api.answer(self.command, url.path, query, body))
 
-    do_GET = do_POST = do_PUT = do_PATCH = _serve
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _serve
 
     def _send(self, code, body, headers=()):
         self.send_response(code)

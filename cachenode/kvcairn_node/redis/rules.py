@@ -11,7 +11,7 @@ import msgspec
 
 from kvcairn._admin import RULES_AT_ONCE, Rule
 from kvcairn_node.index.purges import Purges
-from kvcairn_node.redis.link import PREFIX, Link
+from kvcairn_node.redis.link import PREFIX, Link, RedisFailed
 from kvcairn_node.redis.tier import Tier
 from kvcairn_node.storage.purging import Purging
 
@@ -30,6 +30,7 @@ def _decoded(values: Iterable[bytes]) -> list[Rule]:
 class SharedRules:
     def __init__(self, link: Link, tier: Tier, purges: Purges, purging: Purging) -> None:
         self.swept = 0  # Entries that purges have removed from Redis.
+        self.are_known = False  # Whether the last look at them worked.
         self._link, self._tier, self._purges, self._purging = link, tier, purges, purging
         self._lock = threading.Lock()
         self._start_over()
@@ -43,7 +44,12 @@ class SharedRules:
     def share(self) -> None:
         """Learn what is new in Redis, and add what it lacks. Raises RedisFailed."""
         with self._lock:
-            self._read()
+            try:
+                self._read()
+            except RedisFailed:
+                self.are_known = False
+                raise
+            self.are_known = True
             if self._offered < self._purges.serial:
                 self._write()
                 self._read()

@@ -62,7 +62,7 @@ def list_rules(client: Caller, request: _admin.ListRules) -> None:
 def keep(client: Caller, request: _admin.Keep) -> None:
     client.node.purging.drop(request.rules)
     if request.serial is not None:
-        client.node.purging.kept = request.serial
+        client.node.purging.kept, client.node.purging.has_kept = request.serial, True
     client.reply(wire.Done())
 
 

@@ -24,14 +24,12 @@ def find_objects(client: Caller, request: wire.Find) -> None:
             objects = [
                 None if e == NONE else (tree.size[e], tree.origin[e].time) for e in map(tree.newest, keys)
             ]
-    elif client.node.redis:
+    elif tier := client.node.redis_tier:
         with contextlib.suppress(RedisFailed):
-            newest = (
-                versions[0].header if versions else None for versions, _ in client.node.redis.tier.whole(keys)
-            )
+            newest = (versions[0].header if versions else None for versions, _ in tier.whole(keys))
             objects = [(header.size, header.origin.time) if header else None for header in newest]
     redis, order = client.node.redis, client.node.storage.purges.next_order(time.time())
-    asked = len(objects) == len(keys) and (not redis or redis.link.up)
+    asked = len(objects) == len(keys) and (not redis or (redis.link.up and client.node.redis_tier))
     client.reply(wire.Have(objects, order, without_redis=not asked))
 
 

@@ -26,6 +26,7 @@ class Purging:
     def __init__(self, storage: Storage) -> None:
         self.error = ""  # Why some rules are not on the disk.
         self.kept: int | None = None  # The serial number up to which the operator keeps them.
+        self.has_kept = False  # It has all that the operator keeps, from that or from a peer.
         self._storage, self._purges = storage, storage.purges
         self._saved = 0
         self._walk, self._saving = threading.Lock(), threading.Lock()

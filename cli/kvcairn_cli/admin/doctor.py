@@ -65,7 +65,7 @@ def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Itera
         (state.progress.state != "serving", f"it is {state.progress.state}, and takes no writes"),
         *((True, f"it has lately refused clients: {why}") for why in state.limits_met),
         (
-            redis and state.rules.has_keeper and state.rules.kept is None,
+            redis and state.rules.awaits_keeper,
             "it leaves the Redis tier alone until the operator has given it the purge rules",
         ),
         (damage, f"it has dropped damaged entries {damage:.0f} times; check its memory and disk"),

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 
 from kvcairn_operator.models import ClusterSpec, Object, TenantSpec
-from kvcairn_operator.names import DEFAULT_TENANT, GROUP, HOME_LABEL, VERSION, Key
+from kvcairn_operator.names import CREDENTIAL_REVISION, DEFAULT_TENANT, GROUP, HOME_LABEL, VERSION, Key
 from kvcairn_operator.settings import Settings
 
 API_VERSIONS = {
@@ -39,11 +39,13 @@ class Tenant:
     uid: str  # Empty for the default tenant of a cache that has no CacheTenant for it.
     quota: str | None
     namespaces: list[str]  # Besides the cache's own.
+    credential_revision: str = ""
 
     @classmethod
     def of(cls, resource: Object) -> "Tenant":
         spec, metadata = TenantSpec.model_validate(resource["spec"]), resource["metadata"]
-        return cls(metadata["name"], metadata["uid"], spec.quota, spec.engine_namespaces)
+        revision = metadata.get("annotations", {}).get(CREDENTIAL_REVISION, "")
+        return cls(metadata["name"], metadata["uid"], spec.quota, spec.engine_namespaces, revision)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,9 @@ class Cache:
         """The default one first. It is the only one in NodeLocal mode, where engines map all memory."""
         others = {tenant.name: tenant for tenant in self.declared_tenants}
         own = others.pop(DEFAULT_TENANT, Tenant(DEFAULT_TENANT, "", None, []))
-        default = Tenant(own.name, "", own.quota, [*self.spec.engine_namespaces, *own.namespaces])
+        default = Tenant(
+            own.name, "", own.quota, [*self.spec.engine_namespaces, *own.namespaces], own.credential_revision
+        )
         return [default, *([] if self.node_local else (others[name] for name in sorted(others)))]
 
     def child(self, kind: str, name: str, component: str, namespace: str = "", **content: object) -> Object:

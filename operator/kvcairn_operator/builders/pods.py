@@ -104,7 +104,7 @@ def _container(cache: Cache, files: Files) -> Object:
         "imagePullPolicy": images.pull_policy,
         "command": ["kvcairn", "node"],
         "args": _flags(cache, files),
-        "env": [from_field("MACHINE", "spec.nodeName")]
+        "env": [from_field("MACHINE", "spec.nodeName"), {"name": "KVCAIRN_KEPT_PURGES", "value": "1"}]
         + ([{"name": "KVCAIRN_REDIS", "valueFrom": redis_url}] if tiers.redis else []),
         "ports": [
             {"name": "cache", "containerPort": DEFAULT_PORT},

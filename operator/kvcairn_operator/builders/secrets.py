@@ -2,7 +2,9 @@
 
 import base64
 import hmac
+import json
 import secrets
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 from kvcairn._sizes import LEAST_TIER_BYTES, parse_size
@@ -10,6 +12,7 @@ from kvcairn_operator import certificates
 from kvcairn_operator.builders.cache import Blocked, Cache, Tenant
 from kvcairn_operator.certificates import Files
 from kvcairn_operator.models import Object
+from kvcairn_operator.names import DEFAULT_TENANT
 
 # Redis reads its certificate only at start, and a restart empties it.
 _REDIS_LIFETIME = timedelta(days=3650)
@@ -33,12 +36,26 @@ def _derived(files: Files, purpose: str) -> str:
 
 
 def _credential(files: Files, tenant: Tenant) -> str:
-    return _derived(files, f"tenant {tenant.name} {tenant.uid}")
+    return _derived(files, f"tenant {tenant.name} {tenant.uid}{tenant.credential_revision}")
+
+
+def _owners(cache: Cache, old: Files, purged: Collection[str]) -> dict[str, str]:
+    """For each name, the uid of the CacheTenant whose data is under it, or "" until that is purged."""
+    declared = {tenant.name: tenant.uid for tenant in cache.declared_tenants if tenant.name != DEFAULT_TENANT}
+    before: dict[str, str] = json.loads(old.get("tenants.json", "{}"))
+    gone = [name for name, uid in before.items() if declared.get(name) != uid and (uid or name not in purged)]
+    return declared | dict.fromkeys(gone, "")
+
+
+def leaving(files: Files) -> list[str]:
+    """Deleted tenants. No new one of the name is let in before their data has gone."""
+    return [name for name, uid in json.loads(files["tenants.json"]).items() if not uid]
 
 
 def _roster(cache: Cache, files: Files, nodes: int) -> str:
     lines = ["[admin]", f'credentials = ["{files["admin"]}"]']
-    for tenant in cache.tenants:
+    barred = leaving(files)
+    for tenant in (tenant for tenant in cache.tenants if tenant.name not in barred):
         lines += [f"[tenants.{tenant.name}]", f'credentials = ["{_credential(files, tenant)}"]']
         if tenant.quota:
             lines.append(f"quota = {max(LEAST_TIER_BYTES, parse_size(tenant.quota) // max(1, nodes))}")
@@ -77,11 +94,18 @@ def _redis(cache: Cache, old: Files, given: Files | None, now: datetime) -> File
 
 
 def node_files(
-    cache: Cache, old: Files, given_tls: Files | None, given_redis: Files | None, nodes: int, now: datetime
+    cache: Cache,
+    old: Files,
+    given_tls: Files | None,
+    given_redis: Files | None,
+    nodes: int,
+    now: datetime,
+    purged: Collection[str] = (),
 ) -> Files:
     """What the nodes' Secret is to hold, given what it holds."""
     files = {"seed": old.get("seed") or secrets.token_hex(32)}
     files["admin"] = _derived(files, "admin")
+    files["tenants.json"] = json.dumps(_owners(cache, old, purged), sort_keys=True)
     files["tenants.toml"] = _roster(cache, files, nodes)
     files |= _tls(cache, old, given_tls, now) | _redis(cache, old, given_redis, now)
     files["trusted.crt"] = f"{files['ca.crt']}\n{files.get('redis.ca.crt', '')}"

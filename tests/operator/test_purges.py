@@ -1,0 +1,115 @@
+"""The operator's passes beside a real node and Redis, with this test as their kubelet."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from benchmarks.rig import Redis
+from kvcairn._purging import purge
+from kvcairn_operator import calls, keeper
+from kvcairn_operator.builders.secrets import files_of
+from kvcairn_operator.names import CREDENTIAL_REVISION, Key
+from kvcairn_operator.reconcile import Reconciler
+from kvcairn_operator.settings import Settings
+from tests.cluster.conftest import replace
+from tests.operator.conftest import IMAGES, NOW
+from tests.support import ATTENTION, HYBRID, Run, metric, wait_for
+
+KEY = Key("team", "demo")
+
+
+@pytest.fixture
+def cluster(api, client, local_node, connect, stack, tmp_path, monkeypatch):
+    it = SimpleNamespace(node=None, redis=stack.enter_context(Redis(tmp_path / "redis")))
+
+    def files(name):
+        return files_of(api.objects.get(("secrets", "team", name)))
+
+    def new_operator():
+        it.operator = Reconciler(client, Settings(namespace="system", images=IMAGES))
+
+    def one_pass():
+        it.operator.reconcile(KEY)
+        replace(tmp_path / "tenants", files("demo-nodes")["tenants.toml"])
+
+    def new_node():
+        if it.node:
+            wait_for(lambda: not metric(it.node, "leases"))
+            it.node.close()
+        it.node = local_node(tenants=tmp_path / "tenants", redis=it.redis.url, kept_purges=True)
+        monkeypatch.setattr(calls, "DEFAULT_PORT", it.node.address.port)
+
+    def declare(**annotations):
+        metadata = {"namespace": "team", "name": "search", "annotations": annotations}
+        head = {"apiVersion": "kvcairn.io/v1alpha1", "kind": "CacheTenant"}
+        api.put("cachetenants", head | {"metadata": metadata, "spec": {"cache": "demo"}})
+
+    def engine(secret="demo-connection"):
+        wait_for(lambda: one_pass() or it.node.services.tenants.identity(files(secret)["credential"]))
+        return connect(it.node, credential=files(secret)["credential"])
+
+    def purge_while_it_runs(**selectors):
+        outcomes = []
+        job = threading.Thread(target=lambda: outcomes.append(purge(it.node.services.cluster, **selectors)))
+        job.start()
+        wait_for(lambda: one_pass() or outcomes)
+        assert not outcomes[0].warnings
+
+    vars(it).update(new_operator=new_operator, one_pass=one_pass, new_node=new_node, declare=declare)
+    vars(it).update(engine=engine, purge=purge_while_it_runs)
+    api.add_cache("demo", tls={"enabled": False}, volumeRetention="Retain")
+    new_operator(), one_pass(), new_node()
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": NOW.isoformat()}
+    labels = KEY.labels("node") | {"controller-revision-hash": "1"}
+    pod = {"spec": {"containers": [{}]}, "status": {"podIP": "127.0.0.1", "conditions": [ready]}}
+    api.put("pods", pod | {"metadata": {"namespace": "team", "name": "demo-0", "labels": labels}})
+    return it
+
+
+def test_a_purge_outlasts_the_node_the_operator_and_a_redis_that_goes_back(cluster):
+    purged, kept, cache = Run(40), Run(40, seed=1), cluster.engine()
+    purged.store(cache, HYBRID), kept.store(cache, ATTENTION)
+    wait_for(lambda: not metric(cluster.node, "redis_queue_sequences"))
+    cluster.redis.client.save()
+    cluster.purge(model="test/hybrid")
+    cluster.redis.kill(), cluster.new_node(), cluster.redis.start(), cluster.new_operator()
+    cache = cluster.engine()
+    wait_for(lambda: kept.resumes_at(cache, ATTENTION))
+    assert purged.resumes_at(cache, HYBRID) == 0
+
+
+def test_a_tenant_that_is_made_again_starts_empty_and_a_new_credential_keeps_its_data(cluster, api):
+    run = Run(40)
+    cluster.declare()
+    run.store(old := cluster.engine("demo-connection.search"), HYBRID)
+    cluster.declare(**{CREDENTIAL_REVISION: "2"})
+    assert run.resumes_at(cluster.engine("demo-connection.search"), HYBRID) == 40
+    assert old.match(HYBRID, run.tokens).reason == "unauthorized"
+    del api.objects["cachetenants", "team", "search"]
+    cluster.declare(), cluster.new_operator()  # It never sees the name absent.
+    new = cluster.engine("demo-connection.search")
+    assert (run.resumes_at(new, HYBRID), run.store(new, HYBRID), run.resumes_at(new, HYBRID)) == (0, 40, 40)
+
+
+def test_a_deleted_tenant_is_purged_from_the_node_and_from_redis(cluster, api):
+    cluster.declare()
+    Run(40).store(cluster.engine("demo-connection.search"), HYBRID)
+    wait_for(lambda: cluster.redis.client.keys("kvcairn:1:c:*"))
+    del api.objects["cachetenants", "team", "search"]
+    wait_for(lambda: cluster.one_pass() or not metric(cluster.node, "pages"))
+    wait_for(lambda: not cluster.redis.client.keys("kvcairn:1:c:*"))
+
+
+def test_the_secrets_are_merged_and_a_pass_with_no_news_writes_nothing(cluster, api, monkeypatch):
+    monkeypatch.setattr(keeper, "_SPARE_SECRETS", 2)
+    for number in range(6):
+        cluster.purge(origin=f"run-{number}")
+    assert 1 <= sum(name.startswith("demo-purges.") for *_, name in api.objects) <= 2
+    cluster.new_node(), cluster.new_operator()
+    for _ in range(3):
+        cluster.one_pass()
+    assert metric(cluster.node, "rules", kind="purge") == 6
+    api.writes.clear()
+    cluster.one_pass()
+    assert not [path for _, path in api.writes if "secrets" in path]
