@@ -79,6 +79,15 @@ def test_what_would_be_ignored_or_misread_is_refused(arguments, cause, monkeypat
         app(arguments, standalone_mode=False)
 
 
+def test_a_revision_is_not_ignored_for_a_folder(tmp_path):
+    from kvcairn_engine.errors import ModelError
+    from kvcairn_engine.model import Model
+
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ModelError, match="--revision is for a model on the hub"):
+        Model.load(str(tmp_path), "v2")
+
+
 def test_addresses():
     addresses = {" a.b:1 ": "a.b:1", "demo": "demo:7480", "::1": "[::1]:7480", "[::1]:2": "[::1]:2"}
     addresses |= {"[::1]": "[::1]:7480", "tcp://a : 1": "a:1", " HTTP://[::1]:2/ ": "[::1]:2"}
