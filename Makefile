@@ -45,7 +45,11 @@ lint: setup
 $(BIN)/redis-server: | $(BIN)/pip
 	scripts/get_redis.sh $(VENV)
 
-test: lint $(BIN)/redis-server
+# Where it cannot be had, its tests are skipped.
+$(BIN)/valkey-server: | $(BIN)/pip
+	-scripts/get_redis.sh $(VENV) valkey
+
+test: lint $(BIN)/redis-server $(BIN)/valkey-server
 	$(BIN)/pytest --ignore tests/install --ignore tests/kubernetes --ignore tests/engines --numprocesses 2 $(ARGS)
 
 # Installs the committed tree into a new environment, from a wheel and from a git URL, and runs the demo from each.

@@ -65,8 +65,9 @@ class Redis:
         tls: Path | None = None,
         ip: str = "127.0.0.1",
         launcher: Sequence[str] = (),
+        program: str = "redis-server",
     ) -> None:
-        if not (server := Path(sys.executable).with_name("redis-server")).exists():
+        if not (server := Path(sys.executable).with_name(program)).exists():
             raise NotInstalled(f"there is no {server}")
         self.port = free_port()
         self.url = f"{'rediss' if tls else 'redis'}://{ip}:{self.port}"

@@ -1,7 +1,7 @@
 """What a node is told at start."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvcairn._address import Address
@@ -55,7 +55,7 @@ class Config:
     nixl: bool = False
     peers: tuple[Address, ...] = ()
     zone: str = ""
-    redis: str | None = None
+    redis: str | None = field(default=None, repr=False)  # It may hold passwords.
     redis_password_file: Path | None = None
     redis_write_policy: WritePolicy | None = None  # By default, the disk's.
     redis_tier: bool = True

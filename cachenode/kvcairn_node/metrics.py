@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from kvcairn_node.refusals import Refusals
 
-REASONS = ("complete", "not_stored", "no_state", "unreachable")
+REASONS = ("complete", "not_stored", "no_state", "timeout", "unreachable")
 TIERS = ("device", "host", "disk", "redis")
 _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 

@@ -77,7 +77,7 @@ class Node:
         purging, redis, rules = Purging(self.storage), None, None
         if link:
             self._parts.callback(link.close)
-            redis = SharedRedis(link, self.storage, incarnation, config.lease_seconds, metrics)
+            redis = SharedRedis(link, self.storage, incarnation, config, metrics)
             rules = SharedRules(link, redis.tier, self.storage.purges, purging)
         cluster = self._parts.enter_context(contextlib.closing(self._cluster_with([])))
         handover = Handover(

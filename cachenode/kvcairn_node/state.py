@@ -69,6 +69,7 @@ def node_state(node: Services) -> NodeState:
                 bool(redis.directory.listed),
                 len(index.outbox),
                 link.eviction_policy,
+                bool(redis.shares) and link.up and link.max_bytes is None,
             )
             if redis and link
             else None,
@@ -127,6 +128,9 @@ class StateCollector(Collector):
         yield held
         rules = {"purge": state.rules.purges, "delete": state.rules.deletes}
         yield _gauge("rules", "Purge and delete rules in force", "kind", rules)
+        shares = self._node.redis and self._node.redis.shares
+        in_redis = dict.fromkeys(state.tenants, 0) | shares.used if shares else {}
+        yield _gauge("tenant_redis_bytes", "What it takes of Redis, from all nodes", "tenant", in_redis)
         asked, *hits = state.recent_tokens
         yield _gauge(
             "recent_hit_tokens",
@@ -157,7 +161,7 @@ class StateCollector(Collector):
             gauges.append(("device_healthy", "0 while copies to or from the device fail", device_io.healthy))
         if state.redis:
             gauges += [
-                ("redis_up", "1 if Redis answers", state.redis.up),
+                ("redis_up", "1 if Redis takes writes", state.redis.up),
                 ("redis_queue_sequences", "Sequences on their way to Redis", state.redis.queued),
                 ("directory_listed", "1 if the directory lists all that the node holds", state.redis.listed),
             ]

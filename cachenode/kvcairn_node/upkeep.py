@@ -36,7 +36,7 @@ class Upkeep:
             self.share_rules()
             self._repeat(self.share_rules, REFRESH_SECONDS)
             self._repeat(redis.keep_connected, REFRESH_SECONDS)
-            self._repeat(lambda: redis.directory.keep_listed(self._closed.is_set), REFRESH_SECONDS)
+            self._repeat(lambda: redis.keep_true(self._closed.is_set), REFRESH_SECONDS)
             self._repeat(lambda: redis.copy_next(REFRESH_SECONDS), 0)
         self.reload_files()
         self._repeat(node.purging.save, TICK_SECONDS)

@@ -139,7 +139,8 @@ class RedisState(msgspec.Struct):
     error: str
     listed: bool
     queued: int
-    eviction_policy: str
+    eviction_policy: str  # Empty if it is not known.
+    lacks_shares: bool = False  # It has tenants, and cannot find out how much Redis holds.
 
 
 class NodeState(Message):

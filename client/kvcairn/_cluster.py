@@ -99,9 +99,14 @@ class Cluster:
         return [*self._fixed, *(peer for peers in self._peers.values() for peer in peers)]
 
     def ask(
-        self, peers: Sequence[Peer], request: wire.Message, expected: type[M], seconds: float
+        self,
+        peers: Sequence[Peer],
+        request: wire.Message,
+        expected: type[M],
+        seconds: float,
+        may_be_slow: bool = False,
     ) -> dict[Peer, M]:
-        """The answers that came in time. Each of the other nodes has its `error`."""
+        """The answers that came in time. Each other node has its `error`, unless it is late and may be."""
         if len(peers) == 1:
             asked = {peers[0]: _at_once(peers[0].ask, request, expected, seconds)}
         else:
@@ -113,7 +118,10 @@ class Cluster:
                 answers[peer] = future.result(0)
             except OSError as error:
                 future.cancel()
-                self.note_failure(peer, error if error.args else TimeoutError("no answer in time"))
+                if may_be_slow and isinstance(error, TimeoutError):
+                    self._wake.set()  # A ping shows whether it is the node, or only this request.
+                else:
+                    self.note_failure(peer, error if error.args else TimeoutError("no answer in time"))
         return answers
 
     def note_failure(self, peer: Peer, error: OSError) -> None:

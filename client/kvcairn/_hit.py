@@ -18,7 +18,7 @@ class Hit:
     """How far a sequence can be resumed. While it is open, the node keeps those tokens.
 
     length: tokens that `load` gives; 0 on a miss.
-    reason: why no further: complete, not_stored, no_state, unreachable, unauthorized or incompatible.
+    reason: why no further: complete, not_stored, no_state, timeout, unreachable, unauthorized, incompatible.
     fork: with no_state, how far pages were found. A checkpoint there serves the next such prompt.
     origins: (end, origin) for each run of tokens, in order.
     ticket: lets another process load this hit; None on a miss.

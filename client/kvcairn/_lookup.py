@@ -62,9 +62,9 @@ class Lookup:
             self._peek,
             tenant=survey.tenant,
         )
-        leased = survey.request([peer], request, wire.Leased, 0.9 * survey.seconds_left()).get(peer)
+        leased = survey.request([peer], request, wire.Leased, 0.9 * survey.seconds_left(), redis).get(peer)
+        survey.note_answer(peer, leased)
         if leased is None:
-            survey.note_unanswered(peer)
             return
         loser, lease = peer, leased.lease
         # Checksums vouch only for what is sent, so a tail or a state must not simply be left out.
@@ -80,6 +80,8 @@ class Lookup:
 
     def _reason(self) -> str:
         survey, length = self._survey, self.leased.length
+        if length < self._keys.length and survey.timed_out and any(peer.status for peer in survey.peers):
+            return "timeout"
         if not survey.answers and not survey.locator:
             return failure_reason(survey.peers).replace("draining", "unreachable")
         if length == self._keys.length:

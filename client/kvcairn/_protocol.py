@@ -211,6 +211,7 @@ class Hint(msgspec.Struct):
 class Located(Message):
     epoch: str = ""  # Empty if there is no directory now.
     hints: list[Hint] = []
+    timed_out: bool = False  # Redis was too slow.
 
 
 class Match(Scoped):
@@ -218,6 +219,7 @@ class Match(Scoped):
     recurrent: bool
     redis: bool = False  # Look there, and not in the node's own tiers.
     is_use: bool = False  # An engine's lookup, which the node learns from; not a store's or a tool's.
+    seconds: Seconds = 1.0  # For looking in Redis. After these, what was found so far is the answer.
 
 
 class Found(Message):
@@ -227,6 +229,7 @@ class Found(Message):
     shared: bool = False  # Several conversations part at the last page.
     # See `Report.checkpoints`.
     recorded: Annotated[list[Count], msgspec.Meta(max_length=MAX_CANDIDATES)] = []
+    timed_out: bool = False  # Redis may have more.
 
 
 class Acquire(Scoped):
@@ -256,6 +259,7 @@ class Leased(Message):
     tier: Label = ""
     other_history: bool = False  # The pages that go further were computed on other bytes.
     history: History = History()
+    timed_out: bool = False  # Redis was too slow.
 
 
 class Report(Scoped):

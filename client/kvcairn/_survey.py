@@ -12,6 +12,8 @@ from kvcairn._cluster import Cluster
 from kvcairn._peer import Peer
 
 MAX_PARALLEL_ASKS = 16
+# Past this, a late answer says more about the prompt than about the node.
+_LONG_PAGES = 1024
 chance = random.SystemRandom()  # Not the caller's seeded generator.
 
 
@@ -62,6 +64,7 @@ class Survey:
         self._deadline = deadline
         self._chain = b"".join(sought.chain)
         self._failed: list[Peer] = []
+        self._redis_timed_out = False
         self._leads: list[_Lead] = []
         self.peers = cluster.peers(self.seconds_left() / 2)
         epoch = self._locate()
@@ -85,10 +88,15 @@ class Survey:
         return max(0.0, self._deadline - time.monotonic())
 
     def request(
-        self, peers: list[Peer], request: wire.Message, expected: type[M], seconds: float
+        self, peers: list[Peer], request: wire.Message, expected: type[M], seconds: float, redis: bool
     ) -> dict[Peer, M]:
         self.requests += len(peers)
-        return self.cluster.ask(peers, request, expected, seconds)
+        return self.cluster.ask(peers, request, expected, seconds, redis or self.sought.pages > _LONG_PAGES)
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether Redis, or a node that is otherwise well, was too slow for this sequence."""
+        return self._redis_timed_out or any(peer.status for peer in self._failed)
 
     def promise(self, found: wire.Found) -> int:
         """The longest hit that this answer can lead to."""
@@ -105,14 +113,19 @@ class Survey:
         self.answers |= answers
         self._failed += [peer for peer in peers if peer not in answers]
 
-    def note_unanswered(self, peer: Peer) -> None:
-        self._failed.append(peer)
+    def note_answer(self, peer: Peer, answer: wire.Found | wire.Leased | None) -> None:
+        if answer is None:
+            self._failed.append(peer)
+        else:
+            self._redis_timed_out |= answer.timed_out
 
     def _match(self, peers: list[Peer], seconds: float, redis: bool) -> dict[Peer, wire.Found]:
         request = wire.Match(
             self._chain, self.sought.space.recurrent, redis, self._is_use, tenant=self.tenant
         )
-        answers = self.request(peers, request, wire.Found, seconds)
+        if redis:
+            request.seconds = 0.8 * seconds
+        answers = self.request(peers, request, wire.Found, seconds, redis)
         return {peer: found for peer, found in answers.items() if found.pages <= self.sought.pages}
 
     def ask_redis(self, beyond: int) -> wire.Found | None:
@@ -121,7 +134,9 @@ class Survey:
             lead.hint.in_redis and self._reach(lead) > beyond for lead in self._leads
         ):
             return None
-        return self._match([self.locator], self.seconds_left() / 2, redis=True).get(self.locator)
+        found = self._match([self.locator], 0.9 * self.seconds_left(), redis=True).get(self.locator)
+        self.note_answer(self.locator, found)
+        return found
 
     def _reach(self, lead: _Lead) -> int:
         lengths = (lead.tokens + tail for tail in lead.hint.tails)
@@ -145,8 +160,9 @@ class Survey:
             if located := self._look_up(b"".join([sought.chain[depth] for depth in depths])):
                 break
         else:
-            self.locator = None
+            self.locator, self._redis_timed_out = None, bool(locator.status)
             return ""
+        self._redis_timed_out = located.timed_out
         self._leads = [
             _Lead(depths[h.position] * page_tokens, h) for h in located.hints if 0 <= h.position < len(depths)
         ]
@@ -164,4 +180,5 @@ class Survey:
     def _look_up(self, keys: bytes) -> wire.Located | None:
         assert self.locator
         request = wire.Locate(self.sought.space.digest, keys, tenant=self.tenant)
-        return self.request([self.locator], request, wire.Located, self.seconds_left() / 3).get(self.locator)
+        answers = self.request([self.locator], request, wire.Located, self.seconds_left() / 3, redis=True)
+        return answers.get(self.locator)

@@ -118,7 +118,7 @@ class RedisTier(Model):
     size: Size | None = None
     """The memory of a Redis that the operator runs."""
     secret_name: ObjectName | None = None
-    """For your own Redis: a Secret with `url`, and if need be `password` and `ca.crt`."""
+    """For your own Redis, Valkey or Sentinels: a Secret with `url`, and maybe `password` and `ca.crt`."""
     write_policy: WritePolicy | None = None
     """When Redis gets a sequence. By default, when the disk does."""
     node_selector: dict[str, str] | None = None

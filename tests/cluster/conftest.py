@@ -90,6 +90,23 @@ def redis(stack, tmp_path):
 
 
 @pytest.fixture
+def quick_upkeep(monkeypatch):
+    """For nodes in this process."""
+    monkeypatch.setattr("kvcairn_node.upkeep.REFRESH_SECONDS", 0.05)
+    monkeypatch.setattr("kvcairn_node.upkeep.TICK_SECONDS", 0.05)
+
+
+def settle(node):
+    """`Nodes.settle`, for a node in this process."""
+
+    def is_settled():
+        with node.storage.locked() as index:
+            return node.services.redis_tier and node.services.redis.directory.listed and not len(index.outbox)
+
+    wait_for(is_settled)
+
+
+@pytest.fixture
 def client(stack):
     return lambda address, **options: stack.enter_context(
         kvcairn.connect(address, **{"timeout": 30} | options)

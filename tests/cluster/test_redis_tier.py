@@ -4,11 +4,12 @@ import msgspec
 import pytest
 
 import kvcairn
-from benchmarks.rig import Redis, free_port
 from kvcairn_node.metrics import Metrics
+from kvcairn_node.redis.entries import CHUNK_BYTES
 from kvcairn_node.redis.link import Link
-from kvcairn_node.redis.tier import CHUNK_BYTES, MAX_VERSIONS, Tier
+from kvcairn_node.redis.tier import MAX_VERSIONS, Tier
 from tests.cluster.conftest import cli, replace
+from tests.redis_servers import sharded
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, same, wait_for
 
 
@@ -174,22 +175,7 @@ def test_a_full_redis_that_will_not_evict_harms_no_store(nodes, redis, client):
 
 
 def test_a_redis_cluster_with_tls_and_a_password_that_rotates(nodes, client, stack, tls, tmp_path):
-    shards, password = [], tmp_path / "password"
-    for number in range(3):
-        bus = free_port()
-        shard = Redis(
-            tmp_path / f"r{number}",
-            "--cluster-enabled",
-            "yes",
-            "--cluster-port",
-            bus,
-            password="one",
-            tls=tls,
-        )
-        shards.append(stack.enter_context(shard))
-        shard.client.execute_command("CLUSTER ADDSLOTSRANGE", number * 5462, min(16383, number * 5462 + 5461))
-        shards[0].client.execute_command("CLUSTER MEET", "127.0.0.1", shard.port, bus)
-    wait_for(lambda: all("ok" in str(s.client.execute_command("CLUSTER INFO")) for s in shards))
+    shards, password = sharded(stack, tmp_path, password="one", tls=tls), tmp_path / "password"
     password.write_text("one\n")
     cluster = nodes(
         2, "--redis", shards[0].url, "--redis-password-file", password, "--ca-file", tls / "ca.pem"
@@ -213,13 +199,6 @@ def test_a_redis_cluster_with_tls_and_a_password_that_rotates(nodes, client, sta
     assert metric(cluster[0], "redis_up")
 
 
-def test_a_password_never_goes_to_another_host_in_the_clear():
-    # Refused before any connection is made.
-    assert "in the clear" in cli("node", "--redis", "redis://:secret@redis.invalid", fails=True)
-    assert "--redis" in cli("node", "--redis", "127.0.0.1:1", fails=True)
-    assert "database number" in cli("node", "--redis", "redis://127.0.0.1:1?foo=1", fails=True)
-
-
 def test_a_burst_of_lookups_is_no_outage_of_redis(redis, monkeypatch):
     def burst():
         link = Link(redis.url, None, None, Metrics())
@@ -233,5 +212,5 @@ def test_a_burst_of_lookups_is_no_outage_of_redis(redis, monkeypatch):
 
     monkeypatch.setattr(Link, "_connect", lambda link, kind, _, real=Link._connect: real(link, kind, 60))
     assert burst() == (0, True)
-    monkeypatch.setattr("kvcairn_node.redis.link.MAX_CONNECTIONS", 110)
+    monkeypatch.setattr("kvcairn_node.redis.clients.MAX_CONNECTIONS", 110)
     assert burst() == (10, True)

@@ -7,7 +7,7 @@ import msgspec
 import kvcairn
 from benchmarks.rig import Redis, wait_for
 from kvcairn._admin import Rule
-from kvcairn_node.redis import tier
+from kvcairn_node.redis import entries
 from kvcairn_node.server import session
 from kvcairn_node.upkeep import Upkeep
 from tests.fuzz import script
@@ -28,11 +28,11 @@ def _restore(pipeline, item):
         case [bytes(name), bytes(value)]:
             pipeline.set(name, value)
         case [bytes(name), list(fields)]:
-            found = tier._HASH_NAME.fullmatch(name)
+            found = entries.keys_in([name])
             for field, value in (pair for pair in fields if isinstance(pair, list) and len(pair) == 2):
                 if isinstance(field, bytes):
-                    key = bytes.fromhex(found[1].decode()) if found else b""
-                    sealed = tier._sealed(key, field, msgspec.msgpack.encode(value))
+                    key = found[0] if found else b""
+                    sealed = entries.sealed(key, field, msgspec.msgpack.encode(value))
                     pipeline.hset(name, field, value if isinstance(value, bytes) else sealed)
 
 

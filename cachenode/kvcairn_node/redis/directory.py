@@ -6,6 +6,7 @@ under which epoch it has listed all that it holds, and they ask it directly unde
 """
 
 import contextlib
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from kvcairn import _protocol as wire
 from kvcairn_node.index.index import Index
 from kvcairn_node.index.shares import SCOPE_BYTES, scope_of
 from kvcairn_node.index.tree import CHECKPOINT
-from kvcairn_node.redis.link import LOOKUP_SECONDS, PREFIX, Command, Link, RedisFailed
+from kvcairn_node.redis.entries import hash_name
+from kvcairn_node.redis.link import EPOCH, LOOKUP_SECONDS, PREFIX, Link, RedisFailed, RedisSlow
+from kvcairn_node.redis.primary import Command
 from kvcairn_node.storage.export import End, ends
 from kvcairn_node.storage.storage import Storage
 
@@ -24,7 +27,8 @@ INCARNATION_CHARS = 16
 RELIST_SECONDS = 600
 _EXPIRY_SECONDS = 7 * 86400
 _LISTINGS_AT_ONCE = 64
-_EPOCH = PREFIX + b"epoch"
+_RETIRED_SECONDS = 3 * RELIST_SECONDS
+_HINT_NAME = re.compile(PREFIX + rb"d:\{([0-9a-f]{16})[0-9a-f]{32}\}:(.{16})", re.DOTALL)
 _TAILS_AT = 1 + wire.HINTED_NODES * INCARNATION_CHARS
 
 # ARGV: the node, or nothing for the Redis tier; the tail of a checkpoint on the first key's page, or nothing.
@@ -68,6 +72,15 @@ def listing(index: Index, end: End, node: str, fork: int = 0) -> list[Command]:
     return [("EVAL", _LIST, len(keys), *keys, node, tail)]
 
 
+def retire_hints(link: Link, names: list[bytes]) -> None:
+    """A hint that does not lead into the Redis tier need last only until its node lists it again."""
+    hints = [found for found in map(_HINT_NAME.fullmatch, names) if found]
+    in_tier = link.run([("EXISTS", hash_name(bytes.fromhex(hint[1].decode()) + hint[2])) for hint in hints])
+    others = [hint[0] for hint, exists in zip(hints, in_tier, strict=True) if not exists]
+    lasting = zip(others, link.run([("TTL", name) for name in others]), strict=True)
+    link.run([("EXPIRE", name, _RETIRED_SECONDS) for name, seconds in lasting if seconds > _RETIRED_SECONDS])
+
+
 def _hint(position: int, value: bytes) -> wire.Hint:
     names = value[1:_TAILS_AT].rstrip(b"\0").decode("ascii", "replace")
     nodes = [names[at : at + INCARNATION_CHARS] for at in range(0, len(names), INCARNATION_CHARS)]
@@ -94,9 +107,9 @@ class Directory:
         prefix = _prefix(scope_of(tenant) + request.space)
         keys = [prefix + key for key in _digests.split(request.keys)] or [prefix]
         try:
-            epoch, values = self._link.run([("GET", _EPOCH), ("MGET", *keys)], LOOKUP_SECONDS)
-        except RedisFailed:
-            return wire.Located()
+            epoch, values = self._link.run([("GET", EPOCH), ("MGET", *keys)], LOOKUP_SECONDS)
+        except RedisFailed as error:
+            return wire.Located(timed_out=isinstance(error, RedisSlow))
         hints = [_hint(position, value) for position, value in enumerate(values) if value]
         return wire.Located(epoch.decode("ascii", "replace") if epoch else "", hints[:32])
 
@@ -107,19 +120,21 @@ class Directory:
         try:
             if commands:
                 self._link.run(commands, LOOKUP_SECONDS)
-        except RedisFailed:
+        except RedisFailed as error:
             self._failures += 1
             self.listed = ""
+            if isinstance(error, RedisSlow):  # The listing is late, and most likely not lost.
+                return
             # A full Redis still deletes, and that tells every client at once.
             with contextlib.suppress(RedisFailed):
-                self._link.run([("DEL", _EPOCH)], LOOKUP_SECONDS)
+                self._link.run([("UNLINK", EPOCH)], LOOKUP_SECONDS)
 
     def keep_listed(self, stopping: Callable[[], bool]) -> None:
         with contextlib.suppress(RedisFailed):
-            (epoch,) = self._link.run([("GET", _EPOCH)])
+            (epoch,) = self._link.run([("GET", EPOCH)])
             if epoch is None:
                 self.listed = ""
-                _, epoch = self._link.run([("SET", _EPOCH, secrets.token_hex(8), "NX"), ("GET", _EPOCH)])
+                _, epoch = self._link.run([("SET", EPOCH, secrets.token_hex(8), "NX"), ("GET", EPOCH)])
             epoch = (epoch or b"").decode("ascii", "replace")
             if epoch == self.listed and time.monotonic() < self._relist_at:
                 return

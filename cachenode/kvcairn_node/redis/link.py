@@ -1,177 +1,216 @@
-"""A node's connection to a Redis or a Redis Cluster, with a circuit breaker."""
+"""A node's connection to Redis, with a circuit breaker."""
 
 import contextlib
-import ipaddress
-import itertools
 import logging
-import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
 
 import redis
-from redis.backoff import NoBackoff
-from redis.connection import parse_url
-from redis.exceptions import RedisClusterException
-from redis.retry import Retry
+from redis.exceptions import AskError, ClusterDownError, MaxConnectionsError
 
-from kvcairn._files import Reloading, read_secret
+from kvcairn._address import Address
 from kvcairn_node.config import StartError
 from kvcairn_node.metrics import Metrics
 from kvcairn_node.redis import persistence
+from kvcairn_node.redis.clients import Clients
+from kvcairn_node.redis.primary import Command, Primary, Term, raising
+from kvcairn_node.redis.topology import ERRORS, Topology, discover
+from kvcairn_node.redis.url import parse_url
 
 log = logging.getLogger("kvcairn.node")
 
 FORMAT = 1
 PREFIX = b"kvcairn:%d:" % FORMAT
+EPOCH = PREFIX + b"epoch"
 _NEWEST_FORMAT = b"kvcairn:format"  # Any later format sets it.
 # An engine waits on a lookup, and must have time left to go on without Redis.
 LOOKUP_SECONDS = 0.2
 BULK_SECONDS = 2.0
 PERSIST_SECONDS = 50
-MAX_CONNECTIONS = 512  # For each of those. redis-py's own limit, 100, is below a burst of lookups.
-
-Command = Sequence[Any]
-_URL_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}
-_ERRORS = (redis.RedisError, RedisClusterException, OSError)
+# Faults that are less far apart than this are one, with one line in the log.
+OUTAGE_SECONDS, REFUSAL_SECONDS = 5, 60
+_SCAN_KEYS = 512
 
 
 class RedisFailed(Exception):
     pass
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+class RedisSlow(RedisFailed):
+    """A lookup got no answer in time. The next may."""
 
 
 class Link:
-    """After a failure, calls fail at once until `mend` succeeds."""
+    """While Redis is down, calls fail at once. Only `mend` brings it up, and only if it takes writes."""
 
     def __init__(self, url: str, password_file: Path | None, ca_file: Path | None, metrics: Metrics) -> None:
         try:
-            self._options: dict[str, Any] = dict(parse_url(url.strip()))
-            self._password = (
-                Reloading(lambda: read_secret(password_file), password_file) if password_file else None
-            )
+            self._url = parse_url(url)
+            self._clients = Clients(self._url, password_file, ca_file)
         except ValueError as error:
-            raise StartError(f"--redis: {error}") from error
-        parts = urlsplit(url.strip())
-        if parts.scheme not in ("redis", "rediss") or not parts.hostname:
-            raise StartError("--redis: write redis://HOST:PORT, or rediss://HOST:PORT for TLS")
-        if not re.fullmatch(r"/?[0-9]*", parts.path) or not set(parse_qs(parts.query)) <= _URL_OPTIONS:
-            raise StartError(
-                f"--redis: after the port, give only a database number and {', '.join(sorted(_URL_OPTIONS))}"
-            )
-        if (
-            (password_file or self._options.get("password"))
-            and parts.scheme == "redis"
-            and not _is_loopback(parts.hostname)
-        ):
-            raise StartError("--redis: the password would cross the network in the clear; use rediss://")
-        if self._options.pop("connection_class", None):
-            self._options = (
-                {"ssl": True, "ssl_check_hostname": True}
-                | ({"ssl_ca_certs": str(ca_file)} if ca_file else {})
-                | self._options
-            )
-        self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+            raise StartError(f"--redis: {error}") from None
+        self.url = self._url.shown
         self.up = False
         self.error = ""
-        self.eviction_policy = ""
         self._metrics = metrics
-        self._clients: dict[float, Any] = {}
+        self._topology = Topology([])
+        self._logged = logging.NOTSET  # The level at which the present fault is in the log.
+        self._over_at = 0.0
 
     def mend(self) -> None:
-        """Connect if need be, also to take up a new password."""
-        if self.up and not (self._password and self._password.refresh()):
-            return
-        if self._password:
-            self._password.refresh()
+        """Check that Redis takes writes, follow a failover, and take up a new password."""
+        is_stale = self._clients.has_new_password() or not self.up or self._topology.has_moved()
         try:
-            with self._connect(redis.Redis, BULK_SECONDS) as probe:
-                info = probe.info()
-            kind = redis.RedisCluster if info.get("cluster_enabled") else redis.Redis
-            clients = {seconds: self._connect(kind, seconds) for seconds in (LOOKUP_SECONDS, BULK_SECONDS)}
-            newest = clients[BULK_SECONDS].get(_NEWEST_FORMAT)  # Fails until a cluster has all its slots.
-        except _ERRORS as error:
-            self._note_failure(error)
-            return
-        if newest not in (None, b"%d" % FORMAT):
+            if is_stale or not self._is_in_place():
+                self._reconnect()
+        except ERRORS as error:
+            self._note_failure(error, is_outage=True)
+        if self.up and self._logged and time.monotonic() > self._over_at:
+            log.info("Redis at %s works again", self.url)
+            self._logged, self.error = logging.NOTSET, ""
+
+    def _is_in_place(self) -> bool:
+        with contextlib.suppress(AskError):  # A Cluster has moved slots, or has failed over in good order.
+            self._check(self._topology)
+            return True
+        return False
+
+    def _reconnect(self) -> None:
+        topology = discover(self._url, self._clients, self._topology.members, self._primary, BULK_SECONDS)
+        self._check(topology)
+        (newest,) = topology.exchange([("GET", _NEWEST_FORMAT)], BULK_SECONDS)
+        if isinstance(newest, bytes) and newest != b"%d" % FORMAT:
             message = "Redis at %s also holds format %.16r, which this release leaves alone: it uses only %d"
             log.warning(message, self.url, newest.decode(errors="replace"), FORMAT)
-        if self.error:
-            log.info("Redis at %s answers again", self.url)
-        self._clients, self.up, self.error = clients, True, ""  # Old ones close with their last user.
-        self.eviction_policy = info.get("maxmemory_policy", "")
+        before, after = ({str(p.address) for p in each.primaries} for each in (self._topology, topology))
+        if self.up and before != after:
+            log.info("Redis at %s has moved to %s", self.url, ", ".join(sorted(after)))
+        self._topology, self.up, self.error = topology, True, ""  # Old clients close with their last user.
 
-    def _connect(self, kind: Any, seconds: float) -> Any:
-        options = (
-            {"port": 6379} | self._options | ({"password": self._password.value} if self._password else {})
-        )
-        if kind is redis.RedisCluster:
-            options.pop("db", None)
-        return kind(
-            **options,
-            socket_timeout=seconds,
-            socket_connect_timeout=seconds,
-            retry=Retry(NoBackoff(), 0),
-            protocol=2,
-            max_connections=MAX_CONNECTIONS,
-        )
+    def _primary(self, address: Address, tag: str, part: float) -> Primary:
+        clients = {seconds: self._connect(address, seconds) for seconds in (LOOKUP_SECONDS, BULK_SECONDS)}
+        return Primary(address, clients, PREFIX + tag.encode(), part)
+
+    def _connect(self, address: Address, seconds: float) -> redis.Redis:
+        return self._clients.server(address, seconds, self._url.database)
+
+    def _check(self, topology: Topology) -> None:
+        may_be_first = not any(self.terms)
+        for primary in topology.primaries:
+            primary.check()
+            try:
+                if (
+                    primary.renew_term(may_be_first)
+                    and topology.exchange([("EXISTS", EPOCH)], BULK_SECONDS)[0]
+                ):
+                    # It has objects without stamps. In a snapshot from before now, they would be valid again.
+                    with contextlib.suppress(persistence.NotPersisted, redis.ResponseError):
+                        persistence.persist(primary, 0, time.monotonic() + BULK_SECONDS)
+            except redis.exceptions.OutOfMemoryError as error:
+                self._note_failure(error, is_outage=False)
+
+    @property
+    def terms(self) -> list[bytes]:
+        return [primary.term.witness for primary in self._topology.primaries]
+
+    @property
+    def is_sharded(self) -> bool:
+        return len(self._topology.members) > 0
+
+    @property
+    def eviction_policy(self) -> str:
+        """Empty if it is not known."""
+        return next((p.memory.get("maxmemory_policy", "") for p in self._topology.primaries), "")
+
+    @property
+    def max_bytes(self) -> int | None:
+        """What it holds when its first primary is full: 0 without a limit, and None if that is not known."""
+        limits = [
+            (self._url.max_bytes or p.memory.get("maxmemory"), p.part) for p in self._topology.primaries
+        ]
+        if not limits or any(limit is None for limit, _ in limits):
+            return None
+        return min((int(limit / part) for limit, part in limits if limit), default=0)
+
+    def term_of(self, key: bytes) -> Term:
+        return self._topology.primary_of(key).term
 
     def run(self, commands: Iterable[Command], seconds: float = BULK_SECONDS) -> list[Any]:
-        """One pipeline. A command's keys must share a hash tag."""
-        with self._guarded(seconds) as client:
-            pipeline = client.pipeline(transaction=False)
-            for command in commands:
-                pipeline.execute_command(*command)
-            return list(pipeline.execute())
+        """One pipeline for each primary. A command starts with its keys, which must share a hash tag."""
+        with self._guarded(seconds) as topology:
+            return raising(topology.exchange(list(commands), seconds))
 
-    def scan(self, pattern: bytes) -> list[bytes]:
-        with self._guarded(BULK_SECONDS) as client:
-            return list(client.scan_iter(match=pattern, count=1000))
+    def run_in_terms(self, commands: Sequence[Command], seconds: float) -> list[tuple[Any, Term]]:
+        """Each reply, with the term that its primary was in when it gave it."""
+        answers: list[tuple[Any, Term]] = [(None, Term())] * len(commands)
+        with self._guarded(seconds) as topology:
+            for primary, positions in topology.split(commands).items():
+                own, term = [commands[position] for position in positions], primary.term
+                replies, lasts = primary.in_term(own, term, seconds)
+                if (term.witness and not lasts) or any(isinstance(reply, AskError) for reply in replies):
+                    topology.is_stale = True
+                    raise RedisFailed("Redis has just restarted, failed over or moved keys")
+                for position, reply in zip(positions, raising(replies), strict=True):
+                    answers[position] = reply, term
+        return answers
+
+    def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
+        """The matching names, in batches that take a bounded time each, and may be empty."""
+        with self._guarded(BULK_SECONDS) as topology:
+            primaries = topology.primaries
+        for primary in primaries:
+            cursor = None
+            while cursor != 0:
+                with self._guarded(BULK_SECONDS) as topology:
+                    if primary.address not in (now.address for now in topology.primaries):
+                        raise RedisFailed("Redis has failed over")
+                    command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", _SCAN_KEYS)
+                    ((cursor, names),) = raising(primary.exchange([command]))
+                yield names
 
     def persist(self) -> None:
         """Make all that was written so far outlast a restart or a failover of Redis, or raise RedisFailed."""
         deadline = time.monotonic() + PERSIST_SECONDS
-        with self._guarded(BULK_SECONDS) as client:
-            try:
-                if not isinstance(client, redis.RedisCluster):
-                    persistence.persist(client, PREFIX + b"persisted", 0, deadline)
-                    return
-                for node in client.get_primaries():
-                    keys = (b"%bpersisted:%d" % (PREFIX, n) for n in itertools.count())
-                    key = next(key for key in keys if client.get_node_from_key(key) == node)
-                    replicas = len(client.nodes_manager.slots_cache[client.keyslot(key)]) - 1
-                    persistence.persist(client.get_redis_connection(node), key, replicas, deadline)
-            except (persistence.NotPersisted, redis.ResponseError) as error:
-                raise RedisFailed(f"Redis at {self.url} may lose what was written: {error}") from error
+        with self._guarded(BULK_SECONDS) as topology:
+            for primary in topology.primaries:
+                try:
+                    persistence.persist(primary, topology.replicas(primary), deadline)
+                except (persistence.NotPersisted, *ERRORS) as error:
+                    why = self._clients.describe(error)
+                    raise RedisFailed(f"Redis at {self.url} may lose what was written: {why}") from None
 
     @contextlib.contextmanager
-    def _guarded(self, seconds: float) -> Any:
+    def _guarded(self, seconds: float) -> Iterator[Topology]:
         if not self.up:
             raise RedisFailed(self.error)
         try:
-            yield self._clients[seconds]
-        except _ERRORS as error:
-            self._note_failure(error)
-            raise RedisFailed(str(error)) from error
+            yield self._topology
+        except ERRORS as error:
+            # Whether Redis as a whole has stalled is for `mend` to find out.
+            if isinstance(error, redis.TimeoutError | MaxConnectionsError) and seconds == LOOKUP_SECONDS:
+                self._metrics.errors.labels("redis").inc()
+                raise RedisSlow("Redis gave no answer in time") from None
+            # A Redis that is full still answers reads, and a pool that is used up says nothing about Redis.
+            is_refusal = isinstance(error, redis.ResponseError | MaxConnectionsError)
+            self._note_failure(
+                error, not is_refusal or isinstance(error, redis.ReadOnlyError | ClusterDownError)
+            )
+            raise RedisFailed(self._clients.describe(error)) from None
 
-    def _note_failure(self, error: Exception) -> None:
+    def _note_failure(self, error: Exception, is_outage: bool) -> None:
         self._metrics.errors.labels("redis").inc()
-        if not self.error:
-            log.error("Redis at %s fails, going on without it: %s", self.url, error)
-        self.error = str(error)[-200:] or type(error).__name__
-        # A Redis that is full still answers reads, and a pool that is used up says nothing about Redis.
-        self.up &= isinstance(error, redis.exceptions.OutOfMemoryError | redis.exceptions.MaxConnectionsError)
+        self.error = self._clients.describe(error)
+        self.up &= not is_outage
+        self._over_at = time.monotonic() + (OUTAGE_SECONDS if is_outage else REFUSAL_SECONDS)
+        if (level := logging.ERROR if is_outage else logging.WARNING) > self._logged:
+            self._logged = level
+            what = "fails, going on without it" if is_outage else "refuses some commands"
+            log.log(level, "Redis at %s %s: %s", self.url, what, self.error)
 
     def close(self) -> None:
         self.up = False
-        for client in self._clients.values():
-            with contextlib.suppress(*_ERRORS):
-                client.close()
+        for primary in self._topology.primaries:
+            with contextlib.suppress(*ERRORS):
+                primary.close()

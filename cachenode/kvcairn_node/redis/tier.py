@@ -1,79 +1,58 @@
 """The Redis tier: the same entries as on disk, readable through any node.
 
-An entry's bytes are cut into chunks. A hash for each key holds a header for each of its versions, and the
-lengths of the checkpoints on it. Redis may evict any of these, so a match checks the whole chain.
+Redis may evict any key, so a match checks the whole chain.
 """
 
-import contextlib
-import re
+import functools
+import math
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Annotated, NamedTuple
 
 import msgspec
 
 from kvcairn import _digests
 from kvcairn import _protocol as wire
-from kvcairn_kernels import crc32c
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.purges import Purges
 from kvcairn_node.index.ranges import Ranges, cut, total
 from kvcairn_node.metrics import Metrics
-from kvcairn_node.redis.link import LOOKUP_SECONDS, PREFIX, Command, Link
+from kvcairn_node.redis.entries import (
+    CHUNK_BYTES,
+    LENGTH,
+    MAX_ENTRY_BYTES,
+    Entry,
+    Header,
+    entries_in,
+    hash_name,
+    keys_in,
+    lengths_in,
+    sealed,
+)
+from kvcairn_node.redis.link import BULK_SECONDS, LOOKUP_SECONDS, PREFIX, Link, RedisSlow
+from kvcairn_node.redis.primary import Command
+from kvcairn_node.redis.shares import RedisShares
 from kvcairn_node.storage.export import Parcel
 
-# Redis serves one command at a time, so no value is large.
-CHUNK_BYTES = 256 << 10
-_PIPELINE_BYTES = 4 << 20
-_KEYS_AT_ONCE = 128
 MAX_VERSIONS = 16
-MAX_ENTRY_BYTES = 1 << 34
-_LENGTH = b"length:"
-_LENGTH_FIELD = re.compile(_LENGTH + rb"([0-9]{1,9})")
-_HASH_NAME = re.compile(PREFIX + rb"h:\{([0-9a-f]{48})\}")
+_PIPELINE_BYTES = 4 << 20
+_KEYS_AT_ONCE = 256
+# A lease follows its match at once, and need not walk the chain again.
+_WALK_SECONDS = 2.0
 
 
-class Header(msgspec.Struct):
-    parent_version: wire.Digest
-    is_checkpoint: bool
-    length: wire.Count
-    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_ENTRY_BYTES)]
-    tenant: str
-    model: str
-    origin: wire.Origin
-
-
-class Entry(NamedTuple):
-    key: bytes  # With its tenant's scope.
-    version: bytes
-    header: Header
-
-    @property
-    def chunks(self) -> list[bytes]:
-        stem = b"%bc:{%b}:%b:" % (PREFIX, self.key.hex().encode(), self.version.hex().encode())
-        return [b"%b%d" % (stem, number) for number in range(-(-self.header.size // CHUNK_BYTES))]
-
-
-def _hash(key: bytes) -> bytes:
-    return b"%bh:{%b}" % (PREFIX, key.hex().encode())
-
-
-def _sealed(key: bytes, version: bytes, header: bytes) -> bytes:
-    return crc32c(key + version + header).to_bytes(4, "little") + header
-
-
-def _entries(key: bytes, fields: dict[bytes, bytes]) -> list[Entry]:
-    """The newest first. Other fields are lengths, or damage."""
-    entries = []
-    for version, value in fields.items():
-        if value == _sealed(key, version, value[4:]):
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                entries.append(Entry(key, version, msgspec.msgpack.decode(value[4:], type=Header)))
-    return sorted(entries, key=lambda entry: entry.header.origin.time, reverse=True)
+@dataclass
+class _Walk:
+    pages: dict[bytes, Entry] = field(
+        default_factory=dict
+    )  # By version, deepest last. No ancestor is missing.
+    fields: list[dict[bytes, bytes]] = field(default_factory=list)  # Of each depth's hash.
+    timed_out: bool = False
 
 
 def _removal(entries: Sequence[Entry]) -> list[Command]:
-    return [("HDEL", _hash(e.key), e.version) for e in entries] + [
+    return [("HDEL", hash_name(e.key), e.version) for e in entries] + [
         ("UNLINK", c) for e in entries for c in e.chunks
     ]
 
@@ -89,66 +68,93 @@ def leased(chain: list[Entry], lease: int) -> wire.Leased:
 class Tier:
     """Its calls raise RedisFailed."""
 
-    def __init__(self, link: Link, purges: Purges, metrics: Metrics) -> None:
+    def __init__(
+        self, link: Link, purges: Purges, metrics: Metrics, shares: RedisShares | None = None
+    ) -> None:
         self._link = link
         self._purges = purges
         self._metrics = metrics
+        self._shares = shares
+        self._walks: dict[bytes, tuple[float, _Walk]] = {}  # By the last key found, with when it is stale.
 
     def is_purged(self, entry: Entry) -> bool:
-        return self._purges.cover(entry.header.tenant, entry.header.model, entry.header.origin)
+        return self._purges.cover(*entry.for_rules)
 
     def _are_whole(self, entries: list[Entry], seconds: float) -> list[bool]:
         """Asking also counts as a use, which keeps ancestors from being evicted before what follows them."""
         chunks = [entry.chunks for entry in entries]
+        every = [] if self._link.is_sharded else [name for names in chunks for name in names]
+        if every and self._link.run([("TOUCH", *every)], seconds) == [len(every)]:
+            return [True] * len(entries)
         counts = iter(self._link.run([("TOUCH", *names) for names in chunks if names], seconds))
         return [not names or next(counts) == len(names) for names in chunks]
 
-    def whole(self, keys: Sequence[bytes]) -> Iterator[tuple[list[Entry], list[int]]]:
-        """For each key, its versions that are all there, and the lengths of the checkpoints on it."""
-        for at in range(0, len(keys), _KEYS_AT_ONCE):
-            batch = keys[at : at + _KEYS_AT_ONCE]
-            hashes = self._link.run([("HGETALL", _hash(key)) for key in batch], LOOKUP_SECONDS)
-            versions = [
-                [e for e in _entries(*pair) if not self.is_purged(e)]
-                for pair in zip(batch, hashes, strict=True)
-            ]
-            whole = iter(
-                self._are_whole([entry for entries in versions for entry in entries], LOOKUP_SECONDS)
-            )
-            for entries, fields in zip(versions, hashes, strict=True):
-                lengths = [int(found[1]) for found in map(_LENGTH_FIELD.fullmatch, fields) if found]
-                yield [entry for entry in entries if next(whole)], lengths
+    def _whole(self, keys: Sequence[bytes]) -> list[tuple[list[Entry], dict[bytes, bytes]]]:
+        """For each key, its versions that are all there, and its hash."""
+        hashes = self._link.run([("HGETALL", hash_name(key)) for key in keys], LOOKUP_SECONDS)
+        cover = functools.cache(self._purges.cover)  # Many pages have one origin.
+        versions = [
+            [e for e in entries_in(*pair) if not cover(*e.for_rules)]
+            for pair in zip(keys, hashes, strict=True)
+        ]
+        whole = iter(self._are_whole([entry for entries in versions for entry in entries], LOOKUP_SECONDS))
+        return [
+            ([e for e in own if next(whole)], fields) for own, fields in zip(versions, hashes, strict=True)
+        ]
 
-    def _walk(self, chain: list[bytes]) -> tuple[dict[bytes, Entry], list[list[int]]]:
-        """The pages whose ancestors are all there, by version, deepest last; and each depth's lengths."""
-        pages: dict[bytes, Entry] = {}
-        lengths: list[list[int]] = []
-        parents = {chain[0][-_digests.DIGEST_BYTES :]}
-        for entries, here in self.whole(chain):
-            if lengths:
-                attached = {
-                    e.version: e
-                    for e in reversed(entries)
-                    if e.header.parent_version in parents and not e.header.is_checkpoint
-                }
-                if not attached:
-                    break
-                pages |= attached
-                parents = set(attached)
-            lengths.append(here)
-        return pages, lengths
+    def _walk(self, chain: list[bytes], deadline: float) -> _Walk:
+        """As far as Redis has the chain, or as the time allows."""
+        walk, parents = _Walk(), {chain[0][-_digests.DIGEST_BYTES :]}
+        for at in range(0, len(chain), _KEYS_AT_ONCE):
+            try:
+                if at and time.monotonic() > deadline:
+                    raise RedisSlow
+                found = self._whole(chain[at : at + _KEYS_AT_ONCE])
+            except RedisSlow:
+                walk.timed_out = True
+                break
+            for entries, fields in found:
+                if walk.fields:
+                    attached = {
+                        e.version: e
+                        for e in reversed(entries)
+                        if e.header.parent_version in parents and not e.header.is_checkpoint
+                    }
+                    if not attached:
+                        return walk
+                    walk.pages |= attached
+                    parents = set(attached)
+                walk.fields.append(fields if len(fields) > len(entries) else {})
+        return walk
 
-    def match(self, chain: list[bytes], recurrent: bool) -> wire.Found:
-        _, lengths = self._walk(chain)
-        candidates = [length for here in (lengths if recurrent else lengths[-1:]) for length in here]
-        return wire.Found(len(lengths) - 1, sorted(candidates, reverse=True)[: wire.MAX_CANDIDATES])
+    def match(self, chain: list[bytes], recurrent: bool, deadline: float) -> wire.Found:
+        walk = self._walk(chain, deadline)
+        pages = max(0, len(walk.fields) - 1)
+        self._walks[chain[pages]] = time.monotonic() + _WALK_SECONDS, walk
+        hashes = filter(None, walk.fields if recurrent else walk.fields[-1:])
+        lengths = sorted((length for fields in hashes for length in lengths_in(fields)), reverse=True)
+        return wire.Found(pages, lengths[: wire.MAX_CANDIDATES], timed_out=walk.timed_out)
+
+    def forget_walks(self) -> None:
+        now = time.monotonic()
+        for key, (stale_at, _) in list(self._walks.items()):
+            if stale_at < now:
+                self._walks.pop(key, None)
 
     def best(self, chain: list[bytes], checkpoints: list[bytes], recurrent: bool) -> list[Entry]:
         """The entries of the longest hit, in order."""
-        pages, _ = self._walk(chain)
-        parents = {chain[0][-_digests.DIGEST_BYTES :], *pages}
+        _, walk = self._walks.get(chain[-1], (0, None))
+        if not walk and (walk := self._walk(chain, math.inf)).timed_out:
+            raise RedisSlow
+        pages = walk.pages
+        if len(chain) == 2 and any(page.header.term for page in pages.values()):
+            return list(filter(None, self.objects(chain[1:])))
+        root = chain[0][-_digests.DIGEST_BYTES :]
         found = (
-            e for entries, _ in self.whole(checkpoints) for e in entries if e.header.parent_version in parents
+            e
+            for entries, _ in self._whole(checkpoints)
+            for e in entries
+            if e.header.parent_version == root or e.header.parent_version in pages
         )
         entry = next(found, None) or (None if recurrent else next(reversed(pages.values()), None))
         entries: list[Entry] = []
@@ -156,6 +162,19 @@ class Tier:
             entries.append(entry)
             entry = pages.get(entry.header.parent_version)
         return entries[::-1]
+
+    def objects(self, keys: Sequence[bytes]) -> list[Entry | None]:
+        """Each one's newest copy, if it is whole. One of an earlier term may have been deleted since."""
+        hashes = self._link.run_in_terms([("HGETALL", hash_name(key)) for key in keys], LOOKUP_SECONDS)
+        newest = [
+            next(
+                (e for e in entries_in(key, fields) if term.covers(e.header.term) and not self.is_purged(e)),
+                None,
+            )
+            for key, (fields, term) in zip(keys, hashes, strict=True)
+        ]
+        whole = iter(self._are_whole(list(filter(None, newest)), LOOKUP_SECONDS))
+        return [entry if entry and next(whole) else None for entry in newest]
 
     def batches(
         self, entries: list[Entry], wanted: list[Ranges]
@@ -193,39 +212,49 @@ class Tier:
             yield batch, last, [value for each in of_each for value in each[: len(others)]]
             at += len(batch)
 
-    def write(self, parcel: Parcel) -> None:
-        """Write what Redis lacks of a sequence, and refresh the rest."""
+    def write(self, parcel: Parcel) -> bool:
+        """Write what Redis lacks of a sequence, and refresh the rest. Returns whether all of it had room."""
         if max(record.size for record in parcel.records) > MAX_ENTRY_BYTES:
             raise Gone("it has an entry that is too large for Redis")
-        entries = [
+        term = self._link.term_of(hash_name(parcel.records[0].key)).witness if parcel.space.objects else b""
+        if parcel.space.objects and not term:
+            raise Gone("Redis allows neither INFO nor SCRIPT LOAD, and objects need one of them")
+        owner = parcel.tenant, parcel.space.model
+        offered = [
             Entry(
                 r.key,
                 r.version,
-                Header(
-                    r.parent_version,
-                    r.is_checkpoint,
-                    r.length,
-                    r.size,
-                    parcel.tenant,
-                    parcel.space.model,
-                    r.origin,
-                ),
+                Header(r.parent_version, r.is_checkpoint, r.length, r.size, *owner, r.origin, term),
             )
             for r in parcel.records
         ]
+        entries = self._shares.admit(offered) if self._shares else offered
         for first in range(0, len(entries), _KEYS_AT_ONCE):
             batch = entries[first : first + _KEYS_AT_ONCE]
             pending: list[Command] = []
-            for position, whole in enumerate(self._are_whole(batch, 2.0), first):
+            for position, whole in enumerate(self._are_whole(batch, BULK_SECONDS), first):
                 if not whole:
                     self._write_chunks(parcel, position, entries[position], pending)
             self._link.run(pending)
             self._write_headers(batch)
-        if parcel.checkpoint:
+        if self._shares:  # Again, since an audit may have struck out what was not there yet.
+            self._shares.note_use(entries)
+        is_whole = len(entries) == len(offered)
+        if parcel.checkpoint and is_whole:
             page = entries[0].key[: -_digests.DIGEST_BYTES] + parcel.chain[-1]
-            self._link.run([("HSET", _hash(page), b"%b%d" % (_LENGTH, parcel.length), b"")])
+            self._link.run([("HSET", hash_name(page), b"%b%d" % (LENGTH, parcel.length), b"")])
         if not parcel.exists():  # Deleted or purged while it was on its way.
-            self.remove([entry for entry in entries if self.is_purged(entry) or entry is entries[-1]])
+            self.remove([entry for entry in entries if self.is_purged(entry) or entry is offered[-1]])
+        elif parcel.space.objects:
+            self.remove_replaced(offered[0].key, offered[0].version, offered[0].header.origin)
+        return is_whole
+
+    def remove_replaced(
+        self, key: bytes, version: bytes, origin: wire.Origin, seconds: float = BULK_SECONDS
+    ) -> None:
+        """The copies of an object that were put before this one."""
+        others = [entry for entry in self._versions([key], seconds) if entry.version != version]
+        self.remove([entry for entry in others if entry.header.origin.time < origin.time], seconds)
 
     def _write_chunks(self, parcel: Parcel, position: int, entry: Entry, pending: list[Command]) -> None:
         with parcel.bytes_of(position) as views:
@@ -240,8 +269,11 @@ class Tier:
     def _write_headers(self, entries: list[Entry]) -> None:
         commands: list[Command] = []
         for entry in entries:
-            header = _sealed(entry.key, entry.version, msgspec.msgpack.encode(entry.header))
-            commands += [("HSET", _hash(entry.key), entry.version, header), ("HGETALL", _hash(entry.key))]
+            header = sealed(entry.key, entry.version, msgspec.msgpack.encode(entry.header))
+            commands += [
+                ("HSET", hash_name(entry.key), entry.version, header),
+                ("HGETALL", hash_name(entry.key)),
+            ]
         hashes = self._link.run(commands)[1::2]
         # A popular page is computed again and again, and its hash must not grow with each time.
         for entry, fields in zip(entries, hashes, strict=True):
@@ -249,28 +281,30 @@ class Tier:
                 self.remove(
                     [
                         old
-                        for old in _entries(entry.key, fields)[MAX_VERSIONS:]
+                        for old in entries_in(entry.key, fields)[MAX_VERSIONS:]
                         if old.version != entry.version
                     ]
                 )
 
-    def remove(self, entries: Sequence[Entry]) -> int:
+    def remove(self, entries: Sequence[Entry], seconds: float = BULK_SECONDS) -> int:
         """Returns how many were still there."""
-        return sum(self._link.run(_removal(entries))[: len(entries)]) if entries else 0
+        if not entries:
+            return 0
+        removed = sum(self._link.run(_removal(entries), seconds)[: len(entries)])
+        if self._shares:
+            self._shares.forget(entries)
+        return int(removed)
 
-    def _versions(self, keys: list[bytes]) -> list[Entry]:
-        hashes = self._link.run([("HGETALL", _hash(key)) for key in keys])
-        return [entry for pair in zip(keys, hashes, strict=True) for entry in _entries(*pair)]
+    def _versions(self, keys: list[bytes], seconds: float = BULK_SECONDS) -> list[Entry]:
+        hashes = self._link.run([("HGETALL", hash_name(key)) for key in keys], seconds)
+        return [entry for pair in zip(keys, hashes, strict=True) for entry in entries_in(*pair)]
 
     def delete(self, keys: list[bytes]) -> None:
         self.remove(self._versions(keys))
 
     def sweep(self) -> int:
         """Remove what the purge rules cover, and all that was computed on it."""
-        names = map(_HASH_NAME.fullmatch, self._link.scan(PREFIX + b"h:{*}"))
-        keys = [bytes.fromhex(name[1].decode()) for name in names if name]
-        batches = [keys[at : at + _KEYS_AT_ONCE] for at in range(0, len(keys), _KEYS_AT_ONCE)]
-        entries = [entry for batch in batches for entry in self._versions(batch)]
+        entries = [e for names in self._link.scan(PREFIX + b"h:{*}") for e in self._versions(keys_in(names))]
         purged: dict[tuple[str, bytes], Entry] = {}
         for entry in sorted(entries, key=lambda entry: (entry.header.length, entry.header.is_checkpoint)):
             if self.is_purged(entry) or (entry.header.tenant, entry.header.parent_version) in purged:

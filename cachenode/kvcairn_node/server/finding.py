@@ -6,11 +6,8 @@ import time
 from kvcairn import _protocol as wire
 from kvcairn_node.metrics import REASONS, TIERS
 from kvcairn_node.redis import tier
-from kvcairn_node.redis.link import RedisFailed
+from kvcairn_node.redis.link import RedisFailed, RedisSlow
 from kvcairn_node.server.caller import Caller
-
-# Where Redis fails, this node has not, so the answer is a miss and no refusal.
-_as_a_miss = contextlib.suppress(RedisFailed)
 
 
 def locate(client: Caller, request: wire.Locate) -> None:
@@ -27,9 +24,10 @@ def match(client: Caller, request: wire.Match) -> None:
                 index.note_lookup(chain, request.chain)
         if request.is_use and node.recorder.is_on:
             found.recorded = node.recorder.lengths_on(client.tenant(request), request.chain)
-    elif node.redis:
-        with _as_a_miss:
-            found = node.redis.tier.match(chain, request.recurrent)
+    elif in_redis := node.redis_tier:
+        # Where Redis fails, this node has not, so the answer is a miss and no refusal.
+        with contextlib.suppress(RedisFailed):
+            found = in_redis.match(chain, request.recurrent, time.monotonic() + request.seconds)
     client.reply(found)
 
 
@@ -45,19 +43,14 @@ def acquire(client: Caller, request: wire.Acquire) -> None:
             leased = index.acquire(
                 checkpoints, last_page, request.recurrent, None if request.peek else time.monotonic()
             )
-    elif redis:
-        with _as_a_miss:
-            if entries := redis.tier.best(
-                client.keys(request, request.redis_chain), checkpoints, request.recurrent
-            ):
-                with storage.locked():
-                    lease = (
-                        0
-                        if request.peek
-                        else redis.leases.grant(client.tenant(request), entries, time.monotonic())
-                    )
-                if lease or request.peek:
-                    leased = tier.leased(entries, lease)
+    elif redis and (in_redis := client.node.redis_tier):
+        try:
+            entries = in_redis.best(client.keys(request, request.redis_chain), checkpoints, request.recurrent)
+        except RedisFailed as error:
+            entries, leased.timed_out = [], isinstance(error, RedisSlow)
+        lease = redis.lease(client.tenant(request), entries) if entries and not request.peek else 0
+        if lease or (entries and request.peek):
+            leased = tier.leased(entries, lease)
     client.reply(leased)
 
 

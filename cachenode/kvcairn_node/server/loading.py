@@ -11,8 +11,8 @@ from kvcairn._digests import DIGEST_BYTES
 from kvcairn_kernels.mover import locate, spans_in
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.shares import SCOPE_BYTES
+from kvcairn_node.redis.entries import Entry
 from kvcairn_node.redis.link import RedisFailed
-from kvcairn_node.redis.tier import Entry
 from kvcairn_node.server.caller import Caller
 from kvcairn_node.storage.reading import Batch, OtherSize, Portion, Reading
 

@@ -26,8 +26,7 @@ def find_objects(client: Caller, request: wire.Find) -> None:
             ]
     elif tier := client.node.redis_tier:
         with contextlib.suppress(RedisFailed):
-            newest = (versions[0].header if versions else None for versions, _ in tier.whole(keys))
-            objects = [(header.size, header.origin.time) if header else None for header in newest]
+            objects = [(e.header.size, e.header.origin.time) if e else None for e in tier.objects(keys)]
     redis, order = client.node.redis, client.node.storage.purges.next_order(time.time())
     asked = len(objects) == len(keys) and (not redis or (redis.link.up and client.node.redis_tier))
     client.reply(wire.Have(objects, order, without_redis=not asked))

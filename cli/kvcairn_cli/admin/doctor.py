@@ -82,8 +82,12 @@ def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Itera
         (nodes > 1 and not state.peers, "it has no --peers, so SIGTERM cannot hand its sequences over"),
         (nodes > 16 and not redis, "past 16 nodes, lookups need the directory; give it --redis"),
         (
-            redis and redis.up and not redis.eviction_policy.startswith("allkeys"),
+            redis and redis.eviction_policy and not redis.eviction_policy.startswith("allkeys"),
             "Redis will not evict old pages when it is full; set maxmemory-policy to allkeys-lru",
+        ),
+        (
+            redis and redis.lacks_shares,
+            "Redis does not tell its size, so tenants have no shares there; add ?maxmemory=SIZE to its URL",
         ),
     ]
     yield from (Finding("error", address, str(text)) for found, text in errors if found)

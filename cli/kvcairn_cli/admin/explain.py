@@ -28,6 +28,8 @@ def _cause(remote: Remote, past: _admin.PastLookup) -> tuple[str, str]:
     report, leased = past.report, past.report.leased
     if leased.length == report.asked_tokens:
         return "complete", "the whole prompt was there"
+    if report.reason == "timeout":
+        return "timeout", "Redis or a node was too slow for this prompt, and may hold more"
     traces = remote.ask(
         _admin.Trace(past.tenant, report.wanted, report.opening, past.time), _admin.Traced
     ).values()

@@ -170,7 +170,8 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                        description: 'For your own Redis: a Secret with `url`, and if need be `password` and `ca.crt`.'
+                        description: 'For your own Redis, Valkey or Sentinels: a Secret with `url`, and maybe `password`
+                          and `ca.crt`.'
                       writePolicy:
                         enum:
                         - WriteThrough
