@@ -18,10 +18,10 @@ from tests.simulation.run import Run
 REAL_SECONDS = 300  # For a loop that never waits.
 
 
-def _play(seed, folder, redis):
+def _play(seed, folder, redis, faults):
     gc.disable()  # A collection would run finalizers at times that no seed decides.
     faulthandler.dump_traceback_later(REAL_SECONDS, exit=True)
-    run, failure = Run(seed, folder, redis), ""
+    run, failure = Run(seed, folder, redis, faults), ""
     try:
         run.play()
     except Exception:  # noqa: BLE001
@@ -30,12 +30,12 @@ def _play(seed, folder, redis):
     return {"failure": failure, "steps": run.world.steps, "trace": run.world.trace, "seen": run.seen}
 
 
-def _in_a_child(seed, redis):
-    redis.client.flushall()
+def _in_a_child(seed, redis, faults):
+    redis.client.flushall(), redis.client.script_flush()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as result:
         if not (child := os.fork()):
             try:
-                json.dump(_play(seed, Path(folder), redis), result)
+                json.dump(_play(seed, Path(folder), redis, faults), result)
                 result.flush()
             finally:
                 os._exit(0)
@@ -54,7 +54,7 @@ def main():
         BUGS[arguments.plant].plant()
     with tempfile.TemporaryDirectory() as folder, Redis(Path(folder)) as redis:
         for seed in range(arguments.first, arguments.first + arguments.seeds):
-            result = _in_a_child(seed, redis)
+            result = _in_a_child(seed, redis, BUGS[arguments.plant].faults if arguments.plant else ())
             if result["failure"]:
                 again = f"python -m tests.simulation --first {seed} --seeds 1"
                 again += f" --plant {arguments.plant}" if arguments.plant else ""

@@ -9,14 +9,17 @@ from kvcairn._channel import Channel
 from kvcairn._peer import Peer
 from kvcairn.transfer.load import Load
 from kvcairn.transfer.store import _Sending
+from kvcairn_node import tenants
 from kvcairn_node.index.index import Index
+from kvcairn_node.index.purges import Purges
 from kvcairn_node.index.residency import Residency
 from kvcairn_node.index.write import Write
-from kvcairn_node.server import parts
+from kvcairn_node.server import parts, storing
 from kvcairn_node.storage.loans import Loans
 from kvcairn_node.storage.pending import PendingWrite
 from kvcairn_node.storage.storage import Storage
 from kvcairn_node.storage.writing import Writing
+from tests.simulation import faults
 
 
 class Bug(NamedTuple):
@@ -25,6 +28,7 @@ class Bug(NamedTuple):
     right: str
     wrong: str
     complaint: str
+    faults: tuple = ()  # Those that bring it out soonest.
 
     def plant(self):
         method = inspect.getattr_static(self.owner, self.method)
@@ -68,4 +72,27 @@ BUGS = {
     "never-give-a-loan-back": Bug(Loans, "give_back", "if not loan.users:", "if False:", "a leak"),
     "write-past-the-time-given": Bug(_Sending, "move", ", self._until)", ")", "after its time"),
     "free-a-lost-sender-s-room-at-once": Bug(parts, "receive", "may_write and begun", "False", "too soon"),
+    "take-room-when-a-write-opens": Bug(
+        storing,
+        "_await_ranks",
+        "coordinator.reply(",
+        "node.writing.take(pending, True, 0); coordinator.reply(",
+        "bytes that have not come",
+        (faults.silent_ranks,),
+    ),
+    "evict-when-quotas-change": Bug(
+        Index,
+        "set_quotas",
+        "self.residency.apply_quotas()",
+        "r = self.residency; r.apply_quotas(); a = self.shares.named('a'); "
+        "r._trim('quota', r._quota_victims, a, lambda: a.excess)",
+        "for an edit",
+        (faults.edited_tenants,),
+    ),
+    "keep-credentials-past-a-typo": Bug(
+        tenants, "_without_the_revoked", " if c in listed", "", "revoked credential", (faults.edited_tenants,)
+    ),
+    "order-by-the-clock": Bug(
+        Purges, "next_order", "self.highest + 1", "0", "it is back", (faults.purge, faults.stepped_clock)
+    ),
 }

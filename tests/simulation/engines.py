@@ -15,12 +15,12 @@ DEADLINES = {"match": TIMEOUT + 0.1, "close": TIMEOUT + 0.1, "load": 6 * TIMEOUT
 
 
 class Engine:
-    """A process that holds conversations. With `sharded`, two more processes move its bytes."""
+    """A process that holds conversations. For the first, two more processes move its bytes."""
 
-    def __init__(self, run, tenant, sharded):
-        self.tenant, self.sharded = tenant, sharded
+    def __init__(self, run, tenant, number):
+        self.tenant, self.sharded, self._number, self._values = tenant, number == 0, number, set()
         self._run, self._world, self._random = run, run.world, run.world.random
-        self.ranks = [Rank(run, tenant, number) for number in range(2 * sharded)]
+        self.ranks = [Rank(run, tenant, number) for number in range(2 * self.sharded)]
         self.start()
 
     def start(self):
@@ -32,7 +32,19 @@ class Engine:
         while not self._run.healing:
             space = self._random.choice([MIXED, STRICT] if self.sharded else SPACES)
             self.turn(space, self._run.next_prompt(), careless=self._random.random() < 0.15)
+            if self._random.random() < 0.2:
+                self._use_an_object(self.cache.objects("objects"), f"{self.tenant} {self._number}")
             self._world.sleep(self._random.expovariate(5))
+
+    def _use_an_object(self, objects, key):
+        run, action = self._run, self._random.choice(["put", "get", "delete"])
+        if action == "put" and objects.put([key], [value := self._random.randbytes(16)]) == [True]:
+            self._values.add(value)
+        elif action == "get":
+            gone, (value,) = run.model.gone, objects.get([key])
+            assert not value or bytes(value) not in gone, "it is back: a deleted object"
+        elif action == "delete":
+            run.seen["deleted for good"] += run.remove_for_good(self._values, lambda: objects.delete([key]))
 
     @contextlib.contextmanager
     def _timed(self, call):
@@ -46,7 +58,7 @@ class Engine:
 
     def turn(self, space, tokens, careless=False, store=True):
         """Returns how many tokens were loaded."""
-        random, run = self._random, self._run
+        random, run, gone = self._random, self._run, self._run.model.gone
         with self._timed("match"):
             hit = self.cache.match(space, tokens)
         if careless:
@@ -55,7 +67,7 @@ class Engine:
         if hit.length:
             with self._timed("load"), contextlib.suppress(kvcairn.LoadFailed):
                 pages, state = self._load_shards(space, hit) if self.sharded else hit.load()
-                run.model.check(self.tenant, space, tokens[: hit.length], pages, state)
+                run.model.check(self.tenant, space, tokens[: hit.length], pages, state, gone)
                 kv[..., : hit.length, :], loaded = pages, hit.length
             run.seen["hit" if loaded else "failed load"] += 1
         if store:
@@ -71,13 +83,15 @@ class Engine:
         state = {"ssm": self._run.noise(self._random.randrange(1, 9000))} if space.layout.recurrent else {}
         self._run.model.offer(self.tenant, space, tokens, kv, state)
         with self._timed("store"):
-            if not self.sharded:
-                self.cache.store(space, tokens, kv, state, after=hit).result()
-                return
-            write = self.cache.prepare(space, tokens, after=hit)
-            if ticket := write.ticket.result():
-                self._on_ranks(Rank.store, space, ticket, kv)
-            self._run.seen["stored by ranks"] += bool(write.stored.result() and ticket)
+            if self.sharded:
+                write = self.cache.prepare(space, tokens, after=hit)
+                if ticket := write.ticket.result():
+                    self._on_ranks(Rank.store, space, ticket, kv)
+                self._run.seen["stored by ranks"] += bool((length := write.stored.result()) and ticket)
+            else:
+                length = self.cache.store(space, tokens, kv, state, after=hit).result()
+        if length == len(tokens):
+            self._run.model.finish(space, tokens, kv, state)
 
     def _load_shards(self, space, hit):
         kv = np.zeros((LAYERS, 2, HEADS, hit.length, HEAD_BYTES), np.uint8)

@@ -1,9 +1,26 @@
 """What goes wrong. Each seed picks some of these, and each fault says whether it found something to harm."""
 
-from kvcairn._admin import Rule
+from kvcairn import _purging
 from kvcairn_node.config import OnStop
-from tests.simulation.model import SPACES
+from tests.simulation.model import MIXED, SPACES
 from tests.simulation.network import Socket
+
+TENANTS = """
+[admin]
+credentials = ["the credential of admin"]
+[tenants.a]
+credentials = ["the credential of a"]
+quota = "96Ki"
+[tenants.b]
+credentials = ["the credential of b"]
+"""
+_EDITS = [
+    TENANTS,
+    TENANTS + '[tenants.idle]\ncredentials = ["the credential of idle"]\nquota = "100Gi"',
+    TENANTS.replace("96Ki", "64Ki"),
+    TENANTS.replace("the credential of b", "a new credential for b") + 'quota = "100 Mio"',
+    TENANTS.replace('"the credential of a"', "") + "[oops",
+]
 
 
 def _running(run):
@@ -84,16 +101,61 @@ def cut_off_in_an_arena(run):
     return _in_an_arena(run, "cut_off_in_an_arena", cut_off=True)
 
 
+def _with_a_client(run, tenant, job):
+    def client():
+        with run.connect(tenant) as cache:
+            job(cache)
+
+    run.later(0, client)
+    return True
+
+
 def purge(run):
-    for machine in run.one_of(_running(run)):
-        rule = Rule(
-            1.8e9 + run.world.now,
-            model=run.world.random.choice(SPACES).model,
-            order=machine.node.storage.purges.next_order(0),
-        )
-        run.world.spawn(machine.process, machine.node.services.purging.drop, [rule])
-        return True
-    return False
+    model = run.world.random.choice(SPACES).model
+
+    def purging(cache):
+        def command():
+            done = _purging.purge(cache._cluster, model=model)
+            return not (done.warnings or done.unreachable)
+
+        run.seen["purged for good"] += run.remove_for_good(run.model.stored[model], command)
+
+    return _with_a_client(run, "admin", purging)
+
+
+def silent_ranks(run):
+    def opening(cache):
+        writes = [cache.prepare(MIXED, run.noise(96)) for _ in range(4)]
+        assert not any(write.stored.result() for write in writes)
+
+    return _with_a_client(run, run.world.random.choice("ab"), opening)
+
+
+def edited_tenants(run):
+    run.edit_tenants(run.world.random.choice(_EDITS))
+    return run.has_tenants
+
+
+def stepped_clock(run):
+    """Of one process, or of all that one time server leads astray."""
+    processes, random = [part.process for part in (*run.machines, *run.engines)], run.world.random
+    ahead = random.choice([-86400, -600, 0, 600, 86400])
+    for process in random.choice([processes, run.one_of(processes)]):
+        process.clock_ahead = ahead
+    return True
+
+
+def rolled_back_redis(run):
+    """It takes a snapshot, or goes back to the last. Its scripts are in no snapshot."""
+    if not run.redis:
+        return False
+    if not run.snapshot or run.world.random.random() < 0.4:
+        run.snapshot = {key: run.redis.dump(key) for key in run.redis.keys()}  # noqa: SIM118
+        return False
+    run.redis.flushall(), run.redis.script_flush()
+    for key, value in run.snapshot.items():
+        run.redis.restore(key, 0, value)
+    return True
 
 
 def _on_a_disk(run, name, value):
@@ -141,7 +203,7 @@ def flipped_bit_in_redis(run):
             field, value = run.world.random.choice(sorted(run.redis.hgetall(key).items()))
             _flip(run, damaged := bytearray(value or b"?"))
             run.redis.hset(key, field, bytes(damaged))
-        else:
+        elif run.redis.type(key) == b"string":
             _flip(run, damaged := bytearray(run.redis.get(key)))
             run.redis.set(key, bytes(damaged))
         return True
@@ -164,4 +226,5 @@ DAMAGING = [torn_write, flipped_bit_in_memory, flipped_bit_on_disk, flipped_bit_
 OTHERS = [
     *(killed_node, killed_engine, killed_rank, frozen_node, frozen_engine, stopped_node, broken_connection),
     *(purge, full_disk, hanging_disk, lost_redis_keys, redis_down, frozen_in_an_arena, cut_off_in_an_arena),
+    *(silent_ranks, edited_tenants, stepped_clock, rolled_back_redis),
 ]

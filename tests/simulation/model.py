@@ -1,4 +1,4 @@
-"""What a cache may answer: bytes that this tenant offered for these tokens in this space."""
+"""What a cache may answer: bytes that this tenant offered for these tokens in this space, and not purged."""
 
 from collections import defaultdict
 
@@ -25,12 +25,19 @@ def _pieces(space, tokens, kv, state):
 class Model:
     def __init__(self):
         self._offered = defaultdict(set)
+        self.stored = defaultdict(set)  # By model, what finished stores have offered.
+        self.gone = frozenset()  # What a purge or a delete has confirmed to be gone.
 
     def offer(self, tenant, space, tokens, kv, state):
         for prefix, content in _pieces(space, tokens, kv, state):
             self._offered[tenant, space.digest, prefix].add(content)
 
-    def check(self, tenant, space, tokens, kv, state):
+    def finish(self, space, tokens, kv, state):
+        self.stored[space.model].update(content for _, content in _pieces(space, tokens, kv, state))
+
+    def check(self, tenant, space, tokens, kv, state, gone):
+        """`gone` is as it was before the lookup."""
         for prefix, content in _pieces(space, tokens, kv, state):
             known = self._offered[tenant, space.digest, prefix]
             assert content in known, f"wrong bytes: {tenant} never stored these {len(prefix)} tokens so"
+            assert content not in gone, f"it is back: {len(prefix)} purged tokens of {tenant}"

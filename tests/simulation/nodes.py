@@ -7,13 +7,17 @@ from types import SimpleNamespace
 from greenlet import getcurrent
 
 from kvcairn import _digests
+from kvcairn import _protocol as wire
 from kvcairn_kernels import crc32c
+from kvcairn_node.config import StartError
 from kvcairn_node.index import states, tree, turns
 from kvcairn_node.index.extents import spans
 from kvcairn_node.node import Node
 from kvcairn_node.server import session
+from kvcairn_node.storage.writing import Writing
 from kvcairn_node.tenants import DEFAULT_TENANT
 from kvcairn_node.tiers import disk
+from kvcairn_node.upkeep import Upkeep
 from tests.simulation.model import HEAD_BYTES, HEADS, LAYERS, PAGE_TOKENS
 from tests.simulation.world import Process
 from tests.support import check_invariants
@@ -28,24 +32,37 @@ class Machine:
         self.config, self._run = config, run
         self.full_until = self.hangs_until = 0.0
         self.tears = 0  # So many more writes will be cut short, and said to be whole.
-        self._sound = set()
+        self._sound, self.process = set(), None
         self.start()
 
     def start(self):
+        ahead = self.process.clock_ahead if self.process else 0.0
         self.node, self.process = None, Process(f"node {self.config.listen.port}")
-        self.process.machine, self._attached = self, {}
+        self.process.machine, self._attached, self.edit_seen = self, {}, 0
+        self.process.clock_ahead, self._run.starts = ahead, self._run.starts + 1
+        if not self._run.keeps_rules:
+            self._run.model.gone = frozenset()
         self._run.world.spawn(self.process, self._boot)
 
     def _boot(self):
-        node = Node(self.config)
+        node = None
+        while not node:
+            try:
+                node = Node(self.config)
+            except StartError as error:
+                assert "--tenants" in str(error)
+                self._run.world.sleep(1)
         index, on_remove = node.storage._index, node.storage._residency._on_remove
 
         def removing(subtree, cause):
             share, taker = index.shares.of(subtree[0]), getcurrent().tenant
             # An administrator's hand-over stores as any tenant.
-            if cause == "evicted" and share.quota is not None:
+            if cause == "evicted":
                 with self._run.world.checking():
-                    assert taker in (share.tenant, DEFAULT_TENANT), f"{taker} evicted in another's quota"
+                    assert not getcurrent().must_not_evict, f"an eviction {getcurrent().must_not_evict}"
+                    assert share.excess or taker in (share.tenant, DEFAULT_TENANT), (
+                        f"{taker} evicted in another's quota"
+                    )
             self._run.seen[cause] += len(subtree)
             on_remove(subtree, cause)
 
@@ -60,7 +77,7 @@ class Machine:
         for entry in before.keys() & index.residency.attached.keys():
             assert runs[entry] == before[entry], "an entry lost its memory while it was in use"
         for entry, state in enumerate(index.residency.state if not self._run.damages else ()):
-            if state in states.READABLE:
+            if state in states.READABLE and not index.space_of(entry).space.objects:
                 places = spans(index.residency.host_runs[entry], index.tree.size[entry])
                 found = b"".join(storage.arena.views(places)), index.tree.seal[entry]
                 if found not in self._sound:
@@ -93,7 +110,7 @@ def _check_bytes(stored, seal, tokens):
 
 
 def install(run):
-    world, answer = run.world, session._answer
+    world, answer, publish, reload_files = run.world, session._answer, Writing.publish, Upkeep.reload_files
 
     def reach_disk():
         machine = getcurrent().process.machine
@@ -116,12 +133,26 @@ def install(run):
         return len(data)
 
     def answering(client, request):
-        getcurrent().tenant = client.identity.tenant
+        task, tenant = getcurrent(), client.identity.tenant
+        with world.checking():
+            is_known = task.process.machine.edit_seen == run.edits
+            assert not (is_known and tenant in run.revoked), "a revoked credential still works"
+        opens = isinstance(request, wire.Prepare) and not request.part
+        task.tenant, task.must_not_evict = tenant, "for bytes that have not come" * opens
         answer(client, request)
+
+    def publishing(*arguments):
+        getcurrent().must_not_evict = ""
+        publish(*arguments)
+
+    def reloading(upkeep):
+        edits, getcurrent().must_not_evict = run.edits, "for an edit of the tenants file"
+        reload_files(upkeep)
+        getcurrent().process.machine.edit_seen = edits
 
     disk.os = SimpleNamespace(**vars(os) | {"preadv": read, "pwritev": write, "O_DIRECT": 0})
     disk.fcntl = SimpleNamespace(
         **vars(disk.fcntl) | {"flock": lambda *_: None}
     )  # A kill closes nothing here.
-    session._answer = answering
+    session._answer, Writing.publish, Upkeep.reload_files = answering, publishing, reloading
     tree._GROWTH, turns._MARK_SLOTS = 32, 1 << 12

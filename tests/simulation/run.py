@@ -1,6 +1,7 @@
 """One seed: a cluster and its traffic, a time of faults, and a time in which all must be well again."""
 
 import logging
+import os
 from collections import Counter
 
 import numpy as np
@@ -13,18 +14,10 @@ from kvcairn_node.config import Config, Eviction, WritePolicy
 from kvcairn_node.redis.link import Link
 from tests.simulation import faults, memory, network, nodes, world
 from tests.simulation.engines import MOST_TOKENS, TIMEOUT, Engine
+from tests.simulation.faults import TENANTS
 from tests.simulation.model import HYBRID, MIXED, STRICT, Model
 
 FAULTS = 40
-TENANTS = """
-[admin]
-credentials = ["the credential of admin"]
-[tenants.a]
-credentials = ["the credential of a"]
-quota = "96Ki"
-[tenants.b]
-credentials = ["the credential of b"]
-"""
 # A node gives up on a silent client after 10 s, and on a write after its lease.
 HEALING_SECONDS = 30
 
@@ -38,13 +31,18 @@ class _NoTracebacks(logging.Handler):
 
 
 class Run:
-    def __init__(self, seed, folder, redis_server):
+    def __init__(self, seed, folder, redis_server, wanted=()):
+        """`wanted` are faults that it has for certain, with what they need."""
         self.world, self.model, self.seen = world.World(seed), Model(), Counter()
         random, self._folder = self.world.random, folder
-        self.redis = redis_server.client if random.random() < 0.5 else None
+        self.redis = (
+            redis_server.client if random.random() < 0.5 or faults.rolled_back_redis in wanted else None
+        )
         self.redis_returns_at, self._redis_url = 0.0, redis_server.url
         self.lease_seconds, self.damages = random.choice([0.5, 2]), random.random() < 0.5
-        self._has_tenants, self._prompts = random.random() < 0.4, [[]]
+        self.has_tenants, self._prompts = random.random() < 0.4 or faults.edited_tenants in wanted, [[]]
+        self._wanted, self.starts, self.snapshot = list(wanted), 0, {}
+        self.edits, self.revoked = 0, set()  # Of the tenants file; the tenants that it has no credential for.
         self.healing, self.stopping, self._pending = False, [], []
         self.traps = []  # Each is for the next client that is told of a place in an arena.
         self._addresses = [Address("127.0.0.1", 7000 + n) for n in range(random.choice([1, 1, 2, 3]))]
@@ -82,6 +80,25 @@ class Run:
             credential=f"the credential of {tenant}",
         )
 
+    def edit_tenants(self, text=TENANTS):
+        self.edits, self.revoked = (
+            self.edits + 1,
+            {name for name in "ab" if f'"the credential of {name}"' not in text},
+        )
+        (file := self._folder / "tenants.toml").write_text(text)
+        os.utime(file, (self.edits, self.edits))
+
+    def remove_for_good(self, contents, command):
+        """If it says that it worked, they must stay gone. Without sound disks, that holds until a restart."""
+        doomed, starts = frozenset(contents), self.starts
+        if worked := command() and (starts == self.starts or self.keeps_rules):
+            self.model.gone |= doomed
+        return worked
+
+    @property
+    def keeps_rules(self):
+        return not self.damages and all(config.disk for config in self._configs)
+
     def noise(self, *shape):
         return np.frombuffer(bytearray(self.world.random.randbytes(int(np.prod(shape)))), np.uint8).reshape(
             shape
@@ -111,7 +128,6 @@ class Run:
 
     def _config(self, address):
         random, tenants = self.world.random, self._folder / "tenants.toml"
-        tenants.write_text(TENANTS)
         disk_bytes = random.choice([0, 256 << 10, 1 << 20])
         return Config(
             address,
@@ -125,20 +141,26 @@ class Run:
             lease_seconds=self.lease_seconds,
             peers=tuple(self._addresses),
             redis=self._redis_url if self.redis else None,
-            tenants=tenants if self._has_tenants else None,
+            tenants=tenants if self.has_tenants else None,
         )
 
     def _phases(self):
-        self.machines = [nodes.Machine(self, self._config(address)) for address in self._addresses]
-        tenants = "abab" if self._has_tenants else "aaa"
-        self.engines = [Engine(self, tenant, sharded=number == 0) for number, tenant in enumerate(tenants)]
+        self.edit_tenants()
+        self._configs = list(map(self._config, self._addresses))
+        self.machines = [nodes.Machine(self, config) for config in self._configs]
+        tenants = "abab" if self.has_tenants else "aaa"
+        self.engines = [Engine(self, tenant, number) for number, tenant in enumerate(tenants)]
         self._harm()
         self._heal()
         self._require_hits()
 
     def _harm(self):
         random = self.world.random
-        chosen = random.sample(faults.OTHERS, random.randint(2, 8)) + faults.DAMAGING * self.damages
+        chosen = (
+            random.sample(faults.OTHERS, random.randint(2, 8))
+            + faults.DAMAGING * self.damages
+            + 3 * self._wanted
+        )
         for _ in range(FAULTS):
             # By steps and not by time, so that faults fall into the middle of calls.
             due = self.world.steps + random.expovariate(1 / 600)
@@ -148,6 +170,7 @@ class Run:
 
     def _heal(self):
         self.healing, self.traps = True, []
+        self.edit_tenants()
         for machine in self.machines:
             machine.tears = 0
 

@@ -17,6 +17,7 @@ def simulate(*flags):
 
 def test_no_fault_breaks_an_invariant_and_a_seed_repeats_its_run():
     unseen = {"hit", "stored by ranks", "failed load", "expired lease", "evicted", "damaged"}
+    unseen |= {"purged for good", "deleted for good"}
     unseen, seeds = unseen | {fault.__name__ for fault in faults.DAMAGING + faults.OTHERS}, []
     # Any change to the product gives a seed other faults.
     while len(seeds) < 16 or (unseen and len(seeds) < 64):

@@ -23,11 +23,13 @@ class Process:
         self.name, self.alive = name, True
         self.thaws_at, self.freezes = 0.0, 0
         self.on_exit = []
+        self.clock_ahead = 0.0
 
 
 class Task(greenlet):
     holds_index = False
     tenant = None  # Whose request it is answering.
+    must_not_evict = ""  # Why not.
 
 
 class World:
@@ -156,5 +158,5 @@ def install(world):
     queue.SimpleQueue = queue._PySimpleQueue
     concurrent.futures.thread._global_shutdown_lock = contextlib.nullcontext()
     time.monotonic = threading._time = lambda: world.now
-    time.time, time.sleep = lambda: 1.8e9 + world.now, world.sleep
+    time.time, time.sleep = lambda: 1.8e9 + world.now + getcurrent().process.clock_ahead, world.sleep
     random._urandom = world.random.randbytes

@@ -186,7 +186,7 @@ class Storage:
             if not self.disk or not index.tree.is_current(entry, generation):
                 return
             left = index.pins.seconds_left(entry, time.monotonic())
-            pin = PinNote(index.tree.key[entry], index.tree.version[entry], left and time.time() + left)
+            pin = PinNote(index.tree.key[entry], index.tree.version[entry], left and time.time() + left, left)
         try:
             self.disk.notes.add(Note(pin=pin))
         except OSError as error:
@@ -197,6 +197,6 @@ class Storage:
         """Whatever the quotas are now: they may be a mistake."""
         with self.locked() as index:
             for pin in pins:
-                left = min(pin.until - time.time(), wire.MAX_PIN_SECONDS)
+                left = min(pin.until - time.time(), pin.seconds)
                 if left > 0 and (entry := index.tree.find(pin.key, pin.version)) != NONE:
                     index.pins.pin(entry, time.monotonic() + left)

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from kvcairn._admin import Rule, TenantSpace
+from kvcairn._protocol import MAX_PIN_SECONDS
 from kvcairn_kernels import crc32c
 from kvcairn_node.index.shares import scope_of
 
@@ -23,6 +24,7 @@ class PinNote(msgspec.Struct):
     key: bytes
     version: bytes
     until: float
+    seconds: float = MAX_PIN_SECONDS  # What it had left then, in case the clock is set back.
 
 
 class Note(msgspec.Struct, omit_defaults=True):
