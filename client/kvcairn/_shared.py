@@ -13,6 +13,7 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 
 from kvcairn._counters import Counters
+from kvcairn._fork import after_fork
 from kvcairn_kernels import cuda
 from kvcairn_kernels.mapping import map_shared
 
@@ -51,7 +52,14 @@ class SharedArena:
             self._socket.close()
             return
         self._is_open = True
+        after_fork(self, SharedArena._unmap_inherited)
         threading.Thread(target=self._let_go_at_exit, name="kvcairn-arena", daemon=True).start()
+
+    def _unmap_inherited(self) -> None:
+        """Or a child would keep the node's memory after its exit, with no thread to let go of it."""
+        self._is_open = False
+        self._socket.close()  # A shutdown would end the parent's connection too.
+        self._memory = self.file = None
 
     def _map(self, socket_name: str, token: bytes, seconds: float) -> None:
         self._socket.settimeout(seconds)

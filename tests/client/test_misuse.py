@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,6 +89,20 @@ def wait_in_a_child(address, node):
         ]
 
 
+def look_for_the_arena_in_a_child(address):
+    def is_mapped():
+        return "kvcairn-arena" in Path("/proc/self/maps").read_text()
+
+    with kvcairn.connect(address, timeout=30) as cache:
+        (run := Run(64)).store(cache, ATTENTION)
+        buffers, _ = empty_buffers(cache, 4)
+        with cache.match(ATTENTION, run.tokens) as hit:
+            buffers.load(hit.ticket, range(4)).wait()
+            in_a_child(lambda: sys.exit(is_mapped()))
+            run.check(hit, ATTENTION)
+        assert is_mapped() and not cache.stats()["bytes_loaded_tcp"]
+
+
 def leave_a_child_behind(address):
     kvcairn.connect(address, timeout=30).prepare(ATTENTION, Run(64).tokens).ticket.result()
     if not os.fork():
@@ -103,6 +118,10 @@ def program(function, *arguments):
 
 def test_a_forked_child_is_refused_and_its_clean_up_leaves_the_parent_working(node):
     subprocess.run(program(use_everything_in_a_child, node.address), check=True, timeout=120)
+
+
+def test_a_forked_child_does_not_keep_the_node_s_memory_mapped(node):
+    subprocess.run(program(look_for_the_arena_in_a_child, node.address), check=True, timeout=120)
 
 
 def test_a_forked_child_does_not_wait_for_its_parent_s_futures(node_process):
