@@ -31,7 +31,7 @@ from kvcairn_node.state import StateCollector
 from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.storage import Storage
 from kvcairn_node.tenants import Tenants
-from kvcairn_node.tiers.arena import Arena
+from kvcairn_node.tiers.arena import Arena, claim_directory
 from kvcairn_node.tiers.device import Device
 from kvcairn_node.tiers.disk import Disk
 from kvcairn_node.tls import ServerTls, unchecked
@@ -51,6 +51,7 @@ class Node:
         self._config = config
         self._disk_seconds = 20.0  # For the writes that are queued when it closes.
         self._tenants = Tenants(config.tenants, only_one=bool(config.shared_memory or config.nixl))
+        self._shares_memory = not config.tenants if config.shared_memory is None else config.shared_memory
         self._tls = ServerTls(config.tls_cert, config.tls_key)
         self._peer_dialer = self._dialer_for_peers()
         # A node's certificate is for its name, and it calls itself by its address.
@@ -72,6 +73,8 @@ class Node:
         self._own_address = resolve(
             data.address._replace(host=_ANY_ADDRESS.get(data.address.host, data.address.host))
         )[0]
+        if config.shared_memory_dir and self._shares_memory:  # Likewise.
+            claim_directory(config.shared_memory_dir)
         arena = self._parts.enter_context(contextlib.closing(Arena(config.host_bytes)))
         self.storage = self._open_storage(config, arena, metrics)
         purging, redis, rules = Purging(self.storage), None, None
@@ -119,7 +122,7 @@ class Node:
                 node.transports.add("nixl")
             except NixlError as error:
                 log.warning("--nixl does not work here, so engines load over TCP: %s", error)
-        if not self._tenants.required if config.shared_memory is None else config.shared_memory:
+        if self._shares_memory:
             name, token = f"kvcairn-{secrets.token_hex(16)}", secrets.token_bytes(16)
             files = [storage.disk.open_to_read()] if config.nixl and storage.disk else []
             if storage.arena.share(name, token, config.shared_memory_dir, files):

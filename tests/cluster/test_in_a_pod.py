@@ -1,8 +1,12 @@
 """What nodes and clients do for the operator, tried with plain processes."""
 
 import tempfile
+from pathlib import Path
+
+import pytest
 
 from benchmarks import certificates
+from kvcairn_node.config import StartError
 from tests.cluster.conftest import A, cli, replace
 from tests.support import HYBRID, Run, http_get, metric, wait_for
 
@@ -63,6 +67,22 @@ def test_memory_is_shared_through_a_directory_also_after_a_kill(node_process, co
     assert run.resumes_at(connect(node), HYBRID) == 100 and metric(
         node, "loaded_bytes_total", transport="shm"
     )
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_second_node_on_a_shared_memory_directory_is_refused_and_the_first_goes_on(
+    together, local_node, connect, monkeypatch, stack, tmp_path
+):
+    sockets = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    first, run = local_node(shared_memory_dir=sockets), Run(100)
+    if together:  # The directory was still free as the second began to start.
+        monkeypatch.setattr("kvcairn_node.node.claim_directory", lambda _: None)
+    with pytest.raises(StartError, match=r"another node is using it.*--shared-memory-dir"):
+        local_node(shared_memory_dir=sockets, disk=tmp_path / "disk", disk_bytes=1 << 20)
+    assert together or not (tmp_path / "disk").exists()
+    monkeypatch.setenv("KVCAIRN_SHARED_MEMORY_DIR", str(sockets))
+    run.store(cache := connect(first), HYBRID)
+    assert run.resumes_at(cache, HYBRID) == 100 and cache.stats()["bytes_loaded_shm"]
 
 
 def test_a_node_that_is_promised_a_gpu_does_not_start_without_one(monkeypatch):

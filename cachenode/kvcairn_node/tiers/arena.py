@@ -1,6 +1,7 @@
 """The host tier: one block of memory, reserved at start, that clients on this host may map."""
 
 import contextlib
+import errno
 import fcntl
 import hmac
 import os
@@ -32,19 +33,41 @@ def _available_memory() -> int:
     return available
 
 
+def claim_directory(directory: Path, own_socket: str = "") -> None:
+    """Remove the sockets of nodes that have gone, and refuse if one is still there.
+
+    An engine could hold a lock even through a read-only mount, but cannot put a socket there.
+    """
+    try:
+        for path in directory.glob("kvcairn-*"):
+            if path.name == own_socket or not path.is_socket():
+                continue
+            with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as probe:
+                probe.setblocking(False)
+                if probe.connect_ex(str(path)) in (0, errno.EAGAIN):  # A frozen node's backlog may be full.
+                    raise StartError(
+                        f"cannot share memory through {directory}: another node is using it; "
+                        "give each its own --shared-memory-dir"
+                    )
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise StartError(f"cannot share memory through {directory}: {error.strerror or error}") from error
+
+
 def _listen(name: str, directory: Path | None) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     try:
-        if directory:
-            for old in filter(Path.is_socket, directory.glob("kvcairn-*")):
-                old.unlink()
         listener.bind(socket_address(name, directory))
+        listener.listen()
         if directory:
             (directory / name).chmod(0o666)  # Engines run as any user; the token is what guards it.
+            claim_directory(directory, name)  # Once it listens, so that two that start together meet.
     except OSError as error:
         listener.close()
         raise StartError(f"cannot share memory through {directory}: {error.strerror or error}") from error
-    listener.listen()
+    except StartError:
+        listener.close()
+        raise
     return listener
 
 
