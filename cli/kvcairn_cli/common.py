@@ -1,7 +1,6 @@
 """What the subcommands share."""
 
 import importlib.util
-import math
 import os
 import re
 from collections.abc import Callable
@@ -35,7 +34,7 @@ def file_option(text: str, *names: str, metavar: str = "FILE") -> Any:
     return typer.Option(*names, metavar=metavar, parser=_local_path, help=text)
 
 
-def seconds_option(text: str, least: float = 0, most: float = math.inf) -> Any:
+def seconds_option(text: str, least: float = 0, most: float = 365 * _SECONDS["d"]) -> Any:
     """A number of seconds, or a duration as Go and Prometheus write them."""
 
     def parse(given: str | float) -> float:
@@ -48,7 +47,7 @@ def seconds_option(text: str, least: float = 0, most: float = math.inf) -> Any:
             )
         seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION, written))
         if not least <= seconds <= most:
-            limit = f"at least {least:g}" if seconds < least else f"at most {most:g}"
+            limit = f"at least {least:g}" if seconds < least else f"at most {most:.0f}"
             raise typer.BadParameter(f"{given!r} is {seconds:g} seconds, and it must be {limit}")
         return seconds
 

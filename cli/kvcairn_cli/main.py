@@ -2,10 +2,12 @@
 
 import logging
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kvcairn._client import release
 from kvcairn_cli.admin.doctor import doctor
@@ -27,6 +29,8 @@ from kvcairn_cli.serve import serve
 from kvcairn_node.config import StartError
 
 ADMIN_COMMANDS = (status, top, dashboard, explain, doctor, drain, purge, record)
+_SERVERS = ("node", "serve", "route")  # As is usual for those, a later setting overrides an earlier one.
+_ADDRESS_LISTS = ("--cache", "--peers", "--to")
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,13 +47,28 @@ def _version_flag(
     """A KV cache tier for LLM inference that resumes a conversation at its exact token."""
 
 
+class _Command(TyperCommand):
+    """Refuses a flag that is given twice, where the parser would drop the first value in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, times in Counter(given).items():
+            if times == 1 or flag.multiple or getattr(flag, "is_flag", False):
+                continue
+            if flag.opts[0] in _ADDRESS_LISTS:
+                raise Failure(f"{flag.opts[0]} is given {times} times: give it once, with commas")
+            if self.name not in _SERVERS:
+                raise Failure(f"{flag.opts[0]} is given {times} times, and takes one value")
+        return super().parse_args(ctx, args)
+
+
 def make_app(commands: Sequence[Callable[..., None]], flags: Callable[..., None]) -> typer.Typer:
     made = typer.Typer(
         no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     made.callback()(flags)
     for command in commands:
-        made.command()(command)
+        made.command(cls=_Command)(command)
     return made
 
 

@@ -16,7 +16,16 @@ import typer
 
 from kvcairn._address import parse_address, parse_addresses
 from kvcairn._sizes import parse_size
-from kvcairn_cli.common import DiskDirectory, DiskSize, Failure, HostMemory, disk_bytes, file_option, parsed
+from kvcairn_cli.common import (
+    DiskDirectory,
+    DiskSize,
+    Failure,
+    HostMemory,
+    disk_bytes,
+    file_option,
+    parsed,
+    seconds_option,
+)
 from kvcairn_cli.signals import STOP_SIGNALS, until_stopped
 from kvcairn_node.config import Config, Eviction, OnStop, WritePolicy
 from kvcairn_node.node import Node
@@ -59,8 +68,7 @@ def node(
         int, typer.Option(min=1, help="Checkpoints kept for each tenant, in all tiers together.")
     ] = Config.max_checkpoints,
     lease_seconds: Annotated[
-        float,
-        typer.Option(min=0.1, max=3600, help="How long a hit that is not being read is kept for its reader."),
+        float, seconds_option("How long a hit that is not being read is kept for its reader.", 0.1, 3600)
     ] = Config.lease_seconds,
     shared_memory: Annotated[
         bool | None,
@@ -104,7 +112,7 @@ def node(
         bool, typer.Option("--allow-anonymous", help="Listen beyond loopback even without --tenants.")
     ] = False,
     on_stop: Annotated[OnStop, typer.Option(help="What SIGTERM saves.")] = OnStop.AUTO,
-    grace_seconds: Annotated[float, typer.Option(min=0, help="How long that may take.")] = 25.0,
+    grace_seconds: Annotated[float, seconds_option("How long that may take.", most=86400)] = 25.0,
 ) -> None:
     """Run a cache node."""
     if write_policy != Config.write_policy and not (disk or redis or device_memory):

@@ -10,11 +10,17 @@ from typing import Any
 log = logging.getLogger("vllm.kvcairn")
 
 SWITCH, IN_A_GROUP = "KVCAIRN_VLLM", "KVCAIRN_VLLM_IN_A_GROUP"
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 _announcers: list[object] = []
 
 
 def _is_on() -> bool:
-    return os.environ.get(SWITCH, "").strip().lower() in ("1", "true")  # As vLLM reads its own.
+    value = os.environ.get(SWITCH, "").strip().lower()
+    if value not in _ON + _OFF:  # An error would stop the engine.
+        log.warning(
+            "kvcairn takes %s=%r for off. Write one of %s to turn it on.", SWITCH, value, ", ".join(_ON)
+        )
+    return value in _ON
 
 
 def register() -> None:

@@ -1,4 +1,4 @@
-"""Sizes and addresses as people type them."""
+"""Sizes, durations, addresses and flags as people type them."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +11,7 @@ from kvcairn._sizes import parse_size
 from kvcairn_cli.common import Failure, file_option, seconds_option
 from kvcairn_cli.main import app
 from kvcairn_cli.route import _url, _urls
+from kvcairn_connectors import plugin
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -50,6 +51,45 @@ def test_a_mistake_in_a_duration_is_named(text):
         given(float, seconds_option("", 0.1, 3600), text)
 
 
+def read_flags(command, *arguments):
+    return COMMANDS[command].make_context(command, list(arguments)).params
+
+
+@pytest.mark.parametrize(
+    "words", ["node --lease-seconds", "node --grace-seconds", "top --interval", "record file --seconds"]
+)
+def test_every_duration_flag_takes_units_and_has_an_end(words):
+    *_, flag = words = words.split()
+    for text, seconds in {"7": 7, "30s": 30, "5m": 300, "500ms": 0.5}.items():
+        assert read_flags(*words, text)[flag[2:].replace("-", "_")] == seconds
+    for text in ("inf", "nan", "999999999999d"):
+        with pytest.raises(typer.BadParameter, match=r"not a duration|at most"):
+            read_flags(*words, text)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("purge --tenant a --tenant b", "--tenant is given 2 times, and takes one value"),
+        ("purge --model=a --model b", "--model is given 2 times"),
+        ("purge --origin a --tenant a --origin b", "--origin is given 2 times"),
+        ("status --cache a --cache b", "--cache .* with commas"),
+        ("serve model --cache a --cache b", "--cache .* with commas"),
+        ("node --peers a --peers b", "--peers .* with commas"),
+        ("drain a --to b --to c", "--to .* with commas"),
+    ],
+)
+def test_a_repeated_flag_is_refused_where_a_value_would_be_dropped(words, cause):
+    with pytest.raises(Failure, match=cause):
+        read_flags(*words.split())
+
+
+def test_a_server_s_setting_a_switch_and_a_flag_of_many_values_may_be_repeated():
+    assert read_flags("node", "--host-memory=1Gi", "--host-memory=2Gi")["host_memory"] == "2Gi"
+    assert read_flags("status", "--json", "--json")["as_json"]
+    assert list(read_flags("demo", "--model=a", "--model=b")["model"]) == ["a", "b"]
+
+
 def test_a_home_folder_is_expanded_and_a_url_is_not_taken_for_a_path():
     assert given(Path, file_option(""), "~/kv") == Path.home() / "kv"
     for text, cause in {"file:///kv": "without file://", "/a,/b": "one path", "": "empty"}.items():
@@ -70,6 +110,8 @@ def test_a_password_in_an_address_is_refused_unseen(parse, scheme):
     [
         (["serve", "model", "--ca-file", "ca.crt"], "give its --cache too"),
         (["route", "http://127.0.0.1:1/v1,http://127.0.0.1:1/v1/chat/completions"], "given twice"),
+        (["drain", "127.0.0.1:1", "--flush", "--cancel"], "takes no --flush or --to"),
+        (["drain", "127.0.0.1:1", "--to", "127.0.0.1:2", "--cancel"], "takes no --flush or --to"),
         (["route", "http://127.0.0.1:1/?key=1"], "not an engine's URL"),
     ],
 )
@@ -77,6 +119,17 @@ def test_what_would_be_ignored_or_misread_is_refused(arguments, cause, monkeypat
     monkeypatch.delenv("KVCAIRN_CACHE", raising=False)
     with pytest.raises(Failure, match=cause):
         app(arguments, standalone_mode=False)
+
+
+@pytest.mark.parametrize(
+    ("value", "is_on", "warns"),
+    [(on, True, False) for on in ("1", "True", "yes", " ON ")]
+    + [(off, False, False) for off in ("", "0", "false", "No", "off")]
+    + [("enabled", False, True)],
+)
+def test_the_vllm_switch_takes_the_usual_words_and_warns_of_others(value, is_on, warns, monkeypatch, caplog):
+    monkeypatch.setenv("KVCAIRN_VLLM", value)
+    assert (plugin._is_on(), "KVCAIRN_VLLM" in caplog.text) == (is_on, warns)
 
 
 def test_a_revision_is_not_ignored_for_a_folder(tmp_path):

@@ -102,6 +102,12 @@ def test_a_list_of_allowed_plug_ins_gets_ours_once(start, allowed, annotations, 
     assert start({"VLLM_PLUGINS": allowed}, command=CHILD, annotations=annotations)[1][2] == after
 
 
+@pytest.mark.parametrize(("value", "after"), [("Yes", "a,kvcairn"), ("off", "a")])
+def test_a_pod_s_own_switch_decides_whether_our_plug_in_is_allowed(start, value, after):
+    own = [{"name": "KVCAIRN_VLLM", "value": value}]
+    assert start({"VLLM_PLUGINS": "a"}, command=CHILD, env=own)[1][2] == after
+
+
 def test_with_the_engines_image_in_the_place_of_ours_the_pod_runs_as_without_the_label(start):
     def freed(pod):
         pod["spec"] |= package.without_our_image(pod)["spec"]

@@ -37,6 +37,8 @@ def drain(
     ca_file: CaFile = None,
 ) -> None:
     """Stop a node's writes, and hand its sequences to its peers, the most valuable first. Reads go on."""
+    if cancel and (flush or to):
+        raise Failure("--cancel saves nothing, and takes no --flush or --to")
     targets = tuple(map(str, parsed("--to", parse_addresses, to))) if to else ()
     with reach(node, credential_file, ca_file, and_peers=False, flag="NODE") as remote:
         states = remote.states()

@@ -13,7 +13,7 @@ import typer
 
 from kvcairn import _admin
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, reach
-from kvcairn_cli.common import CaFile, CredentialFile, Failure
+from kvcairn_cli.common import CaFile, CredentialFile, Failure, seconds_option
 from kvcairn_cli.signals import until_stopped
 
 _PAUSE_SECONDS = 0.25
@@ -21,7 +21,7 @@ _PAUSE_SECONDS = 0.25
 
 def record(
     file: Annotated[Path, typer.Argument(help="A new file; with .gz at its end, a compressed one.")],
-    seconds: Annotated[float, typer.Option(min=0, help="For how long. Ctrl-C ends it early.")] = 3600,
+    seconds: Annotated[float, seconds_option("For how long. Ctrl-C ends it early.")] = 3600,
     cache: CacheAddress = DEFAULT_CACHE,
     credential_file: CredentialFile = None,
     ca_file: CaFile = None,

@@ -14,7 +14,7 @@ from kvcairn._admin import NodeState
 from kvcairn._sizes import format_size
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, reach
 from kvcairn_cli.admin.status import fill, rate
-from kvcairn_cli.common import CaFile, CredentialFile, Failure
+from kvcairn_cli.common import CaFile, CredentialFile, Failure, seconds_option
 from kvcairn_cli.output import AsJson, print_json, table, unreachable, when
 from kvcairn_cli.signals import clean_up_on_sigterm, until_stopped
 
@@ -55,7 +55,7 @@ def _screen(nodes: dict[str, dict[str, Any]], errors: dict[str, str]) -> str:
 
 def top(
     cache: CacheAddress = DEFAULT_CACHE,
-    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between looks.")] = 1.0,
+    interval: Annotated[float, seconds_option("The time between looks.", 0.1, 86400)] = 1.0,
     count: Annotated[
         int | None,
         typer.Option(min=0, help="Looks to take; 0 for no end.  [default: 0 on a terminal, else 1]"),

@@ -22,7 +22,9 @@ def _equip():
     path.append(os.path.join(here, "site-packages"))  # Last, so that it hides nothing of the image's.
     sys.path[:] = path
     allowed = os.environ.get("VLLM_PLUGINS")
-    if os.environ.get("KVCAIRN_VLLM") == "1" and allowed is not None and "kvcairn" not in allowed.split(","):
+    # As the plug-in reads it.
+    is_on = os.environ.get("KVCAIRN_VLLM", "").strip().lower() in ("1", "true", "yes", "on")
+    if is_on and allowed is not None and "kvcairn" not in allowed.split(","):
         os.environ["VLLM_PLUGINS"] = allowed + ",kvcairn" if allowed else "kvcairn"
 
 
