@@ -106,7 +106,7 @@ class Cluster:
         seconds: float,
         may_be_slow: bool = False,
     ) -> dict[Peer, M]:
-        """The answers that came in time. Each other node has its `error`, unless it is late and may be."""
+        """The answers that came in time. A node that gave none has its `error`, if it is to blame."""
         if len(peers) == 1:
             asked = {peers[0]: _at_once(peers[0].ask, request, expected, seconds)}
         else:
@@ -120,7 +120,7 @@ class Cluster:
                 future.cancel()
                 if may_be_slow and isinstance(error, TimeoutError):
                     self._wake.set()  # A ping shows whether it is the node, or only this request.
-                else:
+                elif getattr(error, "code", "") != "redis":
                     self.note_failure(peer, error if error.args else TimeoutError("no answer in time"))
         return answers
 

@@ -106,7 +106,9 @@ class Objects:
     def _delete(self, digests: list[bytes], order: int) -> bool:
         peers = self._cluster.peers()
         answers = [
-            self._cluster.ask(peers, wire.Delete(batch, order), wire.Done, self._cluster.timeout)
+            self._cluster.ask(
+                peers, wire.Delete(batch, order), wire.Done, self._cluster.timeout, may_be_slow=True
+            )
             for batch in _batches(digests)
         ]
         return all(len(answered) == len(peers) for answered in answers)
@@ -128,7 +130,11 @@ class Objects:
             answers = [(peer, False, have) for peer, have in nodes.items()]
             if able := [peer for peer in nodes if (status := peer.status) and status.redis]:
                 tier = cluster.ask(
-                    [chance.choice(able)], wire.Find(batch, True), wire.Have, cluster.timeout / 2
+                    [chance.choice(able)],
+                    wire.Find(batch, True),
+                    wire.Have,
+                    cluster.timeout / 2,
+                    may_be_slow=True,
                 )
                 answers += [(peer, True, have) for peer, have in tier.items()]
             order = max([order, *(have.next_order for have in nodes.values())])
@@ -178,7 +184,9 @@ class Objects:
         except MemoryError:
             return None
         request = wire.Acquire(b"", key, False, self._space.digest + key if copy.in_redis else None)
-        leased = self._cluster.ask([peer], request, wire.Leased, self._cluster.timeout).get(peer)
+        leased = self._cluster.ask([peer], request, wire.Leased, self._cluster.timeout, copy.in_redis).get(
+            peer
+        )
         if not (leased and leased.lease):
             return None
         try:

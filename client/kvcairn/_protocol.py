@@ -136,7 +136,7 @@ class Refused(Message):
     """May answer any request."""
 
     why: str
-    code: str = ""  # "incompatible" or "unauthorized" at the handshake.
+    code: str = ""  # "incompatible" or "unauthorized" at the handshake; "redis" if only that has failed.
 
 
 # Meeting

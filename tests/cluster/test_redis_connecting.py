@@ -7,11 +7,15 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+from redis.crc import key_slot
 
 from benchmarks.rig import Redis, free_port
+from kvcairn._address import Address
 from kvcairn_node.config import StartError
 from kvcairn_node.metrics import Metrics
+from kvcairn_node.redis.clients import Clients, Unusable
 from kvcairn_node.redis.link import Link, RedisFailed
+from kvcairn_node.redis.url import parse_url
 from tests.cluster.conftest import A, cli, replace, settle
 from tests.redis_servers import HAS_VALKEY, SERVICE, Sentinel, sharded
 from tests.support import HYBRID, Run, metric, wait_for
@@ -95,6 +99,12 @@ def test_what_cannot_work_is_refused_before_any_connection_with_advice(url, advi
         Link(url, None, None, Metrics())
 
 
+def test_a_password_does_not_follow_a_sentinel_or_a_cluster_off_the_host_in_the_clear():
+    clients = Clients(parse_url("redis-sentinel://:secret@127.0.0.1:1/cache"), None, None)
+    with pytest.raises(Unusable, match="in the clear"):
+        clients.server(Address("redis.invalid", 6379), 1, 0)  # A client connects only at its first command.
+
+
 def test_no_error_of_a_server_shows_a_password(stack, tmp_path, caplog):
     quoting = stack.enter_context(Redis(tmp_path / "quoting", "--rename-command", "AUTH", ""))
     sentinel = stack.enter_context(Sentinel(tmp_path / "sentinel", quoting, 1, password="another"))
@@ -152,6 +162,20 @@ def test_the_usual_application_user_has_no_info_and_needs_none(redis, round_trip
     assert "add ?maxmemory=SIZE" in findings and "maxmemory-policy" not in findings
 
 
+def moving(key, *pair):
+    """Moves a key's slot to the other of two primaries. Yields when its keys are there, and when it is."""
+    source, target = pair if key_slot(key) < 8192 else pair[::-1]
+    source_id, target_id = (server.client.execute_command("CLUSTER MYID") for server in (source, target))
+    target.client.execute_command("CLUSTER SETSLOT", slot := key_slot(key), "IMPORTING", source_id)
+    source.client.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", target_id)
+    keys = source.client.execute_command("CLUSTER GETKEYSINSLOT", slot, 1000)
+    source.client.migrate("127.0.0.1", target.port, keys, 0, 5000)
+    yield
+    for server in (target, source):
+        server.client.execute_command("CLUSTER SETSLOT", slot, "NODE", target_id)
+    yield
+
+
 def test_the_least_rights_in_the_manual_are_enough_in_a_cluster(stack, tmp_path, tenants, round_trip, caplog):
     shards = sharded(stack, tmp_path, primaries=2)
     for shard in shards:
@@ -165,6 +189,12 @@ def test_the_least_rights_in_the_manual_are_enough_in_a_cluster(stack, tmp_path,
     wait_for(lambda: shards[0].client.info("commandstats").get("cmdstat_zscan"))
     assert node.services.redis.tier.sweep() == 0
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    link = node.services.redis.link
+    link.run([("SET", key := b"kvcairn:moving", 1)])
+    for _ in moving(key, *shards):
+        assert link.run([("GET", key)]) == [b"1"]
+    link.mend()
+    assert link.run_in_terms([("GET", key)], 2.0)[0][0] == b"1"
     refused = {entry["object"] for shard in shards for entry in shard.client.acl_log()}
     assert refused <= {"info", "client|setinfo"}
     with pytest.raises(RedisFailed, match="refuses INFO"):

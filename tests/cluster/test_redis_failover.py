@@ -13,7 +13,7 @@ from kvcairn_node.redis.link import PREFIX, RedisFailed
 from kvcairn_node.redis.primary import Term
 from tests.cluster.conftest import settle
 from tests.cluster.test_redis_connecting import linked, rights_for
-from tests.redis_servers import SERVICE, catch_up, follow, promote, replicated, sentinels, sharded
+from tests.redis_servers import HAS_VALKEY, SERVICE, catch_up, follow, promote, replicated, sentinels, sharded
 from tests.support import HYBRID, Run, metric, wait_for
 
 pytestmark = pytest.mark.usefixtures("quick_upkeep")
@@ -48,6 +48,14 @@ def test_a_redis_that_takes_no_writes_is_steadily_down_with_one_line(redis, capl
     redis.client.execute_command(*cure.split())
     link.mend()
     assert link.up and not link.error and len(complaints(caplog)) == 1
+
+
+def test_an_outage_of_redis_is_not_held_against_the_node(redis, local_node, connect, caplog):
+    objects = connect(node := local_node(redis=redis.url)).objects("things")
+    redis.kill()
+    assert objects.put(["a"], [b"1"]) == [True] and objects.get(["a"]) == [b"1"]
+    assert not objects.delete(["a"])
+    assert f"{node.address} is unusable" not in caplog.text
 
 
 def test_a_refused_command_is_one_line_without_its_data_and_no_outage(redis, caplog):
@@ -157,7 +165,7 @@ def test_no_term_outlasts_a_failover_or_comes_back_with_its_server(stack, tmp_pa
         return link.run_in_terms([("GET", KEY)], 2.0)[0][1].covers(stamp)
 
     first, second = replicated(stack, tmp_path, *APP)
-    unaware = linked(url_of(first, user))
+    unaware, earlier = (linked(url_of(first, user)) for _ in range(2))
     stamp = unaware.term_of(KEY).witness
     assert stamp_holds(first)
     catch_up(second, first)
@@ -168,7 +176,21 @@ def test_no_term_outlasts_a_failover_or_comes_back_with_its_server(stack, tmp_pa
     assert not stamp_holds(second)
     catch_up(first, second)
     promote(first)
+    with pytest.raises(RedisFailed):
+        earlier.run_in_terms([("GET", KEY)], 2.0)
     assert not stamp_holds(first)
+
+
+@pytest.mark.parametrize(("rights", "version"), [("-info -script", b"7.0.0"), ("-info", b"6.2.0")])
+def test_a_redis_that_cannot_show_its_term_gets_no_objects(
+    redis, local_node, connect, monkeypatch, rights, version
+):
+    monkeypatch.setattr("kvcairn_node.redis.primary.hello", lambda server: {b"version": version})
+    redis.client.execute_command(f"ACL SETUSER default {rights}")
+    node = local_node(redis=redis.url)
+    assert connect(node).objects("things").put(["a"], [b"1"]) == [True]
+    settle(node)
+    assert not redis.client.keys("*:h:*") and not metric(node, "errors_total")
 
 
 def test_a_node_writes_its_objects_again_in_a_new_term(redis, local_node, connect):
@@ -203,9 +225,7 @@ def test_a_replaced_object_leaves_redis_before_the_new_one_is_there(redis, local
     assert others.get(["a"]) == [None]
 
 
-@pytest.mark.parametrize(
-    "flags", [("--save", "3600 1"), ("--appendonly", "yes", "--appendfsync", "no"), ()], ids=str
-)
+@pytest.mark.parametrize("flags", [("--save", "3600 1"), ()], ids=str)
 def test_what_is_persisted_outlasts_a_kill(stack, tmp_path, flags):
     redis = stack.enter_context(Redis(tmp_path, *flags, *APP, *rights_for(r"A \[purge")))
     redis.client.save()  # By hand, which Redis loads whatever it is set to.
@@ -215,6 +235,21 @@ def test_what_is_persisted_outlasts_a_kill(stack, tmp_path, flags):
     redis.kill()
     redis.start()
     assert redis.client.exists(KEY)
+
+
+@pytest.mark.parametrize(
+    ("program", "fsync", "rewrites"), [("redis", "no", 1), ("valkey", "no", 1), ("valkey", "always", 0)]
+)
+def test_an_append_only_file_is_synced_or_else_rewritten(
+    stack, tmp_path, monkeypatch, program, fsync, rewrites
+):
+    if program == "valkey" and not HAS_VALKEY:
+        pytest.skip("scripts/get_redis.sh found no valkey-server")
+    monkeypatch.setattr("kvcairn_node.redis.persistence._WAITS_FOR_FSYNC", 100 if fsync == "always" else 1)
+    flags = ("--appendonly", "yes", "--appendfsync", fsync)
+    server = stack.enter_context(Redis(tmp_path, *flags, program=f"{program}-server"))
+    linked(server.url).persist()
+    assert server.client.info("persistence")["aof_rewrites"] == rewrites
 
 
 def test_persisting_fails_while_a_replica_lags(stack, tmp_path, monkeypatch):

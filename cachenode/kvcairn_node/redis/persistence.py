@@ -1,5 +1,6 @@
 """Making what one primary holds now outlast its restart, and a failover to any of its replicas."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -9,6 +10,7 @@ from kvcairn_node.redis.primary import Primary, raising
 
 _POLL_SECONDS = 0.05
 _WAIT_MILLISECONDS = 500  # Below the socket's timeout.
+_WAITS_FOR_FSYNC = 4  # `appendfsync everysec` may take two seconds.
 
 
 class NotPersisted(Exception):
@@ -38,11 +40,11 @@ def _after_a_write(primary: Primary, *wait: object) -> Any:
 
 
 def _sync_log(primary: Primary, deadline: float) -> None:
-    try:
-        while not _after_a_write(primary, "WAITAOF", 1, 0)[0]:
-            _pause(deadline, "its append-only file has not been synced")
-    except redis.ResponseError:  # Before Redis 7.2.
-        _write_file(primary.patient, "BGREWRITEAOF", "aof_last_bgrewrite_status", deadline)
+    """WAITAOF came with Redis 7.2, and under `appendfsync no` it waits for ever."""
+    with contextlib.suppress(redis.ResponseError):
+        if any(_after_a_write(primary, "WAITAOF", 1, 0)[0] for _ in range(_WAITS_FOR_FSYNC)):
+            return
+    _write_file(primary.patient, "BGREWRITEAOF", "aof_last_bgrewrite_status", deadline)
 
 
 def _may_have_a_snapshot(server: Any, info: dict[str, Any]) -> bool:

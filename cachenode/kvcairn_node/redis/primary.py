@@ -47,6 +47,15 @@ def raising(replies: list[Any]) -> list[Any]:
     return replies
 
 
+def hello(server: Any) -> dict[bytes, Any]:
+    """No ACL can forbid it, but a proxy may not know it."""
+    try:
+        words = server.execute_command("HELLO", 2)
+    except redis.ResponseError:
+        return {}
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
 def _id_in(info: dict[str, Any]) -> bytes:
     return _BY_ID + str(info["master_replid"]).encode() if "master_replid" in info else b""
 
@@ -107,6 +116,9 @@ class Primary:
     def _new_witness(self) -> bytes:
         if self._has_info and (witness := _id_in(*raising(self.exchange([("INFO", "replication")])))):
             return witness
+        if hello(self.patient).get(b"version", b"6.").startswith(b"6."):  # It saves and replicates scripts.
+            self._has_scripts = False
+            return b""
         (digest,) = self.exchange([("SCRIPT LOAD", f"return '{secrets.token_hex(16)}'")])
         self._has_scripts = isinstance(digest, str) and self.exchange([("SCRIPT EXISTS", digest)]) == [[True]]
         return _BY_SCRIPT + digest.encode() if self._has_scripts else b""

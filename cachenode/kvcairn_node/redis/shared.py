@@ -11,7 +11,7 @@ from kvcairn_node.index.tree import NONE
 from kvcairn_node.metrics import Metrics
 from kvcairn_node.redis.directory import Directory, listing
 from kvcairn_node.redis.entries import Entry
-from kvcairn_node.redis.link import LOOKUP_SECONDS, Link, RedisFailed
+from kvcairn_node.redis.link import Link, RedisFailed
 from kvcairn_node.redis.shares import RedisShares
 from kvcairn_node.redis.tier import Tier
 from kvcairn_node.storage.export import End, ends, parcel_of
@@ -68,17 +68,6 @@ class SharedRedis:
             self.shares.note_lease(entries)
         with self._storage.locked():
             return self.leases.grant(tenant, entries, time.monotonic())
-
-    def note_stored(self, end: End, fork: int) -> None:
-        """Before a store is answered: the next lookup is to find it, and not the object that it replaces."""
-        with self._storage.locked() as index:
-            is_object = index.tree.is_current(*end) and index.space_of(end.entry).space.objects
-            record = index.record(end.entry) if is_object else None
-        if not record:
-            self.directory.add(end, fork)
-            return
-        with contextlib.suppress(RedisFailed):
-            self.tier.remove_replaced(record.key, record.version, record.origin, LOOKUP_SECONDS)
 
     def copy_next(self, wait_seconds: float) -> None:
         """Write one sequence behind, if one is waiting or comes."""

@@ -71,6 +71,7 @@ class Tier:
     def __init__(
         self, link: Link, purges: Purges, metrics: Metrics, shares: RedisShares | None = None
     ) -> None:
+        self.oldest = 0  # The lowest order that the last sweep left.
         self._link = link
         self._purges = purges
         self._metrics = metrics
@@ -218,7 +219,7 @@ class Tier:
             raise Gone("it has an entry that is too large for Redis")
         term = self._link.term_of(hash_name(parcel.records[0].key)).witness if parcel.space.objects else b""
         if parcel.space.objects and not term:
-            raise Gone("Redis allows neither INFO nor SCRIPT LOAD, and objects need one of them")
+            raise Gone("objects need INFO, or from Redis 7 SCRIPT LOAD and SCRIPT EXISTS")
         owner = parcel.tenant, parcel.space.model
         offered = [
             Entry(
@@ -245,16 +246,7 @@ class Tier:
             self._link.run([("HSET", hash_name(page), b"%b%d" % (LENGTH, parcel.length), b"")])
         if not parcel.exists():  # Deleted or purged while it was on its way.
             self.remove([entry for entry in entries if self.is_purged(entry) or entry is offered[-1]])
-        elif parcel.space.objects:
-            self.remove_replaced(offered[0].key, offered[0].version, offered[0].header.origin)
         return is_whole
-
-    def remove_replaced(
-        self, key: bytes, version: bytes, origin: wire.Origin, seconds: float = BULK_SECONDS
-    ) -> None:
-        """The copies of an object that were put before this one."""
-        others = [entry for entry in self._versions([key], seconds) if entry.version != version]
-        self.remove([entry for entry in others if entry.header.origin.time < origin.time], seconds)
 
     def _write_chunks(self, parcel: Parcel, position: int, entry: Entry, pending: list[Command]) -> None:
         with parcel.bytes_of(position) as views:
@@ -286,21 +278,22 @@ class Tier:
                     ]
                 )
 
-    def remove(self, entries: Sequence[Entry], seconds: float = BULK_SECONDS) -> int:
+    def remove(self, entries: Sequence[Entry]) -> int:
         """Returns how many were still there."""
         if not entries:
             return 0
-        removed = sum(self._link.run(_removal(entries), seconds)[: len(entries)])
+        removed = sum(self._link.run(_removal(entries))[: len(entries)])
         if self._shares:
             self._shares.forget(entries)
         return int(removed)
 
-    def _versions(self, keys: list[bytes], seconds: float = BULK_SECONDS) -> list[Entry]:
-        hashes = self._link.run([("HGETALL", hash_name(key)) for key in keys], seconds)
+    def _versions(self, keys: list[bytes]) -> list[Entry]:
+        hashes = self._link.run([("HGETALL", hash_name(key)) for key in keys])
         return [entry for pair in zip(keys, hashes, strict=True) for entry in entries_in(*pair)]
 
     def delete(self, keys: list[bytes]) -> None:
-        self.remove(self._versions(keys))
+        """What the rules cover of these objects. A put may have come since."""
+        self.remove(list(filter(self.is_purged, self._versions(keys))))
 
     def sweep(self) -> int:
         """Remove what the purge rules cover, and all that was computed on it."""
@@ -309,6 +302,8 @@ class Tier:
         for entry in sorted(entries, key=lambda entry: (entry.header.length, entry.header.is_checkpoint)):
             if self.is_purged(entry) or (entry.header.tenant, entry.header.parent_version) in purged:
                 purged[entry.header.tenant, entry.version] = entry
+        left = (e for e in entries if (e.header.tenant, e.version) not in purged)
+        self.oldest = min((entry.header.origin.order for entry in left), default=self._purges.highest)
         # Descendants first, so that a sweep that is cut short still finds the rest.
         doomed = list(reversed(purged.values()))
         return sum(

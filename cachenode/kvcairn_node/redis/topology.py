@@ -12,7 +12,7 @@ from redis.exceptions import AskError, MovedError, RedisClusterException
 
 from kvcairn._address import Address
 from kvcairn_node.redis.clients import Clients, Unusable
-from kvcairn_node.redis.primary import Command, Primary
+from kvcairn_node.redis.primary import Command, Primary, hello
 from kvcairn_node.redis.url import Url
 
 ERRORS = (redis.RedisError, RedisClusterException, OSError)
@@ -116,7 +116,8 @@ def discover(
     failures = []
     for address in dict.fromkeys([*url.addresses, *members]):
         try:
-            mode = _mode(clients.server(address, seconds, 0))
+            with clients.server(address, seconds, 0) as server:
+                mode = hello(server).get(b"mode")
             if mode == b"cluster" and url.database:
                 raise Unusable("it is a Cluster, where only database 0 can be used: leave the number out")
             if mode == b"cluster":
@@ -130,11 +131,3 @@ def discover(
             failures.append(error)
     # An address that is down says less than one that answers and is of no use.
     raise min(failures, key=lambda error: type(error) in (redis.ConnectionError, redis.TimeoutError))
-
-
-def _mode(server: Any) -> Any:
-    """No ACL can forbid HELLO, but a proxy may not know it."""
-    with server, contextlib.suppress(redis.ResponseError):
-        words = server.execute_command("HELLO", 2)
-        return dict(zip(words[::2], words[1::2], strict=True)).get(b"mode")
-    return None

@@ -129,7 +129,7 @@ def _answer(client: Caller, request: wire.Message) -> None:
         else:
             _HANDLERS[kind](client, request)
     except (Gone, RedisFailed) as why:
-        client.reply(wire.Refused(str(why)))
+        client.reply(wire.Refused(str(why), "redis" if isinstance(why, RedisFailed) else ""))
     name = "read" if kind is wire.Borrow else kind.__name__.lower()
     client.metrics.request_seconds.labels(name).observe(time.monotonic() - started)
 

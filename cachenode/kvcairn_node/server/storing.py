@@ -42,7 +42,7 @@ def store(client: Caller, request: wire.Prepare) -> None:
     if write and stored.length:
         end = End(write.tip, write.generation)
         if node.redis:
-            node.redis.note_stored(end, fork=write.first_new)
+            node.redis.directory.add(end, fork=write.first_new)
         if request.pinned_seconds:
             node.storage.note_pin(*end)
         node.storage.wait_until_saved(*end)
