@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,7 +41,7 @@ def tell(processes, order, ticket):
 
 
 def is_empty(node):
-    return not (metric(node, "tier_used_bytes") or metric(node, "pages") or node.services.pending)
+    return not (metric(node, "tier_used_bytes") or metric(node, "pages") or node.services.writing.open)
 
 
 def test_four_rank_processes_store_and_one_two_and_eight_load(node, connect):
@@ -119,11 +120,15 @@ def test_an_engine_that_is_killed_in_a_store_or_a_load_costs_only_that_transfer(
 
 def test_the_room_of_a_rank_that_died_is_kept_while_its_gpu_may_write(node, connect, monkeypatch):
     lingering, over = threading.Event(), threading.Event()
-    monkeypatch.setattr(parts, "time", SimpleNamespace(sleep=lambda _: lingering.set() or over.wait()))
+    monkeypatch.setattr(
+        parts,
+        "time",
+        SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: lingering.set() or over.wait()),
+    )
     write = connect(node).prepare(SPACE, SEQUENCE.tokens)
     with rank_processes(node, 1) as engine:
         tell(engine, "die", write.ticket.result())
-    assert lingering.wait(60) and wait_for(lambda: not node.services.pending) and not is_empty(node)
+    assert lingering.wait(60) and wait_for(lambda: not node.services.writing.open) and not is_empty(node)
     over.set()
     assert write.stored.result() == 0 and is_empty(node)
 

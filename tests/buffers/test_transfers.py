@@ -111,7 +111,7 @@ def test_small_transfers_of_one_step_move_as_one_batch_and_fail_one_by_one(node,
     writes = [cache.prepare(SPACE, sequence.tokens) for sequence in sequences]
     tickets = [write.ticket.result() for write in writes]
     writes[4].cancel()
-    wait_for(lambda: len(node.services.pending) == 4)
+    wait_for(lambda: len(node.services.writing.open) == 4)
     with step():
         for ticket, own in zip(tickets, blocks[source], strict=True):
             source.buffers.store(ticket, own)

@@ -8,12 +8,15 @@ import kvcairn
 from benchmarks.rig import Redis, wait_for
 from kvcairn._admin import Rule
 from kvcairn_node.redis import entries
+from kvcairn_node.redis.link import RedisFailed
 from kvcairn_node.server import session
 from kvcairn_node.upkeep import Upkeep
 from tests.fuzz import script
 
 
 def _dump(server, name):
+    if server.type(name) == b"stream":
+        return [name, [fields[b"rule"] for _, fields in server.xrange(name)], "stream"]
     if server.type(name) == b"string":
         return [name, server.get(name)]
     fields = server.hgetall(name).items()
@@ -27,6 +30,9 @@ def _restore(pipeline, item):
     match item:
         case [bytes(name), bytes(value)]:
             pipeline.set(name, value)
+        case [bytes(name), list(rules), "stream"]:
+            for rule in rules:
+                pipeline.xadd(name, {"rule": rule if isinstance(rule, bytes) else b""})
         case [bytes(name), list(fields)]:
             found = entries.keys_in([name])
             for field, value in (pair for pair in fields if isinstance(pair, list) and len(pair) == 2):
@@ -73,6 +79,10 @@ def prepare(folder):
                 assert hit.load()[0].tobytes() == script.KV[..., : hit.length, :].tobytes()
         node.services.purging.drop([Rule(2.0, "another")])
         shared.keep_connected()
+        node.services.rules._start_over()
+        with contextlib.suppress(RedisFailed):
+            node.services.rules.share()
+        node.services.rules.are_known = True
         if crashes:
             raise crashes[0]
 

@@ -1,11 +1,13 @@
 """Frames from a client. A node must refuse or answer them, keep its books, and hold nothing afterwards."""
 
+import dataclasses
 import math
 from types import SimpleNamespace
 
 from kvcairn import _protocol as wire
 from kvcairn._admin import Progress
 from kvcairn_node.server import parts, storing
+from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.storage import Storage
 from tests.fuzz import script
 from tests.support import check_invariants
@@ -34,22 +36,23 @@ def prepare(folder):
     def attempt(items):
         script.count_leases_from_one()
         storage = Storage(node.config, node.storage.arena, None, None, node.metrics)
-        fresh = {"storage": storage, "handover": handover, "pending": {}}
+        fresh = dataclasses.replace(node, storage=storage, handover=handover, purging=Purging(storage))
 
         # A rank has a connection of its own, while its coordinator waits.
         of_ranks, others = _apart(items)
 
         def ranks_come_and_go(coordinator):
-            script.answer(node, of_ranks, **fresh)
-            return not next(iter(fresh["pending"].values())).is_complete
+            script.answer(fresh, of_ranks)
+            return not next(iter(fresh.writing.open.values())).is_complete
 
         storing._has_gone = ranks_come_and_go
-        script.answer(node, others, **fresh)
+        script.answer(fresh, others)
         with storage.locked() as index:
             index.let_go(index.leases.expire(math.inf))
             index.pins.expire(math.inf)
             check_invariants(index)
             assert not (index.residency.held or index.residency.attached or index.residency.incoming)
-        assert not (fresh["pending"] or handover.writes_under_way)
+            assert not (index.shares.in_transfer.taken or index.shares.connections.taken)
+        assert not (fresh.writing.open or handover.writes_under_way)
 
     return examples, attempt

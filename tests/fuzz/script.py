@@ -1,7 +1,6 @@
 """Real exchanges to start from, and a connection that plays one side of them."""
 
 import contextlib
-import dataclasses
 import itertools
 import socket
 import threading
@@ -75,13 +74,15 @@ def count_leases_from_one():
 def start_node(**settings):
     tree._GROWTH, turns._MARK_SLOTS = 32, 1 << 8
     _channel.ssl = SimpleNamespace(SSLSocket=(Script, socket.socket))  # Bulk bytes then pass through Python.
+    Channel.has_read_ahead = lambda _: False
     return Node(Config(Address("127.0.0.1", 0), None, 256 << 10, **settings))
 
 
-def answer(services, items, **parts):
+def answer(services, items):
     """As a node answers a client. Only a lost connection may end that."""
     with contextlib.suppress(OSError):
-        session.serve(dataclasses.replace(services, **parts), Script([*HELLO, *items]))
+        for _ in session.serve(services, Script([*HELLO, *items])):
+            pass
 
 
 def use(cache):
@@ -115,7 +116,9 @@ def administer(cache):
     requests = [_admin.Inspect(), _admin.Record("r"), _admin.Recall("r"), _admin.Drain("watch", ("a:1",))]
     requests += [
         _admin.Trace("default", bytes(16), bytes(16), 1.0),
-        _admin.Purge((_admin.Rule(1e10, "", "fuzz@1"),)),
+        _admin.Purge((_admin.Rule(1.0, "", "fuzz@1", order=1 << 50),)),
+        _admin.ListRules(),
+        _admin.Keep((_admin.Rule(1.0, "default", order=2, kind="delete"),), 1),
     ]
     for request in requests:
         with peer.connection() as connection:

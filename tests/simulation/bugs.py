@@ -17,6 +17,7 @@ from kvcairn_node.index.write import Write
 from kvcairn_node.server import parts, storing
 from kvcairn_node.storage.loans import Loans
 from kvcairn_node.storage.pending import PendingWrite
+from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.storage import Storage
 from kvcairn_node.storage.writing import Writing
 from tests.simulation import faults
@@ -94,5 +95,8 @@ BUGS = {
     ),
     "order-by-the-clock": Bug(
         Purges, "next_order", "self.highest + 1", "0", "it is back", (faults.purge, faults.stepped_clock)
+    ),
+    "keep-a-purge-in-redis-alone": Bug(
+        Purging, "save", "if not disk or", "if True or", "it is back", (faults.power_cut_after_a_purge,)
     ),
 }

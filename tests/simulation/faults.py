@@ -110,7 +110,7 @@ def _with_a_client(run, tenant, job):
     return True
 
 
-def purge(run):
+def purge(run, then=bool):
     model = run.world.random.choice(SPACES).model
 
     def purging(cache):
@@ -119,6 +119,7 @@ def purge(run):
             return not (done.warnings or done.unreachable)
 
         run.seen["purged for good"] += run.remove_for_good(run.model.stored[model], command)
+        then()
 
     return _with_a_client(run, "admin", purging)
 
@@ -146,16 +147,37 @@ def stepped_clock(run):
 
 
 def rolled_back_redis(run):
-    """It takes a snapshot, or goes back to the last. Its scripts are in no snapshot."""
+    """It takes a snapshot, or goes back to the last, as a replica that is promoted does."""
     if not run.redis:
         return False
     if not run.snapshot or run.world.random.random() < 0.4:
-        run.snapshot = {key: run.redis.dump(key) for key in run.redis.keys()}  # noqa: SIM118
+        run.snapshot = _snapshot(run)
         return False
-    run.redis.flushall(), run.redis.script_flush()
-    for key, value in run.snapshot.items():
-        run.redis.restore(key, 0, value)
+    _go_back(run, run.snapshot)
     return True
+
+
+def power_cut_after_a_purge(run):
+    def cut():
+        _go_back(run, snapshot)
+        for machine in run.machines:
+            _restart(run, [machine])
+
+    snapshot = _snapshot(run) if run.redis else {}
+    return bool(run.redis) and purge(run, cut)
+
+
+def _snapshot(run):
+    return {key: run.redis.dump(key) for key in run.redis.scan_iter()}
+
+
+def _go_back(run, snapshot):
+    itself = run.redis.get_connection_kwargs()
+    promotion = run.redis.pipeline(transaction=False)
+    promotion.execute_command("REPLICAOF", itself["host"], itself["port"])
+    promotion.execute_command("REPLICAOF", "NO", "ONE").flushall().execute()
+    for key, value in snapshot.items():
+        run.redis.restore(key, 0, value)
 
 
 def _on_a_disk(run, name, value):
@@ -226,5 +248,5 @@ DAMAGING = [torn_write, flipped_bit_in_memory, flipped_bit_on_disk, flipped_bit_
 OTHERS = [
     *(killed_node, killed_engine, killed_rank, frozen_node, frozen_engine, stopped_node, broken_connection),
     *(purge, full_disk, hanging_disk, lost_redis_keys, redis_down, frozen_in_an_arena, cut_off_in_an_arena),
-    *(silent_ranks, edited_tenants, stepped_clock, rolled_back_redis),
+    *(silent_ranks, edited_tenants, stepped_clock, rolled_back_redis, power_cut_after_a_purge),
 ]

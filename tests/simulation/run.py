@@ -36,10 +36,10 @@ class Run:
         self.world, self.model, self.seen = world.World(seed), Model(), Counter()
         random, self._folder = self.world.random, folder
         self.redis = (
-            redis_server.client if random.random() < 0.5 or faults.rolled_back_redis in wanted else None
+            redis_server.client if random.random() < 0.5 or faults.power_cut_after_a_purge in wanted else None
         )
         self.redis_returns_at, self._redis_url = 0.0, redis_server.url
-        self.lease_seconds, self.damages = random.choice([0.5, 2]), random.random() < 0.5
+        self.lease_seconds, self.damages = random.choice([0.5, 2]), random.random() < 0.5 and not wanted
         self.has_tenants, self._prompts = random.random() < 0.4 or faults.edited_tenants in wanted, [[]]
         self._wanted, self.starts, self.snapshot = list(wanted), 0, {}
         self.edits, self.revoked = 0, set()  # Of the tenants file; the tenants that it has no credential for.
@@ -128,7 +128,7 @@ class Run:
 
     def _config(self, address):
         random, tenants = self.world.random, self._folder / "tenants.toml"
-        disk_bytes = random.choice([0, 256 << 10, 1 << 20])
+        disk_bytes = random.choice([0, 256 << 10, 1 << 20][faults.power_cut_after_a_purge in self._wanted :])
         return Config(
             address,
             None,

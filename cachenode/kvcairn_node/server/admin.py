@@ -42,7 +42,7 @@ def purge(client: Caller, request: _admin.Purge) -> None:
         try:
             node.rules.share()
             answer.redis_entries = node.rules.swept - swept
-            answer.oldest = 0
+            answer.oldest = min(answer.oldest, node.redis.tier.oldest)
         except RedisFailed as error:
             answer.warning, answer.oldest = f"Redis will be swept when it answers again: {error}", 0
         else:
