@@ -9,9 +9,11 @@ import logging
 import os
 import re
 import resource
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,7 @@ import kvcairn
 from benchmarks.rig import Redis, wait_for
 from kvcairn import _admin
 from kvcairn import _protocol as wire
-from kvcairn._address import parse_address
+from kvcairn._address import Address, parse_address
 from kvcairn._dialer import Connection, Dialer
 from kvcairn._purging import purge
 from kvcairn_cli.processes import Child, start_node
@@ -172,12 +174,17 @@ def redis_prompt(bench: Bench, tokens: int) -> None:
     bench.note_memory()
 
 
+def _dial(number: int, address: Address, seconds: float) -> socket.socket:
+    """From an address of its own, as on another host. Near the end of one's ports, the kernel is slow."""
+    return socket.create_connection(address, seconds, (f"127.1.{number // 250}.{number % 250 + 1}", 0))
+
+
 def clients(bench: Bench, count: int) -> None:
     """Each pings as often as the node asks, while one more looks up."""
     node, cache = bench.start()
     address = parse_address(node.address)
     with bench.timed("connecting"):
-        crowd = [Connection(address, "", Dialer(), 60) for _ in range(count)]
+        crowd = [Connection(address, "", Dialer(connect=partial(_dial, n)), 60) for n in range(count)]
     for each in crowd:
         bench.stack.enter_context(each.socket)
     pause = max(0.5, crowd[-1].ask(wire.Ping(), wire.Pong).ping_seconds)
