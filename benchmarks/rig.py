@@ -69,7 +69,7 @@ class Redis:
     ) -> None:
         if not (server := Path(sys.executable).with_name(program)).exists():
             raise NotInstalled(f"there is no {server}")
-        self.port = free_port()
+        self.ip, self.port = ip, free_port()
         self.url = f"{'rediss' if tls else 'redis'}://{ip}:{self.port}"
         folder.mkdir(parents=True, exist_ok=True)
         settings = ["--bind", ip, "--dir", folder, "--save", "", "--port", 0 if tls else self.port]

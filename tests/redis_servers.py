@@ -31,7 +31,7 @@ def _wait_until_following(replica):
 
 
 def follow(replica, primary):
-    replica.client.replicaof("127.0.0.1", primary.port)
+    replica.client.replicaof(primary.ip, primary.port)
     _wait_until_following(replica)
 
 
@@ -54,10 +54,21 @@ def replicated(stack, folder, *flags, **options):
 class Sentinel(Redis):
     """It watches `primary` as SERVICE. `lines` go into its configuration."""
 
-    def __init__(self, folder, primary, quorum, *lines, password=None, primary_password=None, tls=None):
-        self.port = free_port()
-        lines += ("bind 127.0.0.1", f"dir {folder}", f"port {0 if tls else self.port}")
-        lines += (f"sentinel monitor {SERVICE} 127.0.0.1 {primary.port} {quorum}",)
+    def __init__(
+        self,
+        folder,
+        primary,
+        quorum,
+        *lines,
+        password=None,
+        primary_password=None,
+        tls=None,
+        ip="127.0.0.1",
+        launcher=(),
+    ):
+        self.ip, self.port = ip, free_port()
+        lines += (f"bind {ip}", f"dir {folder}", f"port {0 if tls else self.port}")
+        lines += (f"sentinel monitor {SERVICE} {primary.ip} {primary.port} {quorum}",)
         lines += (f"sentinel down-after-milliseconds {SERVICE} {1000 * _SECONDS_TO_FAIL:.0f}",)
         lines += (f"sentinel failover-timeout {SERVICE} 2000",)
         lines += (f"sentinel auth-pass {SERVICE} {primary_password}",) if primary_password else ()
@@ -69,13 +80,14 @@ class Sentinel(Redis):
         folder.mkdir(parents=True)
         (folder / "sentinel.conf").write_text("\n".join(lines) + "\n")
         self._command = [
+            *launcher,
             Path(sys.executable).with_name("redis-server"),
             folder / "sentinel.conf",
             "--sentinel",
         ]
         secure = {"ssl": True, "ssl_ca_certs": str(tls / "ca.pem")} if tls else {}
         self.client = redis.Redis(
-            "127.0.0.1", self.port, password=password, protocol=2, retry=Retry(NoBackoff(), 0), **secure
+            ip, self.port, password=password, protocol=2, retry=Retry(NoBackoff(), 0), **secure
         )
         self.start()
 
@@ -86,13 +98,16 @@ def sentinels(stack, folder, primary, count, *lines, **options):
         stack.enter_context(Sentinel(folder / f"sentinel{n}", primary, count // 2 + 1, *lines, **options))
         for n in range(count)
     ]
+    wait_for(lambda: can_fail_over(started))
+    return started
 
+
+def can_fail_over(sentinels):
     def is_ready(client):
-        knows_others = client.sentinel_master(SERVICE)["num-other-sentinels"] == count - 1
+        knows_others = client.sentinel_master(SERVICE)["num-other-sentinels"] == len(sentinels) - 1
         return knows_others and any(r["master-link-status"] == "ok" for r in client.sentinel_slaves(SERVICE))
 
-    wait_for(lambda: all(is_ready(sentinel.client) for sentinel in started))
-    return started
+    return all(is_ready(sentinel.client) for sentinel in sentinels)
 
 
 def sharded(stack, folder, primaries=3, replicas=0, **options):

@@ -1,8 +1,9 @@
-"""Three nodes, Redis and eight clients under kills, freezes and partitions, in their own namespaces."""
+"""Nodes with tenants, Redis under Sentinels, and eight clients, harmed in their own namespaces."""
 
 import argparse
 import contextlib
 import itertools
+import logging
 import os
 import random
 import re
@@ -15,42 +16,20 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import median
 
-import kvcairn
-from benchmarks.load import TIMEOUT_SECONDS, Load
+from benchmarks.load import TIMEOUT_SECONDS
 from benchmarks.peers import isolation
-from benchmarks.rig import Redis, freeze, thaw
-from kvcairn import _protocol as wire
-from kvcairn._keys import Keys
-from kvcairn_cli.processes import start_node
-from kvcairn_node.index.hazard import ROWS
-from tests.soak.network import Host, make_bridge
-from tests.support import ATTENTION, Run
+from tests.soak.clients import Clients
+from tests.soak.faults import FAULTS, MISTAKES, Faults
+from tests.soak.servers import HOST_BYTES, MIB, Servers
 
-MIB = 1 << 20
-HOST_BYTES, DISK_BYTES, OVERHEAD_BYTES = 128 * MIB, 512 * MIB, 256 * MIB
+OVERHEAD_BYTES = 256 * MIB
 # From the manual: a load here has up to 3 MB, and a store waits 10 s on each of two nodes after its lookup.
 DEADLINES = {"match": 1, "close": 1, "load": 1.1, "store_call": 0.1, "store": 22}
 SCHEDULING_SECONDS = 0.25  # A dozen processes share the cores.
 FAULT_SECONDS, CALM_SECONDS = (1, 3, 8, 15), 6
+LEAST_HIT_RATE = 0.9
 # From the third quarter of the run to the fourth.
 MOST_GROWTH = {"memory": 4 * MIB, "descriptors": 6, "threads": 6}
-
-
-class Node:
-    def __init__(self, host, *flags):
-        self.host, self.address = host, f"{host.ip}:7480"
-        self._flags, self.tracebacks = flags, 0
-        self.start()
-
-    def start(self):
-        self._child = start_node(*self._flags, listen=self.address, launcher=self.host.launcher)
-        self._child.wait_until_listening()
-        self.process = self._child.process
-
-    def kill(self):
-        self._child.kill()
-        self.tracebacks += sum("Traceback" in line for line in self._child.log)
-        self._child.log.clear()
 
 
 def _usage(pid):
@@ -64,95 +43,51 @@ def _usage(pid):
     }
 
 
-@contextlib.contextmanager
-def _fault(kind, victim, other, address):
-    if kind == "kill":
-        victim.kill()
-        yield
-        victim.start()
-    elif kind == "freeze":
-        freeze(victim.process)
-        yield
-        thaw(victim.process)
-    elif kind == "lose a client":
-        with Load(address, 1, varied=True) as doomed:
-            yield
-            doomed.kill()
-    else:
-        victim.host.cut_off() if kind == "cut off" else (victim.host.isolate(), other.host.isolate())
-        yield
-        victim.host.mend(), other.host.mend()
-
-
-def _start(stack, folder):
-    make_bridge()
-    *hosts, redis_host = map(Host, range(2, 6))
-    redis = stack.enter_context(
-        Redis(folder, "--protected-mode", "no", ip=redis_host.ip, launcher=redis_host.launcher)
-    )
-    redis.host, nodes = redis_host, []
-    (folder / "shared").mkdir()
-    os.environ["KVCAIRN_SHARED_MEMORY_DIR"] = str(folder / "shared")
-    for host, policy in zip(hosts, ("write-through", "write-back", "write-through-selective"), strict=True):
-        flags = ["--host-memory", HOST_BYTES, "--disk", folder / host.ip, "--disk-size", DISK_BYTES]
-        flags += ["--write-policy", policy, "--redis", redis.url, "--allow-anonymous"]
-        flags += ["--peers", ",".join(host.ip for host in hosts)]
-        nodes.append(Node(host, *flags, *["--shared-memory-dir", folder / "shared"] * (not nodes)))
-        stack.callback(nodes[-1].kill)
-    return nodes, redis
-
-
-def _fill_history(node):
-    """The policy remembers a fixed number of requests, which would otherwise take the whole run to arrive."""
-    with kvcairn.connect(node.address, timeout=30) as cache:
-        (run := Run(16)).store(cache, ATTENTION)
-        (peer,), chain = cache._cluster.peers(30), b"".join(Keys(ATTENTION._info, run.tokens).chain)
-        for _ in range(ROWS):
-            peer.ask(wire.Match(chain, False, is_use=True), wire.Found)
-
-
-def _hit_rate(load):
-    before = sum(load.each("hits")), sum(load.each("turns"))
-    time.sleep(CALM_SECONDS)
-    return (sum(load.each("hits")) - before[0]) / max(1, sum(load.each("turns")) - before[1])
-
-
-def _soak(stack, seconds, chance):
+def _soak(stack, seconds, chance, chosen):
     """Yields each requirement with whether it was met."""
-    nodes, redis = _start(
-        stack, Path(stack.enter_context(tempfile.TemporaryDirectory(dir="build"))).absolute()
-    )
-    address = ",".join(node.address for node in nodes)
-    _fill_history(nodes[0])
-    load = stack.enter_context(Load(address, 8, varied=True))
-    # The first node and the clients are never killed, since a restart would hide a leak.
-    watched = {"node": nodes[0].process.pid} | {f"client {n}": pid for n, pid in enumerate(load.pids)}
-    samples, peak, faults, longest = defaultdict(list), 0, Counter(), Counter()
+    servers = Servers(stack, Path(stack.enter_context(tempfile.TemporaryDirectory(dir="build"))).absolute())
+    clients = Clients(stack, servers)
+    faults, nodes = Faults(stack, servers, chance), servers.all_nodes
+    watched = {f"node {node.host.ip}": node.process.pid for node in servers.never_killed} | clients.pids
+    samples, peak, done, longest, beside_mistakes = defaultdict(list), 0, Counter(), Counter(), Counter()
     time.sleep(CALM_SECONDS)
     started = time.monotonic()
-    for kind in itertools.cycle(["kill", "freeze", "cut off", "split", "lose a client"]):
-        if time.monotonic() > started + seconds:
+    for fault in itertools.cycle(chosen):
+        if time.monotonic() > started + seconds and fault in done:
             break
-        victim, other = chance.sample([*nodes[kind == "kill" :], redis], 2)
-        with _fault(kind, victim, other, address):
-            time.sleep(chance.choice(FAULT_SECONDS))
-        rate, taken = _hit_rate(load), load.take_longest()
-        faults[kind] += 1
-        longest |= Counter(taken)
+        with getattr(faults, fault)() as victim:
+            during = clients.watch(chance.choice(FAULT_SECONDS))
+        if fault in MISTAKES:
+            beside_mistakes += during
+        calm = Counter()
+        for _ in range(CALM_SECONDS):
+            calm += clients.watch(1)
+            for name, pid in watched.items():
+                samples[name].append(_usage(pid))
+        rate, taken = clients.hit_rate(calm), clients.take_longest()
+        faults.look_for_what_is_gone()
+        done[fault] += 1
+        longest |= taken
         peak = max(peak, *(_usage(node.process.pid)["peak"] for node in nodes))
-        for name, pid in watched.items():
-            samples[name].append(_usage(pid))
         times = ", ".join(f"{name.removeprefix('longest_')} {value:.2f}" for name, value in taken.items())
-        heap = samples["node"][-1]["memory"] / MIB
-        event = f"{time.monotonic() - started:5.0f} s {kind:13} {victim.host.ip}"
+        heap = _usage(nodes[0].process.pid)["memory"] / MIB
+        event = f"{time.monotonic() - started:5.0f} s {fault:13} {victim:10}"
         print(f"{event}: then {rate:.0%} hits; {times}; {heap:.0f} MiB")
 
     time.sleep(CALM_SECONDS)
-    turns, failed = (sum(load.each(count)) for count in ("turns", "failed_loads"))
-    print(f"{dict(faults)}; {turns:.0f} turns, {failed:.0f} failed loads")
-    yield f"{(rate := _hit_rate(load)):.1%} of turns resume exactly at the end", rate > 0.9
+    print(
+        f"{dict(done)}; {clients.total('turns'):.0f} turns, {clients.total('failed_loads'):.0f} failed loads"
+    )
+    rates = {"at the end": clients.hit_rate(clients.watch(CALM_SECONDS))}
+    if MISTAKES & done.keys():
+        rates["beside mistakes"] = clients.hit_rate(beside_mistakes)
+    for when, rate in rates.items():
+        yield f"{rate:.1%} of turns resume exactly {when}, in the worst group", rate > LEAST_HIT_RATE
     for count in ("wrong", "exceptions"):
-        yield f"{count}: {sum(load.each(count)):.0f}", not any(load.each(count))
+        yield f"{count}: {clients.total(count):.0f}", not clients.total(count)
+    yield from faults.requirements()
+    shared = servers.sharing.metric("loaded_bytes_total", transport="shm")
+    yield f"{shared / MIB:,.0f} MiB were loaded through shared memory", shared > 0
     for call, timeouts in DEADLINES.items():
         most, taken = timeouts * TIMEOUT_SECONDS + SCHEDULING_SECONDS, longest[f"longest_{call}"]
         yield f"the longest {call} took {taken:.2f} s, of {most:.2f}", taken <= most
@@ -184,6 +119,9 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=20, help="in much less, memory has not settled")
     parser.add_argument("--seed", type=int, default=int.from_bytes(os.urandom(4)), help="of the faults")
+    parser.add_argument(
+        "--faults", nargs="+", choices=FAULTS, default=FAULTS, help="each comes at least once"
+    )
     arguments = parser.parse_args()
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     isolation.enter()
@@ -191,11 +129,13 @@ def main():
         sys.exit("The soak needs iproute2, util-linux, and the right to `unshare --net --map-root-user`.")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(line_buffering=True)
+    logging.getLogger("kvcairn").setLevel(logging.ERROR)  # Outages are expected.
     os.makedirs("build", exist_ok=True)  # For the disks, as /tmp may be memory.
     print(f"seed {arguments.seed}")
     missed = 0
     with contextlib.ExitStack() as stack:
-        for requirement, met in _soak(stack, 60 * max(1, arguments.minutes), random.Random(arguments.seed)):
+        seconds, chance = 60 * max(1, arguments.minutes), random.Random(arguments.seed)
+        for requirement, met in _soak(stack, seconds, chance, arguments.faults):
             print("ok    " if met else "FAILED", requirement)
             missed += not met
     sys.exit(bool(missed))
