@@ -180,7 +180,7 @@ def _dial(number: int, address: Address, seconds: float) -> socket.socket:
 
 
 def clients(bench: Bench, count: int) -> None:
-    """Each pings as often as the node asks, while one more looks up."""
+    """Each pings as often as the node asks, while one more looks up. Then all look up at once."""
     node, cache = bench.start()
     address = parse_address(node.address)
     with bench.timed("connecting"):
@@ -201,6 +201,13 @@ def clients(bench: Bench, count: int) -> None:
             threads = max(threads, bench.status("Threads"))
     busy = (bench.cpu_seconds() - cpu) / (time.monotonic() - start)
     bench.figures |= {"median lookup, ms": 1000 * float(np.median(times)), "cores": busy, "threads": threads}
+    with bench.timed("a lookup by all at once"):
+        for each in crowd:
+            each.allow(60)
+            each.send(wire.Match(bytes(16 * 128), False, is_use=True))
+        for each in crowd:
+            each.receive(wire.Found)
+    bench.figures["threads after that"] = bench.status("Threads")
     bench.note_memory()
 
 

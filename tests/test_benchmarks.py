@@ -48,7 +48,7 @@ def test_ranks(python):
 
 def test_growth(python):
     said = python("-m", "benchmarks.growth", "deletes", "clients", "--shrink", "100")
-    assert said.count(" times") == 8
+    assert said.count(" times") == 10
 
 
 def test_a_rehearsal_has_its_rows_and_judges_none(python, tmp_path):

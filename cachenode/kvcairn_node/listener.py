@@ -25,6 +25,9 @@ log = logging.getLogger("kvcairn.node")
 
 FIRST_BYTE_SECONDS = 10.0
 MAX_THREADS = 8192
+# Past so many, a thread is added only when the others are stuck. For a crowd of short requests, more would
+# only fight over the interpreter.
+_FREE_THREADS, _STUCK_SECONDS = 32, 0.005
 _LOOK_SECONDS = 1.0
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
@@ -77,6 +80,8 @@ class Listener:
         self._connections: set[_Connection] = set()
         self._waiting: dict[int, _Connection] = {}  # By descriptor.
         self._threads = self._idle_threads = 0
+        self._has_standby = False
+        self._steps, self._stuck_at = 0, -1  # How many are done, and how many were when none last finished.
         self._next_look = 0.0
         self._closed = False
 
@@ -98,31 +103,50 @@ class Listener:
                 self._end_the_silent()
             with self._lock:
                 if self._closed or (not ready and self._idle_threads > 1):
-                    self._threads, self._idle_threads = self._threads - 1, self._idle_threads - 1
-                    if not self._threads:
-                        self._poll.close()
+                    self._idle_threads -= 1
+                    self._leave()
                     return
                 connection = self._waiting.pop(ready[0][0], None) if ready else None
                 self._idle_threads -= bool(connection)
-                is_last = not self._idle_threads
+                is_last = not (self._idle_threads or self._has_standby)
+                self._has_standby |= is_last
             if connection:
-                self._step(connection, self._add_thread() if is_last else "")
+                self._step(connection, self._add_standby() if is_last else "")
             elif ready and ready[0][0] == self._listening:
                 self._accept()
 
-    def _add_thread(self) -> str:
-        """One must always listen. Returns why not, if not."""
+    def _leave(self) -> None:
+        self._threads -= 1
+        if not self._threads:
+            self._poll.close()
+
+    def _add_standby(self) -> str:
+        """One thread must always be able to listen. Returns why not, if not."""
         with self._lock:
-            if self._threads >= MAX_THREADS:
-                return self._refusals.note("threads", f"the node has its limit of {MAX_THREADS} threads")
-            self._threads, self._idle_threads = self._threads + 1, self._idle_threads + 1
+            self._threads += 1
+        why = f"the node has its limit of {MAX_THREADS} threads"
         try:
-            threading.Thread(target=self._work, name="session", daemon=True).start()
+            if self._threads <= MAX_THREADS:
+                threading.Thread(target=self._stand_by, name="session", daemon=True).start()
+                return ""
         except RuntimeError:
+            why = "the node may start no more threads (ulimit -u, pids.max)"
+        with self._lock:
+            self._threads, self._has_standby = self._threads - 1, False
+        return self._refusals.note("threads", why)
+
+    def _stand_by(self) -> None:
+        while self._threads > _FREE_THREADS and (steps := self._steps) != self._stuck_at:
+            time.sleep(_STUCK_SECONDS)
             with self._lock:
-                self._threads, self._idle_threads = self._threads - 1, self._idle_threads - 1
-            return self._refusals.note("threads", "the node may start no more threads (ulimit -u, pids.max)")
-        return ""
+                if self._idle_threads or self._closed:
+                    self._has_standby = False
+                    self._leave()
+                    return
+                self._stuck_at = steps
+        with self._lock:
+            self._idle_threads, self._has_standby = self._idle_threads + 1, False
+        self._work()
 
     def _accept(self) -> None:
         try:
@@ -161,7 +185,7 @@ class Listener:
         except Exception:
             log.exception("a request failed")
         with self._lock:
-            self._idle_threads += 1
+            self._idle_threads, self._steps = self._idle_threads + 1, self._steps + 1
         if wait:
             connection.socket, connection.deadline = wait[0], time.monotonic() + wait[1]
             self._wait_for(connection, self._poll.modify)

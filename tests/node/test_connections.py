@@ -11,6 +11,8 @@ from kvcairn import _protocol as wire
 from kvcairn._address import parse_address
 from kvcairn._channel import ProtocolError, frame
 from kvcairn._dialer import Connection, Dialer, dialer_from
+from kvcairn_node import listener
+from kvcairn_node.index import shares
 from kvcairn_node.server import admission
 from tests.cluster.conftest import cli
 from tests.support import ATTENTION, Run, http_get, metric, wait_for
@@ -29,6 +31,26 @@ def test_connections_that_are_idle_take_no_thread_and_one_descriptor(node_proces
     assert all(connection.ask(wire.Ping(), wire.Pong) for connection in connections)
     assert metric_of_process(node, "open_fds") < before + 820
     wait_for(lambda: len(list(Path(f"/proc/{node.process.pid}/task").iterdir())) < 30)
+
+
+def test_a_crowd_that_asks_at_once_waits_its_turn_and_is_not_refused(local_node, stack, monkeypatch):
+    monkeypatch.setattr(listener, "_FREE_THREADS", 4)
+    monkeypatch.setattr(listener, "_STUCK_SECONDS", 5)
+    monkeypatch.setattr(shares, "MAX_REQUESTS", 8)
+    node = local_node()
+    crowd = [dial(stack, node) for _ in range(200)]
+    with node.storage.locked():
+        for connection in crowd:
+            connection.send(wire.Match(bytes(16), False))
+        wait_for(lambda: node.storage.shares.requests.taken >= 4)
+    assert all(connection.receive(wire.Found) for connection in crowd)
+
+
+def test_requests_that_wait_for_long_keep_no_other_from_a_thread(node, stack, connect):
+    for _ in range(3 * listener._FREE_THREADS):
+        dial(stack, node).write(memoryview((100).to_bytes(4, "little")))
+    assert Run(40).store(connect(node), ATTENTION) == 40
+    assert metric(node, "tenant_held", what="requests") >= 3 * listener._FREE_THREADS
 
 
 def metric_of_process(node, name):
