@@ -1,6 +1,7 @@
 """A listening socket and its connections. Only one that has something to say takes a thread.
 
 All idle threads wait on one epoll set. The one that is woken does the work itself, so nothing is handed over.
+Connections that are ready together queue by their groups, which take turns.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import select
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -29,10 +31,12 @@ MAX_THREADS = 8192
 # only fight over the interpreter.
 _FREE_THREADS, _STUCK_SECONDS = 32, 0.005
 _LOOK_SECONDS = 1.0
+_EVENTS_AT_ONCE = 1024
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
-# It yields when it waits for its client: the socket, which TLS may have replaced, and for how long.
-Session: TypeAlias = Generator[tuple[socket.socket, float], None, None]
+# It yields to wait for its client: the socket, which TLS may have replaced; for how long; its group.
+Wait: TypeAlias = tuple[socket.socket, float, str]
+Session: TypeAlias = Generator[Wait, None, None]
 # One that returns None has done all its work.
 Handler: TypeAlias = Callable[[socket.socket], Session | None]
 
@@ -46,6 +50,7 @@ class _Connection:
     socket: socket.socket
     deadline: float
     session: Session | None = None
+    group: str = ""
 
 
 def bind(address: Address, flag: str, beyond_loopback: bool = True) -> socket.socket:
@@ -79,6 +84,7 @@ class Listener:
         self._lock = threading.Lock()
         self._connections: set[_Connection] = set()
         self._waiting: dict[int, _Connection] = {}  # By descriptor.
+        self._queues: dict[str, deque[int]] = {}  # Of descriptors, by group.
         self._threads = self._idle_threads = 0
         self._has_standby = False
         self._steps, self._stuck_at = 0, -1  # How many are done, and how many were when none last finished.
@@ -93,32 +99,54 @@ class Listener:
         self._poll, self._listening = select.epoll(), self._socket.fileno()
         self._socket.settimeout(0)
         self._poll.register(self._listening, _ONCE)
+        self._bell = os.eventfd(0)  # Readable while any is queued.
+        self._poll.register(self._bell, select.EPOLLIN)
         self._threads = self._idle_threads = 1
         threading.Thread(target=self._work, name="session", daemon=True).start()
 
     def _work(self) -> None:
         while True:
-            ready = self._poll.poll(_LOOK_SECONDS, 1)
+            events = self._poll.poll(_LOOK_SECONDS, _EVENTS_AT_ONCE)
             if time.monotonic() > self._next_look:
                 self._end_the_silent()
             with self._lock:
-                if self._closed or (not ready and self._idle_threads > 1):
+                if self._closed or (not events and self._idle_threads > 1):
                     self._idle_threads -= 1
                     self._leave()
                     return
-                connection = self._waiting.pop(ready[0][0], None) if ready else None
+                ready = self._next(events)
+                connection = None if ready is None else self._waiting.pop(ready, None)
                 self._idle_threads -= bool(connection)
                 is_last = not (self._idle_threads or self._has_standby)
                 self._has_standby |= is_last
             if connection:
                 self._step(connection, self._add_standby() if is_last else "")
-            elif ready and ready[0][0] == self._listening:
+            elif ready == self._listening:
                 self._accept()
+
+    def _next(self, events: list[tuple[int, int]]) -> int | None:
+        """Queue those descriptors, and take the one whose turn it is."""
+        was_ringing, ready = bool(self._queues), None
+        for descriptor, _ in events:
+            if descriptor != self._bell:
+                group = waiting.group if (waiting := self._waiting.get(descriptor)) else ""
+                self._queues.setdefault(group, deque()).append(descriptor)
+        if self._queues:
+            queue = self._queues.pop(group := next(iter(self._queues)))
+            ready = queue.popleft()
+            if queue:
+                self._queues[group] = queue
+        if self._queues and not was_ringing:
+            os.eventfd_write(self._bell, 1)
+        elif was_ringing and not self._queues:
+            os.eventfd_read(self._bell)
+        return ready
 
     def _leave(self) -> None:
         self._threads -= 1
         if not self._threads:
             self._poll.close()
+            os.close(self._bell)
 
     def _add_standby(self) -> str:
         """One thread must always be able to listen. Returns why not, if not."""
@@ -187,7 +215,8 @@ class Listener:
         with self._lock:
             self._idle_threads, self._steps = self._idle_threads + 1, self._steps + 1
         if wait:
-            connection.socket, connection.deadline = wait[0], time.monotonic() + wait[1]
+            connection.socket, seconds, connection.group = wait
+            connection.deadline = time.monotonic() + seconds
             self._wait_for(connection, self._poll.modify)
         else:
             self._end(connection)

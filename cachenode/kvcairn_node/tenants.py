@@ -47,12 +47,8 @@ class Roster(NamedTuple):
     identities: dict[str, Identity]  # By credential.
     quotas: dict[str, int]
     names: list[str]
-    # Of each tenant's credentials: enough to know them again, and too little to guess them by.
-    checksums: dict[str, tuple[int, ...]]
-
-
-def _checksum(credential: str) -> int:
-    return int.from_bytes(_digests.digest(b"R" + credential.strip().encode())[:4])
+    fingerprints: dict[str, tuple[int, ...]]  # Of each tenant's credentials.
+    by_fingerprint: dict[int, list[str]]
 
 
 def read_roster(path: Path) -> Roster:
@@ -92,8 +88,14 @@ def read_roster(path: Path) -> Roster:
                 quotas[name] = parse_size(str(tenant.quota))
         except ValueError as error:
             raise ValueError(f"the quota of tenant {name}: {error}") from error
-    checksums = {name: tuple(map(_checksum, tenant.credentials)) for name, tenant in file.tenants.items()}
-    return Roster(identities, quotas, list(file.tenants), checksums)
+    fingerprints = {
+        name: tuple(_digests.fingerprint(each.strip()) for each in tenant.credentials)
+        for name, tenant in file.tenants.items()
+    }
+    by_fingerprint: dict[int, list[str]] = {}
+    for credential in identities:
+        by_fingerprint.setdefault(_digests.fingerprint(credential), []).append(credential)
+    return Roster(identities, quotas, list(file.tenants), fingerprints, by_fingerprint)
 
 
 def _without_the_revoked(roster: Roster, path: Path) -> Roster:
@@ -146,7 +148,7 @@ class Tenants:
 
     @property
     def roster(self) -> Roster:
-        return self._file.value if self._file else Roster({}, {}, [DEFAULT_TENANT], {})
+        return self._file.value if self._file else Roster({}, {}, [DEFAULT_TENANT], {}, {})
 
     @property
     def error(self) -> str:
@@ -160,9 +162,9 @@ class Tenants:
             return ADMIN
         return self.roster.identities.get(credential)
 
-    def proven(self, nonce: bytes, mac: bytes) -> str | None:
+    def proven(self, nonce: bytes, mac: bytes, fingerprint: int) -> str | None:
         """The credential that gives this proof."""
-        credentials = [self.own_credential, *self.roster.identities]
+        credentials = [self.own_credential, *self.roster.by_fingerprint.get(fingerprint, ())]
         return next((c for c in credentials if hmac.compare_digest(_digests.proof(c, nonce), mac)), None)
 
     def admin_credential(self) -> str:

@@ -9,6 +9,7 @@ from kvcairn._purging import rules_of
 from kvcairn_node.departures import Departures
 from kvcairn_node.redis.link import RedisFailed
 from kvcairn_node.services import Services
+from kvcairn_node.tenants import DEFAULT_TENANT
 
 log = logging.getLogger("kvcairn.node")
 
@@ -23,7 +24,7 @@ class Upkeep:
         self._threads: list[threading.Thread] = []
         self._learnt: dict[str, int] = {}  # How far each peer's rules are known, by its incarnation.
         self._departures = Departures(node.storage.purges, node.purging)
-        node.tenants.before_use = self._departures.follow
+        node.tenants.before_use = lambda roster: self._departures.follow(roster.fingerprints)
         self.apply_quotas()
 
     def start(self) -> None:
@@ -38,7 +39,11 @@ class Upkeep:
             self._repeat(redis.keep_connected, REFRESH_SECONDS)
             self._repeat(lambda: redis.keep_true(self._closed.is_set), REFRESH_SECONDS)
             self._repeat(lambda: redis.copy_next(REFRESH_SECONDS), 0)
-        self.reload_files()
+        if node.tenants.required:
+            owners = [share.tenant for share in list(node.storage.shares.by_tenant.values()) if share.used]
+            # The default tenant's data is also an administrator's, and needs no entry in the file.
+            self._departures.start(node.tenants.roster.fingerprints, set(owners) - {DEFAULT_TENANT})
+        self._repeat(node.purging.end_old_deletes, REFRESH_SECONDS)
         self._repeat(node.purging.save, TICK_SECONDS)
         self._repeat(node.storage.keep_time, TICK_SECONDS)
         self._repeat(self.reload_files, REFRESH_SECONDS)
@@ -63,8 +68,6 @@ class Upkeep:
         if self._node.tenants.refresh():
             log.info("took up the new %s", self._node.config.tenants)
             self.apply_quotas()
-        if self._node.tenants.required:
-            self._departures.follow(self._node.tenants.roster)
 
     def apply_quotas(self) -> None:
         roster = self._node.tenants.roster

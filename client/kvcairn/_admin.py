@@ -30,8 +30,8 @@ RULES_AT_ONCE = 1024
 class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
     """What matches every field that is given, and has a lower order, is gone for good.
 
-    A delete is of one object, or with no key of all a tenant's. A rule of the kind "tenant" removes
-    nothing: it says which credentials a name had last, and whether it has left the tenants file.
+    A delete is of one object, or with no key of all a tenant's. The other kinds remove
+    nothing: they say which credentials a tenant has, and which it had when it left the tenants file.
     """
 
     time: Time  # It orders only rules of format 1, which have no `order`, and the entries of their day.
@@ -39,10 +39,10 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
     model: Text = ""  # With its revision, or without for all revisions.
     origin: Label = ""  # A run, an engine or a pod.
     order: Order = 0
-    kind: Literal["purge", "delete", "tenant"] = "purge"
+    kind: Literal["purge", "delete", "tenant", "departure"] = "purge"
     key: Annotated[bytes, msgspec.Meta(max_length=16)] = b""
     credentials: Annotated[tuple[int, ...], msgspec.Meta(max_length=4096)] = ()  # A checksum of each.
-    departed: bool = False
+    replaces: Order = 0  # Of a delete without a key: a checksum of the deletes that it ends.
 
 
 SomeRules: TypeAlias = Annotated[tuple[Rule, ...], msgspec.Meta(max_length=RULES_AT_ONCE)]

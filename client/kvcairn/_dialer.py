@@ -115,7 +115,8 @@ class Connection(Channel):
         if isinstance(answer, wire.Challenge):
             if not self._credential:
                 raise ProtocolError("the node wants a credential, and none was given", "unauthorized")
-            answer = self.ask(wire.Proof(_digests.proof(self._credential, answer.nonce)), wire.Welcome)
+            mac = _digests.proof(self._credential, answer.nonce)
+            answer = self.ask(wire.Proof(mac, _digests.fingerprint(self._credential)), wire.Welcome)
         assert isinstance(answer, wire.Welcome)
         if answer.version not in wire.VERSIONS:
             raise ProtocolError("the node chose a protocol version that was not offered", "incompatible")

@@ -86,3 +86,8 @@ def object_key(space: bytes, name: bytes) -> bytes:
 def proof(credential: str, nonce: bytes) -> bytes:
     key = blake3(credential.encode(), derive_key_context="kvcairn credential 1").digest()
     return blake3(nonce, key=key).digest()
+
+
+def fingerprint(credential: str) -> int:
+    """Enough to know a credential again, and too little to guess it by."""
+    return int.from_bytes(digest(b"R" + credential.encode())[:4])

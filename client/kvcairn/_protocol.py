@@ -155,6 +155,7 @@ class Proof(Message):
     """That the client has a credential, which itself stays at home."""
 
     mac: bytes
+    fingerprint: Count  # Spares the node trying each.
 
 
 class Ping(Message):

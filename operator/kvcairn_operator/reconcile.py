@@ -37,7 +37,7 @@ class Reconciler:
         self.caches: dict[Key, Cache] = {}
         self.engines: dict[Key, Engines] = {}
         self._keepers: dict[Key, Keeper] = {}
-        self._purging: dict[Key, bool] = {}  # Whether a deleted tenant's data has yet to go.
+        self._purging: dict[Key, list[str]] = {}  # The tenants' names whose old data has yet to go.
 
     def reconcile(self, key: Key) -> float | None:
         """Returns the seconds until the next pass, if it is to come before the next resync."""
@@ -59,9 +59,11 @@ class Reconciler:
         else:
             self._forget(key)
         for tenant_resource, tenant in zip(declared, tenants, strict=True):
-            states.append(status.tenant_status(cache, tenant, members))
+            secret = tenant_resource.get("status", {}).get("connectionSecret")
+            is_barred = tenant.name in self._purging.get(key, ())
+            states.append(status.tenant_status(cache, tenant, members, secret, is_barred))
             self._report(tenant_resource, states[-1], now)
-        return _BUSY_SECONDS if cache and _is_in_motion(states, self._purging.get(key, False)) else None
+        return _BUSY_SECONDS if cache and _is_in_motion(states, bool(self._purging.get(key))) else None
 
     def introduce(self, key: Key, resource: Object, tenants: list[Object]) -> None:
         """So that the webhook knows a cache even before its first pass, as after a restart."""
@@ -119,7 +121,7 @@ class Reconciler:
             calls = Calls(cache.key, files)
             calls.inspect(members)
             keeper.keep(cache, calls, members, leaving := secrets.leaving(files))
-            self._purging[cache.key] = bool(leaving)
+            self._purging[cache.key] = leaving
             if cache.node_local:
                 step = _rollout(api.apply(nodes.daemon_set(cache, files), live))
             else:

@@ -96,21 +96,23 @@ def blocked_status(resource: Object, why: Blocked) -> ClusterStatus:
     return status
 
 
-def tenant_status(cache: Cache | None, tenant: Tenant, members: list[Member]) -> TenantStatus:
+def tenant_status(
+    cache: Cache | None, tenant: Tenant, members: list[Member], secret: str | None, is_barred: bool
+) -> TenantStatus:
+    """`secret` is that of its last status. Having one marks a tenant that has been let in, so it stays."""
     if not cache:
-        return TenantStatus(
-            conditions=[condition("Ready", False, ("NoSuchCache", "its cache is not in this namespace"))]
-        )
+        cause = "NoSuchCache", "its cache is not in this namespace"
+        return TenantStatus(conditions=[condition("Ready", False, cause)], connection_secret=secret)
     if tenant.name not in [served.name for served in cache.tenants]:
         cause = "NodeLocal", "a NodeLocal cache has only the default tenant, as engines map all its memory"
         return TenantStatus(conditions=[condition("Ready", False, cause)])
     states = _states(members)
     usages = [state.tenants[tenant.name] for state in states if tenant.name in state.roster]
-    known = bool(states) and len(usages) == len(states)
+    known = bool(states) and len(usages) == len(states) and not is_barred
     cause = ("Ready", "") if known else ("WaitingForNodes", "not every node has its credential yet")
     return TenantStatus(
         conditions=[condition("Ready", known, cause)],
-        connection_secret=cache.key.connection_secret(cache.key.namespace, tenant.name),
+        connection_secret=cache.key.connection_secret(cache.key.namespace, tenant.name) if known else secret,
         used=_used(usages),
     )
 

@@ -10,6 +10,7 @@ from kvcairn import _admin, _purging
 from kvcairn import _protocol as wire
 from kvcairn._purging import purge
 from kvcairn_node.server import admin
+from kvcairn_node.storage import purging
 from kvcairn_node.tiers.notes import Notes
 from tests.cluster.conftest import ADMIN, A, cli, replace, roster
 from tests.support import ATTENTION, HYBRID, Run, empty_buffers, metric, wait_for
@@ -205,3 +206,68 @@ def test_a_credential_that_is_swapped_in_one_edit_keeps_the_tenant_s_data(restar
     replace(tenants, roster(a=["a-new-credential-of-a"]))
     wait_for(lambda: node.services.tenants.identity("a-new-credential-of-a"))
     assert run.resumes_at(connect(node, credential="a-new-credential-of-a"), HYBRID) == 40
+
+
+def test_deletes_past_the_limit_cost_only_a_node_that_missed_some_its_objects(
+    local_node, connect, restart, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(purging, "MAX_DELETES", 20)
+    away = local_node(**(its_disk := {"disk": tmp_path / "away", "disk_bytes": 1 << 20}))
+    connect(away).objects("ns").put(["0"], [b"deleted"])
+    away.close()
+    node, cache = restart()
+    follower = local_node(peers=(node.address,))
+    for each in (node, follower):
+        connect(each).objects("other").put(["live"], [b"kept"])
+    for number in range(60):
+        assert cache.objects("ns").delete([str(number)])
+        if number % 10 == 9:
+            wait_for(lambda: follower.storage.purges.highest == node.storage.purges.highest)
+    wait_for(lambda: metric(node, "rules", kind="delete") <= 20 >= metric(follower, "rules", kind="delete"))
+    assert connect(follower).objects("other").get(["live"]) == [b"kept"]
+    wait_for(lambda: node.services.purging._saved == node.storage.purges.serial)
+    node, cache = restart()
+    assert cache.objects("other").get(["live"]) == [b"kept"]
+    assert connect(local_node(peers=(node.address,), **its_disk)).objects("ns").get(["0"]) == [None]
+
+
+@pytest.mark.parametrize("sees_it_absent", [True, False])
+def test_what_a_node_with_a_late_file_took_from_a_departed_tenant_goes_too(
+    local_node, connect, tenants, tmp_path, sees_it_absent
+):
+    replace(late_file := tmp_path / "late", roster())
+    early = local_node(tenants=tenants)
+    late, run, new = (
+        local_node(tenants=late_file, peers=(early.address,)),
+        Run(40),
+        "the-credential-of-another",
+    )
+    replace(tenants, without := f'[admin]\ncredentials = ["{ADMIN}"]')
+    wait_for(lambda: late.storage.purges.latest("departure", "a"))
+    assert run.store(connect(late, credential=A), HYBRID) == 40
+    if sees_it_absent:
+        replace(late_file, without)
+        wait_for(lambda: not late.services.tenants.identity(A))
+    replace(late_file, roster(a=[new]))
+    wait_for(lambda: late.services.tenants.identity(new))
+    assert run.resumes_at(connect(late, credential=new), HYBRID) == 0
+
+
+def test_a_name_that_comes_back_while_redis_is_down_does_not_read_what_is_there(
+    restart, connect, tenants, redis
+):
+    settings, run, new = (
+        {"tenants": tenants, "redis": redis.url, "disk": None},
+        Run(40),
+        "another's-credential",
+    )
+    node, cache = restart(**settings)
+    run.store(cache, HYBRID)
+    wait_for(lambda: not metric(node, "redis_queue_sequences"))
+    replace(tenants, f'[admin]\ncredentials = ["{ADMIN}"]')
+    wait_for(lambda: "departure" in str(redis.client.xrange("kvcairn:1:rules")))
+    redis.client.save(), redis.kill(), replace(tenants, roster(a=[new]))
+    node, _ = restart(**settings)
+    redis.start()
+    wait_for(lambda: node.services.redis_tier and metric(node, "directory_listed"))
+    assert run.resumes_at(connect(node, credential=new), HYBRID) == 0

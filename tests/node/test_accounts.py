@@ -53,6 +53,11 @@ def open_half(cache, number):
     return write
 
 
+def one_of_two_ranks(cache, number):
+    layers = [kvcairn.Buffer(each, "split-kv-first", 16) for each in np.zeros((4, 2, 32, 16, 1, 64), "f2")]
+    return cache.register(ATTENTION, layers, rank=number, ranks=2)
+
+
 def test_writes_whose_ranks_never_send_evict_nothing_and_hold_up_no_store(local_node, connect):
     cache = connect(node := local_node(HOST_PAGES * PAGE_BYTES))
     left = warm(cache, 14)
@@ -67,8 +72,7 @@ def test_writes_whose_ranks_never_send_evict_nothing_and_hold_up_no_store(local_
 def test_writes_that_only_one_rank_sends_displace_half_of_the_tier_at_most(local_node, connect):
     cache = connect(local_node(HOST_PAGES * PAGE_BYTES))
     left, blocks = warm(cache, 16), np.arange(HOST_PAGES // 2)
-    layers = [kvcairn.Buffer(each, "split-kv-first", 16) for each in np.zeros((4, 2, 32, 16, 1, 64), "f2")]
-    rank, writes = cache.register(ATTENTION, layers, rank=0, ranks=2), []
+    rank, writes = one_of_two_ranks(cache, 0), []
     for number in range(4):
         writes.append(open_half(cache, number))
         rank.store(writes[-1].ticket.result(), blocks).wait()
@@ -77,12 +81,15 @@ def test_writes_that_only_one_rank_sends_displace_half_of_the_tier_at_most(local
     assert left() == 8
 
 
-def test_writes_that_fit_the_free_room_may_all_be_open_together(local_node, connect):
-    cache = connect(local_node(HOST_PAGES * PAGE_BYTES))
-    layers = [kvcairn.Buffer(each, "split-kv-first", 16) for each in np.zeros((4, 2, 32, 16, 2, 64), "f2")]
-    writes, rank = [open_half(cache, number) for number in range(2)], cache.register(ATTENTION, layers)
-    for write in writes:
-        rank.store(write.ticket.result(), np.arange(32)).wait()
+@pytest.mark.parametrize("tenants", [False, True])
+def test_writes_that_fill_the_tier_may_be_open_together_on_a_full_cache(local_node, connect, shared, tenants):
+    cache = shared()[2] if tenants else connect(local_node(HOST_PAGES * PAGE_BYTES))
+    warm(cache, 16)
+    writes, ranks = [open_half(cache, n) for n in range(2)], [one_of_two_ranks(cache, n) for n in range(2)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writing, "SILENT_SECONDS", 60)
+        for write, rank in itertools.product(writes, ranks):
+            rank.store(write.ticket.result(), np.arange(32)).wait()
     assert [write.stored.result() for write in writes] == [512, 512]
 
 
@@ -90,9 +97,11 @@ def test_another_tenant_s_open_writes_leave_room_to_load_and_store(shared, tmp_p
     node, a, b = shared(disk=tmp_path / "disk", disk_bytes=8 << 20)
     left = warm(a, 5)
     writes = [open_half(b, number) for number in range(3)]
+    one_of_two_ranks(b, 0).store(writes[-1].ticket.result(), np.arange(32)).wait()
     assert metric(node, "tenant_held", tenant="b", what="transfer_bytes") == HOST_PAGES // 2 * PAGE_BYTES
     assert (left(), Run(64, 99).store(a, ATTENTION)) == (5, 64)
-    writes[-1].cancel()
+    for write in writes:
+        write.cancel()
 
 
 def test_another_tenant_s_stalled_readers_leave_room_to_load_and_store(shared, stack, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ from kvcairn._channel import ProtocolError, frame
 from kvcairn._dialer import Connection, Dialer, dialer_from
 from kvcairn_node import listener
 from kvcairn_node.index import shares
-from kvcairn_node.server import admission
-from tests.cluster.conftest import cli
+from kvcairn_node.server import admission, session
+from tests.cluster.conftest import A, B, cli, roster
 from tests.support import ATTENTION, Run, http_get, metric, wait_for
 
 
@@ -44,6 +45,25 @@ def test_a_crowd_that_asks_at_once_waits_its_turn_and_is_not_refused(local_node,
             connection.send(wire.Match(bytes(16), False))
         wait_for(lambda: node.storage.shares.requests.taken >= 4)
     assert all(connection.receive(wire.Found) for connection in crowd)
+
+
+def test_one_tenant_s_crowd_does_not_keep_another_waiting_behind_it(local_node, stack, monkeypatch, tmp_path):
+    monkeypatch.setattr(listener, "_FREE_THREADS", 2)
+    monkeypatch.setattr(listener, "_STUCK_SECONDS", 5)
+    (tmp_path / "tenants").write_text(roster())
+    node, served, go = local_node(tenants=tmp_path / "tenants"), [], threading.Event()
+    crowd = [dial(stack, node, Dialer(credential=lambda own=own: own)) for own in [B] * 200 + [A]]
+
+    def match(client, request):
+        go.wait()
+        served.append(client.identity.tenant)
+        client.reply(wire.Found())
+
+    monkeypatch.setitem(session._HANDLERS, wire.Match, match)
+    for connection in crowd:
+        connection.send(wire.Match(bytes(16), False))
+    go.set()
+    assert all(connection.receive(wire.Found) for connection in crowd) and served.index("a") < 100
 
 
 def test_requests_that_wait_for_long_keep_no_other_from_a_thread(node, stack, connect):
@@ -83,6 +103,7 @@ def test_a_node_that_is_short_of_descriptors_says_so_once_and_its_probes_answer(
         for _ in range(5):
             with pytest.raises(ProtocolError, match="open files"):
                 dial(held, node)
+        assert metric_of_process(node, "open_fds") < 56  # Some are left for its own work.
         assert http_get(f"{node.url}/healthz") == http_get(f"{node.url}/readyz") == "ok\n"
         assert (
             "lately refused clients" in (said := cli("doctor", "--cache", node.address)) and "ulimit" in said

@@ -4,10 +4,7 @@ import sys
 
 from kvcairn._admin import Rule
 from kvcairn._protocol import Origin
-from kvcairn_node.index import purges as module
 from kvcairn_node.index.purges import Purges
-
-SCOPE = bytes(8)
 
 
 def origin(order, run="run", time=0.0):
@@ -18,6 +15,7 @@ def adopted(*rules):
     purges = Purges()
     for rule in rules:
         purges.adopt([rule], 0)
+        purges.tidy(1 << 20)
     return purges
 
 
@@ -53,25 +51,14 @@ def test_a_rule_ends_when_a_later_one_covers_it_and_is_not_taught_again():
     assert purges.adopt(narrow, 0) == []
 
 
-def test_past_the_limit_the_tenant_with_most_deletes_loses_its_oldest_objects(monkeypatch):
-    monkeypatch.setattr(module, "MAX_DELETES", 100)
-    deletes = [Rule(0.0, "ab"[n > 10], order=n, kind="delete", key=n.to_bytes(16)) for n in range(2, 400)]
-    purges = adopted(*deletes)
-    assert purges.counts["delete"] <= 100
-    assert all(purges.cover(rule.tenant, "m", origin(1), SCOPE + rule.key) for rule in deletes)
-    other = SCOPE + bytes(16)
-    assert purges.cover("b", "m", origin(1), other) and not purges.cover("b", "m", origin(390), other)
-    assert not purges.cover("a", "m", origin(1), other) and not purges.cover("b", "m", origin(1))
-
-
 def test_no_call_does_more_work_for_there_being_more_rules():
     def lines_run(count):
         purges, lines = adopted(*(Rule(0.0, origin=f"run {n}", order=n + 2) for n in range(count))), []
-        purges._tidy()
         sys.settrace(trace := lambda *_: lines.append(1) or trace)
         try:
             purges.cover("a", "m@1", origin(1))
             purges.adopt([Rule(0.0, origin="new", order=1 << 30)], 0)
+            purges.adopt([Rule(0.0, "another", order=1 << 31)], 0), purges.tidy(1 << 20)
             purges.after(purges.serial - 1)
         finally:
             sys.settrace(None)

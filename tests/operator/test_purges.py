@@ -113,3 +113,20 @@ def test_the_secrets_are_merged_and_a_pass_with_no_news_writes_nothing(cluster, 
     api.writes.clear()
     cluster.one_pass()
     assert not [path for _, path in api.writes if "secrets" in path]
+
+
+@pytest.mark.parametrize("is_the_same", [True, False])
+def test_in_a_cache_that_is_made_again_only_the_same_tenant_finds_its_data_in_redis(
+    cluster, api, is_the_same
+):
+    run = Run(40)
+    cluster.declare()
+    run.store(cluster.engine("demo-connection.search"), HYBRID)
+    wait_for(lambda: not metric(cluster.node, "redis_queue_sequences"))
+    cluster.one_pass()
+    for key in [key for key in api.objects if key[0] in ("secrets", "" if is_the_same else "cachetenants")]:
+        del api.objects[key]
+    cluster.declare(), cluster.new_operator(), cluster.one_pass(), cluster.new_node()
+    cache = cluster.engine("demo-connection.search")
+    wait_for(lambda: cluster.one_pass() or cluster.node.services.redis_tier)
+    assert run.resumes_at(cache, HYBRID) == 40 * is_the_same

@@ -125,24 +125,30 @@ class Socket:
 
 
 class Poll:
-    """An epoll set, in which each descriptor fires once."""
+    """An epoll set, in which each socket fires once, and a bell for as long as it rings."""
+
+    ringing, bells = set(), itertools.count(1 << 30)
 
     def __init__(self):
         self._armed = {}
 
     def register(self, descriptor, events):
-        self._armed[descriptor] = Socket.numbered[descriptor]
+        if descriptor in Socket.numbered:
+            self._armed[descriptor] = Socket.numbered[descriptor]
+        else:
+            self._bell = descriptor
 
     modify = register
 
     def _ready(self):
-        return [descriptor for descriptor, watched in self._armed.items() if watched.is_readable()]
+        sockets = [descriptor for descriptor, watched in self._armed.items() if watched.is_readable()]
+        return sockets + [self._bell] * (self._bell in self.ringing)
 
     def poll(self, seconds, most):
-        if not (ready := Socket.world.wait(self._ready, seconds)):
-            return []
-        del self._armed[descriptor := Socket.world.random.choice(ready)]
-        return [(descriptor, 0)]
+        ready = Socket.world.wait(self._ready, seconds)
+        for descriptor in ready:
+            self._armed.pop(descriptor, None)
+        return [(descriptor, 0) for descriptor in Socket.world.random.sample(ready, len(ready))]
 
     def close(self):
         pass
@@ -179,7 +185,13 @@ def _move(pieces, packed, gather, staging, gpu):
 def install(world):
     redis.connection.socket = SimpleNamespace(**vars(socket))  # Redis is real.
     Socket.world, socket.socket = world, Socket
-    listener.select, listener._hang_up = SimpleNamespace(epoll=Poll), Socket.shutdown
+    listener.select, listener._hang_up = SimpleNamespace(epoll=Poll, EPOLLIN=1), Socket.shutdown
+    listener.os = SimpleNamespace(
+        eventfd=lambda _: next(Poll.bells),
+        eventfd_write=lambda bell, _: Poll.ringing.add(bell),
+        eventfd_read=Poll.ringing.remove,
+        close=Poll.ringing.discard,
+    )
     _dialer.has_input = storing.has_input = lambda fd: Socket.numbered[fd].is_readable()
     arenas, start = {}, Arena.__init__
 

@@ -8,6 +8,7 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvcairn import _protocol as wire
 from kvcairn._admin import Rule, TenantSpace
@@ -304,6 +305,13 @@ class Index:
         entry = self.tree.newest(scope_of(rule.tenant) + rule.key)
         if entry != NONE and self.tree.kind[entry] == PAGE and self.is_purged(entry):
             self.residency.remove(entry, "deleted")
+
+    def raise_objects(self, ids: range, orders: Mapping[str, int]) -> None:
+        """To these orders, by tenant: they have passed every delete up to those."""
+        for entry in self.live(ids):
+            home, origin = self.space_of(entry), self.tree.origin[entry]
+            if home.space.objects and origin.order < orders.get(home.tenant, 0):
+                self.tree.origin[entry] = replace(origin, order=orders[home.tenant])
 
     def apply_purges(self, ids: range) -> tuple[int, int]:
         """How many entries went, those that followed a purged one included, and the lowest order left."""

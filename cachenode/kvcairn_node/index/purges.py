@@ -5,19 +5,20 @@ node knew when it was computed. A rule covers the matching entries with a lower 
 """
 
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import product
-from operator import itemgetter
+from operator import attrgetter
 
 from kvcairn._admin import RULES_AT_ONCE, Rule
-from kvcairn._protocol import Origin, without_revision
+from kvcairn._protocol import MAX_ORDER, Origin, without_revision
 from kvcairn_node.index.shares import SCOPE_BYTES
 
 MAX_PURGES = 200_000
-MAX_DELETES = 200_000
 _FIRST_ORDER = 1  # Entries of format 1 have 0.
 _RECENT = 1024
+REMOVING = ("purge", "delete")
 
 _Selector = tuple[str, str, str, str, bytes]
 
@@ -31,11 +32,17 @@ def _rank(item: Rule | Origin) -> tuple[int, float]:
 
 
 def _is_wide(rule: Rule) -> bool:
-    return rule.kind != "tenant" and not (rule.origin or rule.model or rule.key)
+    return rule.kind in REMOVING and not (rule.origin or rule.model or rule.key)
 
 
 def _selectors_of(tenant: str, model: str, names: Iterable[str]) -> Iterable[_Selector]:
     return product(["purge"], {"", tenant}, {"", model, without_revision(model)}, {"", *names}, [b""])
+
+
+@dataclass(slots=True)
+class _Item:
+    serial: int
+    rule: Rule | None  # None once it has ended.
 
 
 class Purges:
@@ -46,8 +53,9 @@ class Purges:
         self.highest = _FIRST_ORDER
         self.counts: Counter[str] = Counter()  # By kind.
         self._rules: dict[_Selector, Rule] = {}
-        self._log: list[tuple[int, Rule]] = []  # By serial number. Some of them have ended.
-        self._tidied = 0  # The log's length after its last tidying.
+        self._log: list[_Item] = []
+        self._items: defaultdict[str, dict[Rule, _Item]] = defaultdict(dict)  # By tenant.
+        self._doubted: list[Rule] = []  # Those that a wide rule may have ended.
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT)  # When a purge was learnt; its order.
 
     def __contains__(self, rule: Rule) -> bool:
@@ -59,11 +67,13 @@ class Purges:
     def after(self, serial: int) -> tuple[list[Rule], int]:
         """Some of the rules that were learnt after that one, and where to go on."""
         latest, log = self.serial, self._log
-        some = log[(start := bisect_right(log, serial, key=itemgetter(0))) : start + RULES_AT_ONCE]
-        return [rule for _, rule in some if self._holds(rule)], some[-1][0] if some else max(serial, latest)
+        some = log[(start := bisect_right(log, serial, key=attrgetter("serial"))) : start + RULES_AT_ONCE]
+        rules = [rule for item in some if (rule := item.rule) and not self._is_within_another(rule)]
+        return rules, some[-1].serial if some else max(serial, latest)
 
-    def tenant(self, name: str) -> Rule | None:
-        return self._rules.get(("tenant", name, "", "", b""))
+    def latest(self, kind: str, tenant: str) -> Rule | None:
+        """Of those that select no more than that."""
+        return self._rules.get((kind, tenant, "", "", b""))
 
     def cover(self, tenant: str, model: str, origin: Origin, key: bytes = b"") -> bool:
         """`key` is given for an object, with its scope."""
@@ -95,45 +105,63 @@ class Purges:
 
     def adopt(self, rules: Iterable[Rule], now: float) -> list[Rule]:
         """Returns those that are news."""
-        news = [rule for rule in rules if self._add(rule, now)]
-        if self.counts["delete"] > MAX_DELETES and self._add(wide := self._in_place_of_old_deletes(), now):
-            news.append(wide)
-        if len(self._log) > 2 * self._tidied or any(map(_is_wide, news)):
-            self._tidy()
-        return news
+        return [rule for rule in rules if self._add(rule, now)]
+
+    def is_news(self, rule: Rule) -> bool:
+        known = self._rules.get(_selector(rule))
+        return not ((known and _rank(known) >= _rank(rule)) or self._is_within_another(rule))
 
     def _add(self, rule: Rule, now: float) -> bool:
-        known = self._rules.get(_selector(rule))
-        if (known and _rank(known) >= _rank(rule)) or self._is_within_another(rule):
+        if not self.is_news(rule):
             return False
-        self._rules[_selector(rule)] = rule
-        self.counts[rule.kind] += not known
-        self._log.append((self.serial + 1, rule))
+        known, self._rules[_selector(rule)] = self._rules.get(_selector(rule)), rule
+        if known:
+            self._end(known)
+        if _is_wide(rule):
+            for items in [self._items[rule.tenant]] if rule.tenant else self._items.values():
+                self._doubted += items
+        self._items[rule.tenant][rule] = item = _Item(self.serial + 1, rule)
+        self._log.append(item)
+        self.counts[rule.kind] += 1
         self.serial += 1
         self.witness(rule.order)
         if rule.kind == "purge" and rule.order > _FIRST_ORDER:
             self._recent.append((now, rule.order))
         return True
 
+    def _end(self, rule: Rule) -> None:
+        self._items[rule.tenant].pop(rule).rule = None
+        self.counts[rule.kind] -= 1
+        if len(self._log) > 2 * len(self._rules):
+            self._log = [item for item in self._log if item.rule]
+
+    def tidy(self, most: int) -> bool:
+        """End some of the rules of which a later one covers all. Returns whether more are in doubt."""
+        for _ in range(min(most, len(self._doubted))):
+            if (rule := self._doubted.pop()) in self and self._is_within_another(rule):
+                del self._rules[_selector(rule)]
+                self._end(rule)
+        return bool(self._doubted)
+
     def _is_within_another(self, rule: Rule) -> bool:
-        wider = [] if rule.kind == "tenant" else [*_selectors_of(rule.tenant, rule.model, [rule.origin])]
+        wider = [] if rule.kind not in REMOVING else [*_selectors_of(rule.tenant, rule.model, [rule.origin])]
         if rule.key:
             wider.append(("delete", rule.tenant, "", "", b""))
         others = (self._rules.get(selector) for selector in wider if selector != _selector(rule))
         return any(_rank(other) >= _rank(rule) for other in others if other)
 
-    def _holds(self, rule: Rule) -> bool:
-        return rule in self and not self._is_within_another(rule)
+    def in_place_of_old_deletes(self) -> Rule:
+        """For a quarter of those of the tenant with the most. Too slow for under the lock."""
+        deletes = max(map(self._deletes_of, list(self._items)), key=len)
+        last = sorted(deletes, key=attrgetter("order"))[len(deletes) // 4]
+        checksum = self.checksum_of_deletes(last.tenant, last.order)
+        return Rule(last.time, last.tenant, order=last.order, kind="delete", replaces=checksum)
 
-    def _tidy(self) -> None:
-        """A rule ends when a later one covers all that it did."""
-        self._log = [(serial, rule) for serial, rule in self._log if self._holds(rule)]
-        self._rules = {_selector(rule): rule for _, rule in self._log}
-        self.counts, self._tidied = Counter(rule.kind for _, rule in self._log), len(self._log)
+    def checksum_of_deletes(self, tenant: str, order: int) -> int:
+        """Up to that order. It is the same on all nodes that have missed none. Just as slow."""
+        before = self.latest("delete", tenant) or Rule(0)
+        own = (rule for rule in self._deletes_of(tenant) if before.order < rule.order <= order)
+        return (before.replaces + sum(int.from_bytes(rule.key) ^ rule.order for rule in own)) % MAX_ORDER
 
-    def _in_place_of_old_deletes(self) -> Rule:
-        """The tenant with the most loses the objects that are older than a quarter of them."""
-        deletes = [rule for rule in self._rules.values() if rule.key]
-        ((tenant, count),) = Counter(rule.tenant for rule in deletes).most_common(1)
-        last = sorted((rule for rule in deletes if rule.tenant == tenant), key=_rank)[count // 4]
-        return Rule(last.time, tenant, order=last.order, kind="delete")
+    def _deletes_of(self, tenant: str) -> list[Rule]:
+        return [rule for rule in list(self._items.get(tenant, ())) if rule.key]

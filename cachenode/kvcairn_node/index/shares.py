@@ -45,6 +45,7 @@ class Share:
     guaranteed: int = 0  # No other tenant evicts this much.
     used: int = 0
     pinned: int = 0
+    promised: int = 0  # To writes that wait for their ranks.
     checkpoints: int = 0
 
     @property

@@ -32,7 +32,7 @@ class SharedRules:
         self.swept = 0  # Entries that purges have removed from Redis.
         self.are_known = False  # Whether the last look at them worked.
         self._link, self._tier, self._purges, self._purging = link, tier, purges, purging
-        self._lock = threading.Lock()
+        self._lock, self._is_sweeping = threading.Lock(), False
         self._start_over()
 
     def _start_over(self) -> None:
@@ -56,6 +56,11 @@ class SharedRules:
             if len(self._ids) + len(self._repeats) > 2 * self._purges.counts.total() + RULES_AT_ONCE:
                 self._trim()
 
+    def share_unless_busy(self) -> None:
+        """A sweep can take long. What has come up meanwhile is shared after it."""
+        if not self._is_sweeping:
+            self.share()
+
     def _read(self) -> None:
         while True:
             (items,) = self._link.run([("XRANGE", _STREAM, self._place or "-", "+", "COUNT", RULES_AT_ONCE)])
@@ -78,7 +83,11 @@ class SharedRules:
             rules, serial = self._purges.after(serial)
             missing += [rule for rule in rules if rule not in self._ids]
         if any(rule.kind == "purge" for rule in missing):
-            self.swept += self._tier.sweep()  # First, so that a sweep that is cut short is done again.
+            self._is_sweeping = True
+            try:
+                self.swept += self._tier.sweep()  # First, so that a sweep that is cut short is done again.
+            finally:
+                self._is_sweeping = False
         for first in range(0, len(missing), RULES_AT_ONCE):
             some = missing[first : first + RULES_AT_ONCE]
             self._link.run([("XADD", _STREAM, "*", "rule", msgspec.json.encode(rule)) for rule in some])

@@ -5,6 +5,7 @@ Redis may evict any key, so a match checks the whole chain.
 
 import functools
 import math
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -40,6 +41,8 @@ _PIPELINE_BYTES = 4 << 20
 _KEYS_AT_ONCE = 256
 # A lease follows its match at once, and need not walk the chain again.
 _WALK_SECONDS = 2.0
+# More matches at once would only share the interpreter, until all were too late.
+MATCHES_AT_ONCE = 16
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Tier:
         self, link: Link, purges: Purges, metrics: Metrics, shares: RedisShares | None = None
     ) -> None:
         self.oldest = 0  # The lowest order that the last sweep left.
+        self._matching = threading.Semaphore(MATCHES_AT_ONCE)
         self._link = link
         self._purges = purges
         self._metrics = metrics
@@ -129,7 +133,12 @@ class Tier:
         return walk
 
     def match(self, chain: list[bytes], recurrent: bool, deadline: float) -> wire.Found:
-        walk = self._walk(chain, deadline)
+        if not self._matching.acquire(timeout=max(0.0, deadline - time.monotonic())):
+            return wire.Found(timed_out=True)
+        try:
+            walk = self._walk(chain, deadline)
+        finally:
+            self._matching.release()
         pages = max(0, len(walk.fields) - 1)
         self._walks[chain[pages]] = time.monotonic() + _WALK_SECONDS, walk
         hashes = filter(None, walk.fields if recurrent else walk.fields[-1:])

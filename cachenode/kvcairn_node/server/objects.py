@@ -47,7 +47,7 @@ def delete_objects(client: Caller, request: wire.Delete) -> None:
     node.purging.save()
     if node.redis and node.rules:
         node.redis.tier.delete(client.keys(request, request.keys))
-        node.rules.share()
+        node.rules.share_unless_busy()
     if node.purging.error:
         raise Gone(f"the delete could not be written to its disk: {node.purging.error}")
     client.reply(wire.Done())

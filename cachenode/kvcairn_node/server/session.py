@@ -13,7 +13,7 @@ from kvcairn import _admin
 from kvcairn import _protocol as wire
 from kvcairn._channel import Channel, ProtocolError, frame
 from kvcairn_node.index.leases import Gone
-from kvcairn_node.listener import Busy, Session
+from kvcairn_node.listener import Busy, Session, Wait
 from kvcairn_node.metrics import Metrics
 from kvcairn_node.redis.link import RedisFailed
 from kvcairn_node.server import admin, caller, finding, loading, objects, parts, pinning, storing
@@ -86,7 +86,7 @@ def serve(node: Services, connection: socket.socket) -> Session:
                 held.enter_context(node.admission.connection(client.identity.tenant))
             client.reply(wire.Welcome(version, node.incarnation, node.status(), node.offer))
             while True:
-                yield from _input(client.channel, wire.IDLE_SECONDS)
+                yield from _input(client.channel, wire.IDLE_SECONDS, "" if is_own else client.identity.tenant)
                 with contextlib.nullcontext() if is_own else node.admission.request(client.identity.tenant):
                     _take_request(client, credential)
         except Busy as why:
@@ -97,10 +97,10 @@ def serve(node: Services, connection: socket.socket) -> Session:
             client.reply(wire.Refused(str(error), error.code))
 
 
-def _input(channel: Channel, seconds: float) -> Session:
+def _input(channel: Channel, seconds: float, group: str = "") -> Session:
     """Wait for the client without a thread."""
     if not channel.has_read_ahead():
-        yield channel.socket, seconds
+        yield channel.socket, seconds, group
 
 
 def _take_request(client: Caller, credential: str) -> None:
@@ -134,7 +134,7 @@ def _answer(client: Caller, request: wire.Message) -> None:
     client.metrics.request_seconds.labels(name).observe(time.monotonic() - started)
 
 
-def _greet(client: Caller) -> Generator[tuple[socket.socket, float], None, tuple[str, int]]:
+def _greet(client: Caller) -> Generator[Wait, None, tuple[str, int]]:
     """Settle who the client is. Returns its credential, and the protocol's version."""
     node, channel, credential = client.node, client.channel, ""
     channel.allow(caller.CLIENT_SECONDS)
@@ -156,7 +156,7 @@ def _greet(client: Caller) -> Generator[tuple[socket.socket, float], None, tuple
         channel.send(wire.Challenge(nonce))
         yield from _input(channel, channel.seconds_left())
         proof = channel.receive(wire.Proof, most_bytes=wire.MAX_GREETING_BYTES)
-        credential = node.tenants.proven(nonce, proof.mac) or ""
+        credential = node.tenants.proven(nonce, proof.mac, proof.fingerprint) or ""
     identity = node.tenants.identity(credential)
     if identity is None:
         raise ProtocolError("the node does not know this credential", "unauthorized")

@@ -88,6 +88,7 @@ class PendingWrite:
         self.size = sum(map(write.size, range(self.first, self.end)))
         self.places: list[Runs] = []  # Those that it has taken and not yet published.
         self.published = 0
+        self.in_transfer = 0  # Its extents, in its tenant's account.
         self.kinds: tuple[Kind, ...] = ()  # Once it has its room.
         self.failed = self.had_no_room = False
         self.senders = 0  # Who may be writing into its room, which cannot be freed until they have stopped.

@@ -4,15 +4,17 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvcairn._admin import Rule
+from kvcairn_node.index.purges import REMOVING
 from kvcairn_node.storage.storage import Storage
 from kvcairn_node.tiers.notes import Note
 
 log = logging.getLogger("kvcairn.node")
 
+MAX_DELETES = 200_000
 _RULES_AT_ONCE = 256  # Under the lock.
 _DISK_SECONDS = 2.0
 
@@ -28,36 +30,66 @@ class Purging:
         self.kept: int | None = None  # The serial number up to which the operator keeps them.
         self.has_kept = False  # It has all that the operator keeps, from that or from a peer.
         self._storage, self._purges = storage, storage.purges
+        self.on_departure: Callable[[], None] = lambda: None
         self._saved = 0
+        self._passed: dict[str, int] = {}  # As in a note.
         self._walk, self._saving = threading.Lock(), threading.Lock()
         if disk := storage.disk:
             found, disk.notes.rules = disk.notes.rules, []
+            self._raise_objects(disk.notes.passed)
             self.drop(found)
             self._saved = self._purges.serial
 
     def drop(self, rules: Sequence[Rule]) -> Dropped:
         """Once it returns, nothing that they cover is found here. `save` makes that last."""
-        # One purge at a time, or one that a peer has just taught would be confirmed before its walk is over.
-        with self._walk if any(rule.kind == "purge" for rule in rules) else contextlib.nullcontext():
+        self._take([rule for rule in rules if rule.key or rule.kind not in REMOVING])
+        dropped = self._apply([rule for rule in rules if not rule.key and rule.kind in REMOVING])
+        if any(rule.kind == "departure" for rule in rules):
+            self.on_departure()
+        return dropped
+
+    def end_old_deletes(self) -> None:
+        """One rule for all the tenant's older objects takes their place."""
+        while self._purges.counts["delete"] > MAX_DELETES and self._purges.is_news(
+            wide := self._purges.in_place_of_old_deletes()
+        ):
+            self._apply([wide])
+
+    def _apply(self, rules: list[Rule]) -> Dropped:
+        # One at a time, or a purge that a peer has just taught would be confirmed before its walk is over.
+        with self._walk if rules else contextlib.nullcontext():
+            for rule in (rule for rule in rules if rule.kind == "delete" and self._purges.is_news(rule)):
+                # A node that has missed none of the deletes that this ends has no object that should go.
+                if rule.replaces == self._purges.checksum_of_deletes(rule.tenant, rule.order):
+                    self._raise_objects({rule.tenant: rule.order})
+                    self._passed = self._passed | {rule.tenant: rule.order}
             if not self._take(rules):
                 return Dropped()
-            entries, oldest = 0, self._purges.highest
+            entries, oldest, is_untidy = 0, self._purges.highest, True
             for ids in self._storage.id_ranges():
                 with self._storage.locked() as index:
                     count, lowest = index.apply_purges(ids)
                 entries, oldest = entries + count, min(oldest, lowest)
+            while is_untidy:
+                with self._storage.locked():
+                    is_untidy = self._purges.tidy(_RULES_AT_ONCE)
+                time.sleep(0)  # Python's locks are not fair.
             return Dropped(entries, oldest)
 
-    def _take(self, rules: Sequence[Rule]) -> bool:
-        """Returns whether all entries have to be looked at."""
-        wide = False
+    def _raise_objects(self, orders: dict[str, int]) -> None:
+        for ids in self._storage.id_ranges() if orders else ():
+            with self._storage.locked() as index:
+                index.raise_objects(ids, orders)
+
+    def _take(self, rules: list[Rule]) -> bool:
+        """Returns whether any was news."""
+        news = []
         for first in range(0, len(rules), _RULES_AT_ONCE):
             with self._storage.locked() as index:
-                for rule in index.purges.adopt(rules[first : first + _RULES_AT_ONCE], time.monotonic()):
-                    if rule.key:
-                        index.apply_delete(rule)
-                    wide |= not rule.key and rule.kind != "tenant"
-        return wide
+                news += (some := index.purges.adopt(rules[first : first + _RULES_AT_ONCE], time.monotonic()))
+                for rule in (rule for rule in some if rule.key):
+                    index.apply_delete(rule)
+        return bool(news)
 
     def save(self) -> None:
         """See `error` for how it went."""
@@ -70,7 +102,10 @@ class Purging:
         try:
             while self._saved < self._purges.serial:
                 rules, serial = self._purges.after(self._saved)
-                disk.notes.add(*(Note(rule=rule) for rule in rules))
+                passed = (
+                    [Note(passed=self._passed)] if self._passed.items() - disk.notes.passed.items() else []
+                )
+                disk.notes.add(*passed, *(Note(rule=rule) for rule in rules))
                 self._saved = serial
             self.error = ""
         except OSError as error:

@@ -31,6 +31,7 @@ class Note(msgspec.Struct, omit_defaults=True):
     space: TenantSpace | None = None
     rule: Rule | None = None
     pin: PinNote | None = None
+    passed: dict[str, int] = {}  # By tenant, the order up to which all objects here have passed the deletes.
 
 
 def _line(note: Note) -> bytes:
@@ -44,6 +45,7 @@ class Notes:
         self.spaces: dict[bytes, TenantSpace] = {}  # By their roots' keys.
         self.rules: list[Rule] = []  # Those that were found at the start.
         self.pins: dict[tuple[bytes, bytes], PinNote] = {}
+        self.passed: dict[str, int] = {}
         self._path = path
         self._lock = threading.Lock()
         self._lines = self._compacted_lines = 0
@@ -59,6 +61,7 @@ class Notes:
         self._lines += 1
         if note.space:
             self.spaces[scope_of(note.space.tenant) + note.space.space.digest] = note.space
+        self.passed |= note.passed
         if note.pin:
             self.pins[note.pin.key, note.pin.version] = note.pin
 
@@ -89,6 +92,7 @@ class Notes:
             notes = [
                 *map(Note, spaces.values()),
                 *(Note(rule=r) for r in live_rules()),
+                *([Note(passed=self.passed)] if self.passed else []),
                 *(Note(pin=p) for p in pins.values()),
             ]
             self._compacted_lines = self._lines  # After a failure, not again at once.

@@ -75,7 +75,7 @@ def _list(remote: Remote, as_json: bool) -> None:
         {name: getattr(rule, name) for name in ("order", "time", "kind", "tenant", "model", "origin")}
         | {"key": rule.key.hex()}
         for rule in sorted(rules, key=lambda rule: (rule.order, rule.time))
-        if rule.kind != "tenant"
+        if rule.kind in ("purge", "delete")
     ]
     if as_json:
         print_json({"rules": rows, "unreachable": remote.errors})

@@ -40,12 +40,20 @@ class Tenant:
     quota: str | None
     namespaces: list[str]  # Besides the cache's own.
     credential_revision: str = ""
+    is_new: bool = False  # No cache has let it in yet.
 
     @classmethod
     def of(cls, resource: Object) -> "Tenant":
         spec, metadata = TenantSpec.model_validate(resource["spec"]), resource["metadata"]
         revision = metadata.get("annotations", {}).get(CREDENTIAL_REVISION, "")
-        return cls(metadata["name"], metadata["uid"], spec.quota, spec.engine_namespaces, revision)
+        return cls(
+            metadata["name"],
+            metadata["uid"],
+            spec.quota,
+            spec.engine_namespaces,
+            revision,
+            "connectionSecret" not in resource.get("status", {}),
+        )
 
 
 @dataclass(frozen=True)

@@ -44,11 +44,13 @@ def _owners(cache: Cache, old: Files, purged: Collection[str]) -> dict[str, str]
     declared = {tenant.name: tenant.uid for tenant in cache.declared_tenants if tenant.name != DEFAULT_TENANT}
     before: dict[str, str] = json.loads(old.get("tenants.json", "{}"))
     gone = [name for name, uid in before.items() if declared.get(name) != uid and (uid or name not in purged)]
+    # A name may have data from a tenant of which this Secret never knew, in Redis or on a retained volume.
+    gone += [t.name for t in cache.declared_tenants if t.is_new and t.name in declared.keys() - before.keys()]
     return declared | dict.fromkeys(gone, "")
 
 
 def leaving(files: Files) -> list[str]:
-    """Deleted tenants. No new one of the name is let in before their data has gone."""
+    """Names whose data is to be purged. No new tenant of that name is let in until it is."""
     return [name for name, uid in json.loads(files["tenants.json"]).items() if not uid]
 
 
