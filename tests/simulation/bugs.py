@@ -47,6 +47,7 @@ BUGS = {
         "kind.missing",
         "kind.missing > kind.size // 2 + 4",
         "not whole|hits have not",
+        (faults.killed_rank,),
     ),
     "ignore-a-generation": Bug(
         Index, "let_go", "self.tree.is_current(held.chain[-1], held.generation)", "True", "hold"
@@ -69,17 +70,22 @@ BUGS = {
     "wait-for-ever": Bug(
         Channel, "allow", "min(until, due(seconds, bulk_bytes))", "1e6", "past its deadline|after its time"
     ),
-    "never-forgive-a-node": Bug(Peer, "ping", "even_if_silent=True", "", "hits have not returned"),
+    "never-forgive-a-node": Bug(
+        Peer, "ping", "even_if_silent=True", "", "hits have not returned", (faults.frozen_node,)
+    ),
     "never-give-a-loan-back": Bug(Loans, "give_back", "if not loan.users:", "if False:", "a leak"),
-    "write-past-the-time-given": Bug(_Sending, "move", ", self._until)", ")", "after its time"),
-    "free-a-lost-sender-s-room-at-once": Bug(parts, "receive", "may_write and begun", "False", "too soon"),
+    "write-past-the-time-given": Bug(
+        _Sending, "move", ", self._until)", ")", "after its time", (faults.frozen_in_an_arena,)
+    ),
+    "free-a-lost-sender-s-room-at-once": Bug(
+        parts, "receive", "may_write and begun", "False", "too soon", (faults.cut_off_in_an_arena,)
+    ),
     "take-room-when-a-write-opens": Bug(
         storing,
         "_await_ranks",
         "coordinator.reply(",
         "node.writing.take(pending, True, 0); coordinator.reply(",
         "bytes that have not come",
-        (faults.silent_ranks,),
     ),
     "evict-when-quotas-change": Bug(
         Index,

@@ -109,7 +109,7 @@ class Writing:
         if whole and extents < wanted:  # The ranks send all or nothing.
             return pending.first
         allowance.add(holder, extents)
-        pending.in_transfer = extents
+        pending.in_transfer += extents
         return pending.first + count
 
     def take(self, pending: PendingWrite, whole: bool, deadline: float) -> None:
