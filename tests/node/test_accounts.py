@@ -239,6 +239,24 @@ def test_write_back_sends_a_batch_of_victims_down_and_then_frees_them_without_a_
     assert list(residency.state).count(states.DISK) == 10 and all(pages(index, name) for name in names)
 
 
+def test_write_back_frees_room_also_when_its_batch_is_worth_less_than_all_on_a_full_disk():
+    index = Index(config(64, write_policy=WritePolicy.BACK), Stock(9, 9))
+    residency, share = index.residency, index.shares.named("a")
+
+    def write_what_is_queued():
+        while (entry := residency.begin_save()) != NONE:
+            residency.end_save(entry, True)
+
+    store(index, "a" * 8)
+    residency.save(index.renew("a", lease(index, "a" * 8, 0), 0)[-1])  # It keeps all but one extent.
+    write_what_is_queued()
+    for number in range(56):
+        store(index, chr(0x100 + number))
+    assert len(residency.reserve(4096, share, 9)) == 8 and len(residency.save_queue) > 1
+    write_what_is_queued()
+    assert residency.reserve(4096, share)
+
+
 def test_guarantees_go_to_the_smaller_quotas_first():
     account = shares.Shares(Tree(), 100, 100)
     account.set_quotas({name: extents * 4096 for name, extents in {"a": 500, "b": 10, "c": 60}.items()})

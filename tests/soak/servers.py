@@ -3,19 +3,23 @@
 import itertools
 import os
 
+import numpy as np
+
 import kvcairn
 from benchmarks.rig import Redis, wait_for
 from kvcairn import _admin
 from kvcairn import _protocol as wire
 from kvcairn._keys import Keys
+from kvcairn._purging import purge
 from kvcairn_cli.processes import start_node
 from kvcairn_node.index.hazard import ROWS
+from kvcairn_node.index.history import MAX_OPENINGS
 from tests.redis_servers import SERVICE, Sentinel, can_fail_over, follow
 from tests.soak.network import Host, make_bridge
 from tests.support import ATTENTION, Run, metric
 
 MIB = 1 << 20
-HOST_BYTES, DISK_BYTES = 128 * MIB, 512 * MIB
+HOST_BYTES, DISK_BYTES = 128 * MIB, 320 * MIB  # The disks are full well before the third quarter.
 ADMIN = "the-soak-s-administrator"
 CREDENTIALS = {"search": "the-tenant-with-a-quota", "batch": "the-tenant-without-a-quota"}
 TENANTS = f"""
@@ -24,11 +28,13 @@ credentials = ["{ADMIN}"]
 
 [tenants.search]
 credentials = ["{CREDENTIALS["search"]}"]
-quota = "256Mi"
+quota = "160Mi"
 
 [tenants.batch]
 credentials = ["{CREDENTIALS["batch"]}"]
 """
+_TINY = kvcairn.Space("soak/tiny@1", kvcairn.Layout(1, 1, 8, "float16"), page_tokens=32)
+_TINY_KV = np.zeros((1, 2, 1, 33, 8), np.float16)
 # Above the shortest fault and a busy machine's pauses, so that not every one of those is a failover.
 _SENTINEL_SETTINGS = {"down-after-milliseconds": 2000, "failover-timeout": 5000}
 
@@ -59,12 +65,17 @@ class Node:
             return peer.ask(_admin.Inspect(), _admin.NodeState)
 
     def fill_history(self, credential):
-        """The policy remembers a fixed number of requests, which would take the whole run to arrive."""
+        """It remembers fixed numbers of requests and losses, which would take the whole run to arrive."""
         with kvcairn.connect(self.address, timeout=30, credential=credential) as cache:
             (run := Run(16)).store(cache, ATTENTION)
             (peer,), chain = cache._cluster.peers(30), b"".join(Keys(ATTENTION._info, run.tokens).chain)
             for _ in range(ROWS):
                 peer.ask(wire.Match(chain, False, is_use=True), wire.Found)
+            for first in range(0, MAX_OPENINGS, 128):
+                stores = [cache.store(_TINY, range(n, n + 33), _TINY_KV) for n in range(first, first + 128)]
+                assert all(store.result() for store in stores)
+        with kvcairn.connect(self.address, timeout=30, credential=ADMIN) as admin:
+            assert purge(admin._cluster, model=_TINY.model).entries
 
 
 class WatchedRedis:

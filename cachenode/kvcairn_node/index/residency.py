@@ -450,7 +450,9 @@ class Residency:
                 if not self._shares.of(entry).excess and self._revoke_lease():
                     continue
                 return False
-            if self.state[victim] == BOTH:
+            # Under write-back the host tier would send it down again, and push out the next of its batch.
+            would_return = self._write_back and self.is_loose_end(victim) and victim not in self.attached
+            if self.state[victim] == BOTH and not would_return:
                 self._free_disk(victim)
                 self._move(victim, HOST)
             else:
