@@ -250,20 +250,20 @@ class Listener:
             self._next_look = (now := time.monotonic()) + _LOOK_SECONDS
             for connection in self._waiting.values():
                 if connection.deadline < now:
-                    _hang_up(connection.socket)
+                    hang_up(connection.socket)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             for open_socket in (self._socket, *(connection.socket for connection in self._connections)):
-                _hang_up(open_socket)
+                hang_up(open_socket)
             waiting, self._waiting = self._waiting, {}
         for connection in waiting.values():
             self._end(connection)
         self._socket.close()
 
 
-def _hang_up(connection: socket.socket) -> None:
+def hang_up(connection: socket.socket) -> None:
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)  # Below TLS, which may be in use.
 

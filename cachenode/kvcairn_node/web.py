@@ -1,6 +1,5 @@
 """The node's HTTP routes: metrics, probes, and a route for routers."""
 
-import contextlib
 import json
 import re
 import socket
@@ -12,6 +11,7 @@ import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvcairn_node import probes, routing
+from kvcairn_node.listener import hang_up
 from kvcairn_node.services import Services
 
 MAX_BODY_BYTES = 16 << 20
@@ -20,15 +20,10 @@ _PROBES = {"/healthz": probes.check_alive, "/readyz": probes.check_ready}
 _ROUTES = "a kvcairn node serves GET /metrics, /healthz and /readyz, and POST /v1/locate"
 
 
-def _hang_up(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-
-
 def serve(node: Services, connection: socket.socket) -> None:
     # A socket's timeout starts again with each byte, so a slow client could keep a thread from the probes.
     with connection.dup() as watched:
-        watchdog = threading.Timer(REQUEST_SECONDS, _hang_up, [watched])
+        watchdog = threading.Timer(REQUEST_SECONDS, hang_up, [watched])
         watchdog.start()
         try:
             with node.tls.accept(connection) as sock:

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -123,6 +123,11 @@ class Cluster:
                 elif getattr(error, "code", "") != "redis":
                     self.note_failure(peer, error if error.args else TimeoutError("no answer in time"))
         return answers
+
+    def why_missing(self, asked: Sequence[Peer], answered: Container[Peer]) -> dict[str, str]:
+        """By address, for the names that do not resolve and the nodes that gave no answer."""
+        names = {str(name): f"the name does not resolve: {e.strerror}" for name, e in self.unresolved.items()}
+        return names | {str(peer.address): str(peer.error) for peer in asked if peer not in answered}
 
     def note_failure(self, peer: Peer, error: OSError) -> None:
         was_well = peer.status is not None

@@ -53,11 +53,7 @@ def purge(cluster: Cluster, tenant: str = "", model: str = "", origin: str = "")
     outcome.entries = sum(answer.entries for answer in answers.values())
     outcome.redis_entries = sum(answer.redis_entries for answer in answers.values())
     outcome.warnings = {str(peer.address): a.warning for peer, a in answers.items() if a.warning}
-    outcome.unreachable = {str(peer.address): str(peer.error) for peer in peers if peer not in answers}
-    outcome.unreachable |= {
-        str(name): f"the name does not resolve: {error.strerror}"
-        for name, error in cluster.unresolved.items()
-    }
+    outcome.unreachable = cluster.why_missing(peers, answers)
     if answers and not outcome.warnings:
         first = next(iter(answers))
         try:

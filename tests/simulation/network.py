@@ -185,7 +185,7 @@ def _move(pieces, packed, gather, staging, gpu):
 def install(world):
     redis.connection.socket = SimpleNamespace(**vars(socket))  # Redis is real.
     Socket.world, socket.socket = world, Socket
-    listener.select, listener._hang_up = SimpleNamespace(epoll=Poll, EPOLLIN=1), Socket.shutdown
+    listener.select, listener.hang_up = SimpleNamespace(epoll=Poll, EPOLLIN=1), Socket.shutdown
     listener.os = SimpleNamespace(
         eventfd=lambda _: next(Poll.bells),
         eventfd_write=lambda bell, _: Poll.ringing.add(bell),

@@ -10,7 +10,7 @@ class Allowance:
     So one that is alone gets much, a greedy one never gets all, and nothing is set aside for an idle one.
     """
 
-    def __init__(self, total: int, is_shared: Callable[[], bool] = bool) -> None:
+    def __init__(self, total: int, is_shared: Callable[[], bool]) -> None:
         self.total = total
         self.taken = 0
         self.held: Counter[Hashable] = Counter()

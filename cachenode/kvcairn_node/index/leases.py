@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from kvcairn_node.index.allowance import Allowance
-from kvcairn_node.index.shares import MAX_LEASES
 
 T = TypeVar("T")
 
@@ -25,9 +24,9 @@ class _Lease(Generic[T]):
 class Leases(Generic[T]):
     """`tenant` is None for an administrator, who may use any lease."""
 
-    def __init__(self, seconds: float, allowance: Allowance | None = None) -> None:
+    def __init__(self, seconds: float, allowance: Allowance) -> None:
         self._seconds = seconds
-        self._allowance = allowance or Allowance(MAX_LEASES)
+        self._allowance = allowance
         self._leases: dict[int, _Lease[T]] = {}  # In order of their deadlines.
 
     def __len__(self) -> int:

@@ -27,8 +27,8 @@ def _selector(rule: Rule) -> _Selector:
     return rule.kind, rule.tenant, rule.model, rule.origin, rule.key
 
 
-def _rank(item: Rule | Origin) -> tuple[int, float]:
-    return item.order, 0.0 if item.order else item.time
+def _rank(rule: Rule) -> tuple[int, float]:
+    return rule.order, 0.0 if rule.order else rule.time
 
 
 def _is_wide(rule: Rule) -> bool:

@@ -79,12 +79,8 @@ class PendingWrite:
     """The next entries of a write. All that changes in it is guarded by `changed`."""
 
     def __init__(self, write: Write, count: int) -> None:
-        self.write, self.tenant, self.first, self.end = (
-            write,
-            write.share.tenant,
-            write.next,
-            write.next + count,
-        )
+        self.write, self.tenant = write, write.share.tenant
+        self.first, self.end = write.next, write.next + count
         self.size = sum(map(write.size, range(self.first, self.end)))
         self.places: list[Runs] = []  # Those that it has taken and not yet published.
         self.published = 0

@@ -50,11 +50,7 @@ class Remote:
         """Every node's answer, or those of `peers`. Fails only if there is none."""
         asked = peers or self.cluster.peers(2 * TIMEOUT_SECONDS)
         answers = self.cluster.ask(asked, request, expected, seconds)
-        self.errors = {
-            str(name): f"the name does not resolve: {e.strerror}"
-            for name, e in self.cluster.unresolved.items()
-        }
-        self.errors |= {str(peer.address): str(peer.error) for peer in asked if peer not in answers}
+        self.errors = self.cluster.why_missing(asked, answers)
         if not answers:
             raise Failure(
                 "no node answered: " + "; ".join(f"{node}: {why}" for node, why in self.errors.items())

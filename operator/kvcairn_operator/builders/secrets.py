@@ -45,7 +45,8 @@ def _owners(cache: Cache, old: Files, purged: Collection[str]) -> dict[str, str]
     before: dict[str, str] = json.loads(old.get("tenants.json", "{}"))
     gone = [name for name, uid in before.items() if declared.get(name) != uid and (uid or name not in purged)]
     # A name may have data from a tenant of which this Secret never knew, in Redis or on a retained volume.
-    gone += [t.name for t in cache.declared_tenants if t.is_new and t.name in declared.keys() - before.keys()]
+    unknown = declared.keys() - before.keys()
+    gone += [tenant.name for tenant in cache.declared_tenants if tenant.is_new and tenant.name in unknown]
     return declared | dict.fromkeys(gone, "")
 
 
