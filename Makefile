@@ -50,7 +50,7 @@ $(BIN)/valkey-server: | $(BIN)/pip
 	-scripts/get_redis.sh $(VENV) valkey
 
 test: lint $(BIN)/redis-server $(BIN)/valkey-server
-	$(BIN)/pytest --ignore tests/install --ignore tests/kubernetes --ignore tests/engines --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --ignore tests/install --ignore tests/kubernetes --ignore tests/connectors --numprocesses 2 $(ARGS)
 
 # Installs the committed tree into a new environment, from a wheel and from a git URL, and runs the demo from each.
 test-install: setup
@@ -60,7 +60,7 @@ test-install: setup
 test-cluster: setup .venv-vllm/.installed
 	PATH="$(abspath $(BIN)):$$PATH" scripts/test-cluster $(ARGS)
 
-.venv-%/.installed: tests/engines/%/requirements.txt tests/engines/%/no-deps.txt
+.venv-%/.installed: tests/connectors/%/requirements.txt tests/connectors/%/no-deps.txt
 	PYTHON=$(PYTHON) scripts/engine-venv $*
 	@touch $@
 
@@ -69,26 +69,26 @@ test-cluster: setup .venv-vllm/.installed
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
-.venv-vllm/.installed: tests/engines/vllm/older.txt
+.venv-vllm/.installed: tests/connectors/vllm/older.txt
 
 engines: .venv-vllm/.installed .venv-lmcache/.installed
 
 # Real vLLM and LMCache, on the CPU; and then the vLLM before.
-OLDER_TESTS ?= tests/engines/vllm
+OLDER_TESTS ?= tests/connectors/vllm
 test-engines: setup engines
-	$(BIN)/pytest tests/engines --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest tests/connectors --numprocesses 2 --dist loadgroup $(ARGS)
 	VLLM_RELEASE=older $(BIN)/pytest $(OLDER_TESTS) --numprocesses 2 --dist loadgroup
 
-.venv-gpu/.installed: pyproject.toml setup.py tests/engines/vllm/no-deps.txt $(wildcard $(KERNELS)/*.[ch])
+.venv-gpu/.installed: pyproject.toml setup.py tests/connectors/vllm/no-deps.txt $(wildcard $(KERNELS)/*.[ch])
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet "$$(grep '^vllm==' tests/engines/vllm/no-deps.txt)" pytest pytest-timeout hypothesis --editable '.[cuda13]'
+	$(@D)/bin/pip install --quiet "$$(grep '^vllm==' tests/connectors/vllm/no-deps.txt)" pytest pytest-timeout hypothesis --editable '.[cuda13]'
 	@touch $@
 
 setup-gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.installed)
 	@test -f $(EXTENSION) || $(GPU_PYTHON) setup.py --quiet build_ext --inplace
 
 # What `make test` runs against a test device, on the real one; and the connector in real vLLM.
-GPU_TESTS ?= tests/buffers tests/gpu
+GPU_TESTS ?= tests/client/transfer tests/gpu
 test-gpu: setup-gpu
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU here.")'
 	KVCAIRN_TEST_GPU=1 $(ON_THE_GPU) -m pytest $(GPU_TESTS) $(ARGS)
@@ -104,7 +104,7 @@ fuzz: setup $(BIN)/redis-server
 	for target in $(TARGETS); do FUZZ_FOLDER=build/fuzz $(BIN)/python -m tests.fuzz $$target -max_total_time=$(SECONDS_EACH) || exit; done
 
 crds: setup
-	$(BIN)/python -m kvcairn_operator.crds crds
+	$(BIN)/python -m kvcairn_operator.resources.crds crds
 
 images:
 	DOCKER="$(DOCKER)" scripts/images build $(REGISTRY) $(TAG) $(IMAGES)

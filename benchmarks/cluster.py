@@ -16,7 +16,7 @@ import numpy as np
 import kvcairn
 from benchmarks.load import TIMEOUT_SECONDS, Load
 from benchmarks.rig import Redis, Wire, free_port, freeze, thaw, wait_for
-from kvcairn_cli.processes import Child, start_node
+from kvcairn_cli.common.processes import Child, start_node
 
 TOKENS, NEW, CONVERSATIONS, LOOKUPS = 100_000, 500, 12, 300
 # Small pages, as a lookup does not touch their bytes.

@@ -16,15 +16,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import kvcairn
+from kvcairn_cli.common.processes import start_engine, start_node
+from kvcairn_cli.common.timing import ask
 from kvcairn_cli.demo.command import SMOL
-from kvcairn_cli.processes import start_engine, start_node
-from kvcairn_cli.timing import ask
 from kvcairn_engine.engine import Engine, Options
-from kvcairn_engine.generation import Request
-from kvcairn_engine.model import Model
+from kvcairn_engine.model.model import Model
+from kvcairn_engine.scheduling.generation import Request
 
 HISTORY, NEW, OUTPUT = 2000, 50, 64
-CACHE, PLAIN, TWIN = "cache", "no cache", "no cache, again"
+CACHE, PLAIN, PLAIN_AGAIN = "cache", "no cache", "no cache, again"
 TURNS = ("miss", "continuation")
 
 Seconds = dict[str, dict[str, list[float]]]  # By turn and engine, one for each round.
@@ -37,7 +37,7 @@ def words(count: int) -> list[int]:
 
 
 def orders() -> Iterator[tuple[str, ...]]:
-    return itertools.cycle(itertools.permutations((CACHE, PLAIN, TWIN)))
+    return itertools.cycle(itertools.permutations((CACHE, PLAIN, PLAIN_AGAIN)))
 
 
 def expect_cached(turn: str, cached_tokens: int) -> None:
@@ -48,7 +48,7 @@ def expect_cached(turn: str, cached_tokens: int) -> None:
 def first_token(model: str, node: str, rounds: int) -> Seconds:
     """Three engine processes, timed by an HTTP client."""
     seconds: Seconds = {turn: defaultdict(list) for turn in TURNS}
-    flags = {CACHE: ["--cache", node], PLAIN: ["--no-cache"], TWIN: ["--no-cache"]}
+    flags = {CACHE: ["--cache", node], PLAIN: ["--no-cache"], PLAIN_AGAIN: ["--no-cache"]}
     with contextlib.ExitStack() as children:
         engines = {name: children.enter_context(start_engine(model, *flags[name])) for name in flags}
         for engine in engines.values():
@@ -78,7 +78,8 @@ def output_tokens(model: str, node: str, rounds: int) -> Seconds:
     with kvcairn.connect(node) as cache:
         whole = Options(chunk_tokens=0)  # So that each step gives a token.
         engines = {
-            name: Engine(loaded, cache if name == CACHE else None, whole) for name in (CACHE, PLAIN, TWIN)
+            name: Engine(loaded, cache if name == CACHE else None, whole)
+            for name in (CACHE, PLAIN, PLAIN_AGAIN)
         }
         for _ in range(rounds):
             prompt = words(HISTORY + 1 - OUTPUT)
@@ -104,7 +105,7 @@ def output_tokens(model: str, node: str, rounds: int) -> Seconds:
 
 def report(title: str, seconds: dict[str, list[float]], as_speed_up: bool = False) -> None:
     print(f"\n{title}")
-    for name in (PLAIN, TWIN, CACHE):
+    for name in (PLAIN, PLAIN_AGAIN, CACHE):
         ratios = [ours / theirs for ours, theirs in zip(seconds[name], seconds[PLAIN], strict=True)]
         low, middle, high = statistics.quantiles(ratios, n=4)
         against = f"{middle - 1:+.1%} (quartiles {low - 1:+.1%} to {high - 1:+.1%})"

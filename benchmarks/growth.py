@@ -20,12 +20,12 @@ import numpy as np
 
 import kvcairn
 from benchmarks.rig import Redis, wait_for
-from kvcairn import _admin
-from kvcairn import _protocol as wire
-from kvcairn._address import Address, parse_address
-from kvcairn._dialer import Connection, Dialer
-from kvcairn._purging import purge
-from kvcairn_cli.processes import Child, start_node
+from kvcairn.cluster.purging import purge_cluster
+from kvcairn.protocol import admin_messages
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.dialer import Connection, Dialer
+from kvcairn.util.address import Address, parse_address
+from kvcairn_cli.common.processes import Child, start_node
 
 SPACE = kvcairn.Space("bench@1", kvcairn.Layout(1, 1, 8, "float16"))  # A page takes one extent.
 Figures = dict[str, float]
@@ -96,19 +96,20 @@ def rules(bench: Bench, count: int) -> None:
     with bench.timed("adding them"):
         for first in range(0, count, 1000):
             some = range(first, min(count, first + 1000))
-            batch = tuple(_admin.Rule(0, origin=f"chatcmpl-{n:032x}", order=n + 2) for n in some)
-            assert not peer.ask(_admin.Purge(batch), _admin.Purged).warning
+            batch = tuple(admin_messages.Rule(0, origin=f"chatcmpl-{n:032x}", order=n + 2) for n in some)
+            assert not peer.ask(admin_messages.Purge(batch), admin_messages.Purged).warning
     bench.note_lookups(cache)
     with bench.timed("one more"):
         assert not peer.ask(
-            _admin.Purge((_admin.Rule(0, origin="x", order=count + 2),)), _admin.Purged
+            admin_messages.Purge((admin_messages.Rule(0, origin="x", order=count + 2),)),
+            admin_messages.Purged,
         ).warning
     bench.note_memory()
     node.kill()
     with bench.timed("a restart"):
         _, cache = bench.start(*bench.disk(), "--redis", redis.url)
     with bench.timed("a purge that ends the old ones"):
-        assert not purge(cache._cluster, origin="y").warnings
+        assert not purge_cluster(cache._cluster, origin="y").warnings
 
 
 def deletes(bench: Bench, count: int) -> None:
@@ -166,7 +167,12 @@ def redis_prompt(bench: Bench, tokens: int) -> None:
     redis, long = bench.stack.enter_context(Redis(bench.folder / "redis")), prompt(0, tokens)
     node, cache = bench.start("--redis", redis.url)
     store(cache, long)
-    wait_for(lambda: not cache._cluster.peers()[0].ask(_admin.Inspect(), _admin.NodeState).redis.queued)  # type: ignore[union-attr]
+    peer = cache._cluster.peers()[0]
+    wait_for(
+        lambda: (
+            (state := peer.ask(admin_messages.Inspect(), admin_messages.NodeState).redis) and not state.queued
+        )
+    )
     node.kill()
     _, cache = bench.start("--redis", redis.url, timeout=1)
     with bench.timed("its lookup"):

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from kvcairn import _digests
-from kvcairn import _protocol as wire
-from kvcairn._admin import Asked
+from kvcairn.model import hashing
+from kvcairn.model.identity import MAX_CANDIDATES
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.admin_messages import Asked
 from kvcairn_cli.replay import plot
 from kvcairn_cli.replay.offline import replay
 from kvcairn_cli.replay.traces import Use, bytes_a_token, read_trace
@@ -22,14 +23,14 @@ def as_hybrid(uses: list[Use], state_tokens: int) -> list[Use]:
     changed: list[Use] = []
     ends: set[bytes] = set()
     for use in uses:
-        pages = _digests.split(use.chain)
-        known = {at * use.page_tokens: _digests.digest(key) for at, key in enumerate(pages) if key in ends}
+        pages = hashing.split(use.chain)
+        known = {at * use.page_tokens: hashing.digest(key) for at, key in enumerate(pages) if key in ends}
         if isinstance(use, Asked):
             changed.append(msgspec.structs.replace(use, recurrent=True, checkpoints=known))
         elif length := (len(pages) - 1) * use.page_tokens:
             size = use.page_bytes // use.page_tokens * state_tokens
-            state = wire.Checkpoint(_digests.digest(pages[-1]), length, size, bytes(16))
-            earlier = b"".join(list(known.values())[::-1][: wire.MAX_CANDIDATES])
+            state = wire.Checkpoint(hashing.digest(pages[-1]), length, size, bytes(16))
+            earlier = b"".join(list(known.values())[::-1][:MAX_CANDIDATES])
             changed.append(msgspec.structs.replace(use, recurrent=True, checkpoint=state, earlier=earlier))
             ends.add(pages[-1])
     return changed

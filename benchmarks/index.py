@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 
 import kvcairn
 from benchmarks.rig import free_port, wait_for
-from kvcairn_cli.bench.cache import Target, restore, store
+from kvcairn_cli.bench.cache import BenchTarget, restore, store
 from kvcairn_cli.bench.work import SHAPES, Payload, Work
-from kvcairn_cli.processes import Child, start_node
-from kvcairn_node.index.extents import EXTENT_BYTES
+from kvcairn_cli.common.processes import Child, start_node
+from kvcairn_node.index.allocation.extents import EXTENT_BYTES
 
 PAGE_TOKENS, PAGES, PROMPT_TOKENS = 64, 500, 100_000  # `PAGES` are one conversation's.
 # A page takes one extent, so that a million fit.
@@ -59,14 +59,14 @@ def _summary(times: list[float]) -> str:
 
 
 def _fill(address: str, seeds: range) -> None:
-    with Target(address, "").connect(shared_memory=False) as cache:
+    with BenchTarget(address, "").connect(shared_memory=False) as cache:
         for seed in seeds:
             _store(cache, _tokens(seed))
 
 
 def _transfer(address: str, is_load: bool, moved: "Synchronized[int]") -> None:
     payload, space, tokens = Payload(0, BULK.size), BULK.shape.space("bulk@1"), BULK.new_tokens()
-    with Target(address, "").connect(shared_memory=False) as cache:
+    with BenchTarget(address, "").connect(shared_memory=False) as cache:
         store(cache, space, tokens, *BULK.split(payload.source))
         while True:
             if is_load:

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvcairn import _arrays
-from kvcairn._space import Group, Layout, Space
 from kvcairn.memory.forms import Buffer, Form
 from kvcairn.memory.shard import Shard
+from kvcairn.model.layout import Group, Layout
+from kvcairn.model.space import Space
+from kvcairn.util import tensors
 from kvcairn_kernels.mover import UNSTAGED, memory
 
 HEADS, HEAD, BLOCK, PAGE, LAYERS = 8, 128, 16, 64, 32
@@ -63,7 +64,7 @@ def make_layers(name: str, blocks: int) -> list[Buffer]:
     random, layers = np.random.default_rng(0), []
     for _ in range(group.layers):
         whole = (shape[0], blocks, *shape[1:]) if form == "split-kv-first" else (blocks, *shape)
-        array = _arrays.empty(_arrays._carrier(group._items), whole, as_torch=False)
+        array = tensors.empty(tensors.carrier_dtype(group.item_dtype), whole, as_torch=False)
         array.reshape(-1).view(np.uint8)[:] = np.frombuffer(random.bytes(array.nbytes), np.uint8)
         layers.append(Buffer(array.transpose(0, *order) if order else array, form, BLOCK))
     return layers
@@ -102,13 +103,13 @@ def _with_torch(parts: list[torch.Tensor], ids: torch.Tensor, out: torch.Tensor)
 
 def measure(name: str, rounds: int) -> None:
     group = FORMS[name][1]
-    pages = MOVED_BYTES // (PAGE * group._slot_bytes)
+    pages = MOVED_BYTES // (PAGE * group.slot_bytes)
     used = pages * PAGE // BLOCK
     layers, ids = make_layers(name, 2 * used), np.random.default_rng(1).permutation(2 * used)[:used]
     shard = Shard(Space("bench@1", Layout(groups=[group]), PAGE), layers, 0, 1)
     tables = shard.tables(ids, pages * PAGE, False, 0)
     (selection,) = shard.select(tables, tuple(range(LAYERS)), pages * PAGE, to_store=True)
-    ours, theirs, copy = (_arrays.empty_bytes(selection.size) for _ in range(3))
+    ours, theirs, copy = (tensors.empty_bytes(selection.size) for _ in range(3))
     parts = [part for layer in layers for part in _parts(layer)]
     out, index = torch.from_numpy(theirs).view(parts[0].dtype).view(pages, -1), torch.from_numpy(ids)
     paths: dict[str, Callable[[], Any]] = {

@@ -15,7 +15,7 @@ import torch
 
 import kvcairn
 from benchmarks.layouts import BLOCK, FORMS, make_layers
-from kvcairn_cli.processes import start_node
+from kvcairn_cli.common.processes import start_node
 
 FORM, TOKENS = "packed, NHD", 8192
 # The computation has the first to itself, as it would a GPU. The node and the transfers have the rest.

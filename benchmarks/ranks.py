@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 import kvcairn
-from kvcairn_cli.processes import start_node
+from kvcairn_cli.common.processes import start_node
 
 LAYERS, HEADS, HEAD, BLOCK, RANKS = 32, 8, 128, 16, 8  # Llama-3-8B.
 TOKEN_BYTES = LAYERS * HEADS * 2 * HEAD * 2

@@ -24,10 +24,10 @@ from typing import Any, NamedTuple
 import transformers
 
 from benchmarks.rig import free_port, wait_for
+from kvcairn_cli.common.processes import start_node
+from kvcairn_cli.common.timing import Answer, ask
 from kvcairn_cli.demo.command import SMOL
 from kvcairn_cli.demo.dialogues import Dialogue, read_dialogues
-from kvcairn_cli.processes import start_node
-from kvcairn_cli.timing import Answer, ask
 
 ROOT = Path(__file__).parents[1]
 PYTHON = str(ROOT / ".venv-vllm/bin/python")
@@ -39,7 +39,7 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYT
 # As on a GPU, where a hybrid's block is made as large as its state.
 BLOCK = ("--block-size", "512")
 FINE = ("--prefix-match-unit", "16")
-HELD_BACK = ("HeldBack", "tests.engines.vllm.held_back")
+HELD_BACK = ("HeldBack", "tests.connectors.vllm.held_back")
 REASONING_TOKENS = 64
 
 
@@ -68,7 +68,14 @@ def servers(model: str, *flags_of_each: list[str]) -> Iterator[list[str]]:
     with contextlib.ExitStack() as stack:
         started = {}
         for flags in flags_of_each:
-            command = [PYTHON, "-m", "tests.engines.vllm.shim", "vllm.entrypoints.cli.main", "serve", model]
+            command = [
+                PYTHON,
+                "-m",
+                "tests.connectors.vllm.shim",
+                "vllm.entrypoints.cli.main",
+                "serve",
+                model,
+            ]
             command += ["--host", "127.0.0.1", "--port", port := str(free_port()), "--dtype", "float32"]
             command += ["--enforce-eager", "--max-model-len", "8192", "--kv-cache-memory-bytes", str(1 << 30)]
             command += ["--enable-prompt-tokens-details", "--no-async-scheduling", *flags]
@@ -135,8 +142,12 @@ def converse(setups: dict[str, list[str]], dialogues: list[list[Turn]], reasonin
 def without_reuse(model: str, node: str, rounds: int) -> None:
     """Processes differ in speed by themselves, so ours also gets requests that the connector passes over."""
     seconds: dict[str, list[list[float]]] = defaultdict(list)
-    with servers(model, [*BLOCK], [*BLOCK], [*BLOCK, *connector(node, *HELD_BACK)]) as (plain, twin, ours):
-        urls = {"no connector": plain, "no connector, again": twin, "passed over": ours, "kvcairn": ours}
+    with servers(model, [*BLOCK], [*BLOCK], [*BLOCK, *connector(node, *HELD_BACK)]) as (
+        plain,
+        duplicate,
+        ours,
+    ):
+        urls = {"no connector": plain, "no connector, again": duplicate, "passed over": ours, "kvcairn": ours}
         for order in itertools.islice(itertools.cycle(itertools.permutations(urls)), rounds + 1):
             prompt = random.choices(range(100, 40_000), k=1000)
             for name in order:
@@ -162,7 +173,7 @@ def main() -> None:
         for each in read_dialogues(options.file)[: options.dialogues]
     ]
     with tempfile.TemporaryDirectory() as hybrid, start_node("--host-memory", "4Gi") as node:
-        save = "from tests.engines.vllm import shim, models\n"
+        save = "from tests.connectors.vllm import shim, models\n"
         save += f"models.save_model('qwen3_5_text', {hybrid!r}, 0, {SMOL!r})"
         subprocess.run([PYTHON, "-c", save], env=ENVIRONMENT, check=True, capture_output=True)
         ours = [*BLOCK, *connector(node.address)]

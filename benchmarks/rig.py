@@ -16,7 +16,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from kvcairn._address import parse_address
+from kvcairn.util.address import parse_address
 
 T = TypeVar("T")
 

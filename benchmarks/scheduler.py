@@ -12,9 +12,9 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.engine import words
+from kvcairn_cli.common.processes import start_engine, start_node
+from kvcairn_cli.common.timing import Answer, ask
 from kvcairn_cli.demo.command import SMOL
-from kvcairn_cli.processes import start_engine, start_node
-from kvcairn_cli.timing import Answer, ask
 
 CLIENTS, PROMPT, OUTPUT = 8, 257, 8
 LONG, CHUNK, STREAMS = 4000, 256, 3

@@ -5,9 +5,9 @@ import pytest
 
 import kvcairn
 from benchmarks.rig import NotInstalled
-from kvcairn._address import Address
-from kvcairn_cli.imports import without_collections
-from kvcairn_cli.processes import start_node
+from kvcairn.util.address import Address
+from kvcairn_cli.common.imports import without_collections
+from kvcairn_cli.common.processes import start_node
 from kvcairn_node.config import Config
 from kvcairn_node.node import Node
 
@@ -16,6 +16,7 @@ os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or numpy's other threads spin as each process starts.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes would each compile the same files.
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.clusters"]
 
 
 def pytest_addoption(parser):

@@ -4,9 +4,8 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvcairn
-from benchmarks.rig import wait_for as wait_for
-from kvcairn_node.index import states
-from kvcairn_node.index.extents import RUN, extents_for
+from kvcairn_node.index.allocation.extents import RUN, extents_for
+from kvcairn_node.index.residency import states
 from kvcairn_node.index.tree import CHECKPOINT, PAGE, ROOT
 
 PAGE_TOKENS = 16
@@ -17,7 +16,7 @@ HYBRID = kvcairn.Space("test/hybrid@1", kvcairn.Layout(4, 2, 64, "float16", recu
 # Where a store's and a load's bytes move, with shared memory and without.
 MOVES = {
     True: ("kvcairn.transfer.transports.Mapped.store", "kvcairn.transfer.transports.Mapped.load"),
-    False: ("kvcairn._channel.Channel.send_bulk", "kvcairn._channel.Channel.receive_bulk"),
+    False: ("kvcairn.protocol.channel.Channel.send_bulk", "kvcairn.protocol.channel.Channel.receive_bulk"),
 }
 
 

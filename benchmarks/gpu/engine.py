@@ -35,7 +35,7 @@ def vllm_process(
     variables = _DEFAULTS | dict(os.environ) | _QUIET | _LOCAL | {"PYTHONPATH": os.pathsep.join(paths)}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each engine compiles all of vLLM again.
     if rehearsal:
-        python = [str(ROOT / ".venv-vllm/bin/python"), "-m", "tests.engines.vllm.shim"]
+        python = [str(ROOT / ".venv-vllm/bin/python"), "-m", "tests.connectors.vllm.shim"]
         variables["OMP_NUM_THREADS"] = "1"
     with log.open("wb") as output:
         process = subprocess.Popen(

@@ -12,7 +12,7 @@ import torch
 
 import kvcairn
 from benchmarks.gpu.blocks import Blocks
-from kvcairn_cli.processes import start_node
+from kvcairn_cli.common.processes import start_node
 
 Tier = Literal["host", "device", "tcp"]
 

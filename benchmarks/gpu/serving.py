@@ -16,7 +16,7 @@ from benchmarks.gpu.engine import COMPILATION, Engine, EngineFailed
 from benchmarks.gpu.rows import Findings
 from benchmarks.gpu.workloads import FINE_UNIT, KVCAIRN, NO_CACHE, OFFLOADING, Workload
 from benchmarks.rig import wait_for
-from kvcairn_cli.processes import start_node
+from kvcairn_cli.common.processes import start_node
 
 GIB = 1 << 30
 WORKING_GIB = 6  # An engine's activations, graphs and CUDA context.

@@ -13,12 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.peers import burst, disk, isolation, others, ranks, transfers
-from kvcairn._sizes import format_size
+from kvcairn.util.sizes import format_size
 from kvcairn_cli.bench import nodes
 from kvcairn_cli.bench.rounds import Path, figures, table
 from kvcairn_cli.bench.work import SHAPES, Work
 from kvcairn_cli.bench.worker import MOST_THREADS
-from kvcairn_cli.common import Failure
+from kvcairn_cli.common.options import Failure
 
 SCENARIOS = ("transfers", "ranks", "burst", "disk")
 # Shape, tokens and clients. With every peer running, about 1.3 GiB at a time is what 24 GiB allows.

@@ -8,15 +8,15 @@ import numpy as np
 import kvcairn
 from benchmarks.peers import own_node
 from kvcairn_cli.bench import limits, nodes
-from kvcairn_cli.bench.cache import Target, restore, store
-from kvcairn_cli.bench.crew import Crew
+from kvcairn_cli.bench.cache import BenchTarget, restore, store
+from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.rounds import Group, Path, load_path, measure
 from kvcairn_cli.bench.work import Payload, Work
-from kvcairn_cli.bench.worker import Client, Problem, Span
+from kvcairn_cli.bench.worker import BenchFailed, Client, Span
 
 
 class Replica(Client):
-    def __init__(self, payload: Payload, work: Work, target: Target) -> None:
+    def __init__(self, payload: Payload, work: Work, target: BenchTarget) -> None:
         super().__init__(payload)
         self._target, self._space = target, work.shape.space(target.model)
         self._tokens = [work.new_tokens() for _ in range(work.clients)]
@@ -38,7 +38,7 @@ class Replica(Client):
 
         self._states, ends = zip(*self.in_threads(resume, range(len(self._tokens))), strict=True)
         if cache.stats()["bytes_loaded_tcp" if shared_memory else "bytes_loaded_shm"]:
-            raise Problem("some bytes came another way")
+            raise BenchFailed("some bytes came another way")
         return [(started, end) for end in ends]
 
     def check(self) -> None:
@@ -53,9 +53,9 @@ class Replica(Client):
         self._cache = None
 
 
-def _paths(crew: Crew, work: Work, target: Target, ways: dict[str, str]) -> list[Group]:
+def _paths(pool: ClientPool, work: Work, target: BenchTarget, ways: dict[str, str]) -> list[Group]:
     """For each way, with its limit: a new client, and then the same one again."""
-    team = crew.add(Replica, work, target)
+    team = pool.add(Replica, work, target)
 
     def both(way: str, limit: str) -> Group:
         cold, warm = (load_path(f"{state}_{way}_load", team, limit) for state in ("cold", "warm"))
@@ -72,13 +72,13 @@ def memory(work: Work) -> int:
 
 def run(work: Work, rounds: int) -> dict[str, Path]:
     with contextlib.ExitStack() as stack:
-        crew, room = stack.enter_context(Crew(1, work.total)), nodes.host_bytes(work.total)
+        pool, room = stack.enter_context(ClientPool(1, work.total)), nodes.host_bytes(work.total)
         plain, (tenant, _, tls) = own_node.plain(stack, room), own_node.secured(stack, room)
         groups = [
-            limits.memcpy(crew),
-            *limits.raw_streams(stack, crew),
-            *limits.raw_streams(stack, crew, tls),
-            *_paths(crew, work, plain, {"shm": "memcpy", "tcp": "raw_tcp"}),
-            *_paths(crew, work, tenant, {"tls": "raw_tls"}),
+            limits.memcpy(pool),
+            *limits.raw_streams(stack, pool),
+            *limits.raw_streams(stack, pool, tls),
+            *_paths(pool, work, plain, {"shm": "memcpy", "tcp": "raw_tcp"}),
+            *_paths(pool, work, tenant, {"tls": "raw_tls"}),
         ]
         return measure(groups, rounds)

@@ -8,18 +8,18 @@ import tempfile
 from dataclasses import replace
 
 from benchmarks.rig import free_port
-from kvcairn import _admin
+from kvcairn.protocol import admin_messages
 from kvcairn_cli.admin.remote import reach
 from kvcairn_cli.bench import nodes
-from kvcairn_cli.bench.cache import CacheClient, Target, only_shared_memory
-from kvcairn_cli.bench.crew import Crew
+from kvcairn_cli.bench.cache import BenchTarget, CacheClient, only_shared_memory
+from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.limits import KIB, MIB
 from kvcairn_cli.bench.rounds import Group, Path, load_path, measure
 from kvcairn_cli.bench.tuning import tuned
 from kvcairn_cli.bench.work import Payload, Work
-from kvcairn_cli.bench.worker import Client, Problem, Setting
-from kvcairn_cli.common import Failure
-from kvcairn_cli.processes import start_node
+from kvcairn_cli.bench.worker import BenchFailed, Client, Setting
+from kvcairn_cli.common.options import Failure
+from kvcairn_cli.common.processes import start_node
 
 
 class DirectReader(Client):
@@ -30,7 +30,7 @@ class DirectReader(Client):
         try:
             self._file = os.open(folder / f"raw{payload.number}", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
         except OSError as error:
-            raise Problem(
+            raise BenchFailed(
                 f"no direct I/O in {folder.parent} ({error.strerror}): give another --disk"
             ) from error
         os.posix_fallocate(self._file, 0, self.size)
@@ -52,7 +52,7 @@ class DirectReader(Client):
 
 
 class Reconnecting(CacheClient):
-    def reconnect(self, target: Target, shared_memory: bool) -> None:
+    def reconnect(self, target: BenchTarget, shared_memory: bool) -> None:
         """The match connects, so that this is not timed: an engine is connected already."""
         self._cache.close()
         self._cache = target.connect(shared_memory)
@@ -66,9 +66,9 @@ def _evict_from_page_cache(folder: pathlib.Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _bytes_read(target: Target) -> float:
+def _bytes_read(target: BenchTarget) -> float:
     with reach(target.address, None, None) as remote:
-        (measured,) = remote.ask(_admin.Measure(), _admin.Measured).values()
+        (measured,) = remote.ask(admin_messages.Measure(), admin_messages.Measured).values()
     return sum(
         map(float, re.findall(r'^kvcairn_disk_bytes_total\{direction="read"\} (\S+)', measured.metrics, re.M))
     )
@@ -81,11 +81,14 @@ def memory(work: Work) -> int:
 def run(work: Work, rounds: int, parent: pathlib.Path) -> dict[str, Path]:
     with contextlib.ExitStack() as stack:
         folder = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvcairn-", dir=parent)))
-        crew, running = (
-            stack.enter_context(Crew(work.clients, work.size)),
+        pool, running = (
+            stack.enter_context(ClientPool(work.clients, work.size)),
             stack.enter_context(contextlib.ExitStack()),
         )
-        target, room = Target(f"127.0.0.1:{free_port()}", nodes.new_model()), nodes.host_bytes(work.total)
+        target, room = (
+            BenchTarget(f"127.0.0.1:{free_port()}", nodes.new_model()),
+            nodes.host_bytes(work.total),
+        )
 
         def restart() -> None:
             """The one way to an empty host tier that does not depend on the eviction policy."""
@@ -97,7 +100,7 @@ def run(work: Work, rounds: int, parent: pathlib.Path) -> dict[str, Path]:
             node.wait_until_listening()
 
         restart()
-        team = crew.add(Reconnecting, work, target, False)
+        team = pool.add(Reconnecting, work, target, False)
         team.call("renew")
         team.call("store")
 
@@ -118,7 +121,7 @@ def run(work: Work, rounds: int, parent: pathlib.Path) -> dict[str, Path]:
 
             return [replace(load_path(f"disk_{way}_load", team, "raw_disk"), before=before, after=after)]
 
-        raw = crew.add(DirectReader, folder)
+        raw = pool.add(DirectReader, folder)
         options = {"block": [4 * MIB, 256 * KIB, MIB, 16 * MIB], "depth": [4, 1, 2, 8, 16, 32]}
         limit = tuned(raw, options, lambda: [load_path("raw_disk", raw)], finalists=2)
         return measure([*limit, from_disk("shm"), from_disk("tcp")], rounds)

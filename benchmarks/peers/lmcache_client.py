@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvcairn_cli.bench.work import Bytes, Payload, Work
-from kvcairn_cli.bench.worker import Client, Problem
+from kvcairn_cli.bench.worker import BenchFailed, Client
 
 CHUNK = 256  # The server's default.
 BLOCK = 128  # Large blocks, in order, make for the fewest and longest copies.
@@ -93,7 +93,7 @@ class LmCache(Client):
         while (chunks := self._server.query_prefetch_status(request).result(SECONDS)) is None:
             os.sched_yield()
         if chunks * CHUNK != self._length:
-            raise Problem(f"LMCache has {chunks * CHUNK} of {self._length} tokens")
+            raise BenchFailed(f"LMCache has {chunks * CHUNK} of {self._length} tokens")
         self._move(self._context.submit_retrieve, request)
         self._server.end_session(request)  # An engine does not wait for this either.
 
@@ -116,4 +116,4 @@ class LmCache(Client):
         event = self._context.create_recorded_event()
         moving = submit(request, self._key(request, 0), self._layers, self._blocks, event, CHUNK // BLOCK)
         if not moving.result(SECONDS):
-            raise Problem("LMCache's transfer failed")
+            raise BenchFailed("LMCache's transfer failed")

@@ -9,14 +9,14 @@ from typing import Any
 
 from benchmarks.peers.values import Value, ValueClient
 from kvcairn_cli.bench.work import Bytes, Payload
-from kvcairn_cli.bench.worker import MOST_THREADS, Client, Problem, T
+from kvcairn_cli.bench.worker import MOST_THREADS, BenchFailed, Client, T
 
 
 def _join(master: str, segment_bytes: int) -> Any:
     store = importlib.import_module("mooncake.store").MooncakeDistributedStore()
     # The local buffer only stages the calls that copy.
     if code := store.setup("127.0.0.1", "P2PHANDSHAKE", segment_bytes, 16 << 20, "tcp", "", master):
-        raise Problem(f"Mooncake's setup returned {code}")
+        raise BenchFailed(f"Mooncake's setup returned {code}")
     return store
 
 
@@ -38,7 +38,7 @@ class Mooncake(ValueClient):
         self._humble = ThreadPoolExecutor(MOST_THREADS, initializer=_give_way)
         for memory in (payload.source, payload.target):
             if code := self._store.register_buffer(memory.ctypes.data, memory.nbytes):
-                raise Problem(f"Mooncake's register_buffer returned {code}")
+                raise BenchFailed(f"Mooncake's register_buffer returned {code}")
 
     def in_threads(self, action: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         """A call spins until it is done. With `nice`, it yields to the threads that move the bytes."""
@@ -64,4 +64,4 @@ def _places(memory: Bytes, batch: list[Value]) -> tuple[list[str], list[int], li
 
 def _require(codes: list[int]) -> None:
     if min(codes) < 0:
-        raise Problem(f"Mooncake returned {min(codes)}")
+        raise BenchFailed(f"Mooncake returned {min(codes)}")

@@ -14,12 +14,12 @@ from benchmarks.peers.lmcache_client import LmCache, whole_chunks
 from benchmarks.peers.mooncake_client import Mooncake, Segment
 from benchmarks.peers.redis_client import RedisDirect, RedisPy
 from benchmarks.rig import Redis, free_port, wait_for
-from kvcairn_cli.bench.crew import Crew, Team
+from kvcairn_cli.bench.client_pool import ClientPool, Team
 from kvcairn_cli.bench.limits import KIB, MIB
 from kvcairn_cli.bench.rounds import Group, load_path, store_path
 from kvcairn_cli.bench.tuning import CORES, parallel_counts, tuned
 from kvcairn_cli.bench.work import Work
-from kvcairn_cli.common import Failure
+from kvcairn_cli.common.options import Failure
 
 ROOT = Path(__file__).parents[2]
 MOONCAKE, LMCACHE = ROOT / ".venv-mooncake", ROOT / ".venv-lmcache"
@@ -74,7 +74,7 @@ def _tuned_values(name: str, team: Team, forget: Callable[[], object], **more: l
     options = more | {
         "value": [2 * MIB, 256 * KIB, 8 * MIB],
         "batch": [32 * MIB, 2 * MIB, 128 * MIB],
-        "threads": parallel_counts(team.crew.count),
+        "threads": parallel_counts(team.pool.count),
     }
 
     def paths() -> Group:
@@ -86,7 +86,7 @@ def _tuned_values(name: str, team: Team, forget: Callable[[], object], **more: l
     return tuned(team, options, paths, finalists=2)
 
 
-def redis(stack: contextlib.ExitStack, crew: Crew, work: Work) -> list[Group]:
+def redis(stack: contextlib.ExitStack, pool: ClientPool, work: Work) -> list[Group]:
     # No persistence and no eviction. redis.conf advises I/O threads from four cores up, with one to spare.
     flags = ["--maxmemory", 0, "--io-threads", min(8, CORES - 1) if CORES >= 4 else 1]
     server = stack.enter_context(Redis(Path(stack.enter_context(tempfile.TemporaryDirectory())), *flags))
@@ -98,11 +98,11 @@ def redis(stack: contextlib.ExitStack, crew: Crew, work: Work) -> list[Group]:
 
     kinds = {"redis_py": RedisPy, "redis_direct": RedisDirect}
     return [
-        g for name, kind in kinds.items() for g in _tuned_values(name, crew.add(kind, server.port), forget)
+        g for name, kind in kinds.items() for g in _tuned_values(name, pool.add(kind, server.port), forget)
     ]
 
 
-def mooncake(stack: contextlib.ExitStack, crew: Crew, work: Work) -> list[Group]:
+def mooncake(stack: contextlib.ExitStack, pool: ClientPool, work: Work) -> list[Group]:
     # Without the pool, each transfer opens a connection. The default slice is 64 KiB, a system call each.
     environment = _environment(MC_TCP_ENABLE_CONNECTION_POOL="1", MC_TCP_SLICE_SIZE=str(8 * MIB))
     port, python = free_port(), str(MOONCAKE / "bin/python")
@@ -114,8 +114,8 @@ def mooncake(stack: contextlib.ExitStack, crew: Crew, work: Work) -> list[Group]
     master = f"127.0.0.1:{port}"
     # It starts to evict at 90%.
     room = work.total * 5 // 4 + 256 * MIB
-    segment = stack.enter_context(Crew(1, 0, python, environment)).add(Segment, master, room)
-    team = stack.enter_context(Crew(work.clients, work.size, python, environment)).add(Mooncake, master)
+    segment = stack.enter_context(ClientPool(1, 0, python, environment)).add(Segment, master, room)
+    team = stack.enter_context(ClientPool(work.clients, work.size, python, environment)).add(Mooncake, master)
     return _tuned_values("mooncake", team, lambda: segment.call("forget"), nice=[0, 1])
 
 
@@ -126,7 +126,7 @@ def _unlink_tensors(pids: list[int]) -> None:
             file.unlink(missing_ok=True)
 
 
-def lmcache(stack: contextlib.ExitStack, crew: Crew, work: Work) -> list[Group]:
+def lmcache(stack: contextlib.ExitStack, pool: ClientPool, work: Work) -> list[Group]:
     """Both ways: the server copies into the engine's shared memory, or the engine out of the server's."""
     # torch's copies may use every core that the other clients leave.
     environment = _environment(
@@ -141,7 +141,7 @@ def lmcache(stack: contextlib.ExitStack, crew: Crew, work: Work) -> list[Group]:
         f"--max-workers {work.clients} --supported-transfer-mode auto --shm-name kvcairn_bench_{os.getpid()}"
     )
     _serve(stack, [LMCACHE / "bin/lmcache", "server", *flags.split()], port, environment)
-    own = stack.enter_context(Crew(work.clients, work.size, str(LMCACHE / "bin/python"), environment))
+    own = stack.enter_context(ClientPool(work.clients, work.size, str(LMCACHE / "bin/python"), environment))
 
     def paths(mode: str) -> Group:
         team = own.add(LmCache, work, f"tcp://127.0.0.1:{port}", mode)

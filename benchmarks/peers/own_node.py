@@ -6,16 +6,16 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import certificates
-from kvcairn_cli.bench.cache import Target
+from kvcairn_cli.bench.cache import BenchTarget
 from kvcairn_cli.bench.nodes import new_model
-from kvcairn_cli.processes import start_node
+from kvcairn_cli.common.processes import start_node
 
 
-def plain(stack: contextlib.ExitStack, host_bytes: int) -> Target:
-    return Target(stack.enter_context(start_node("--host-memory", host_bytes)).address, new_model())
+def plain(stack: contextlib.ExitStack, host_bytes: int) -> BenchTarget:
+    return BenchTarget(stack.enter_context(start_node("--host-memory", host_bytes)).address, new_model())
 
 
-def secured(stack: contextlib.ExitStack, host_bytes: int) -> tuple[Target, Target, Path]:
+def secured(stack: contextlib.ExitStack, host_bytes: int) -> tuple[BenchTarget, BenchTarget, Path]:
     """As a tenant reaches it, as an administrator does, and the folder of its certificate."""
     folder = certificates.issue(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     tenants, sections = folder / "tenants.toml", ""
@@ -26,7 +26,7 @@ def secured(stack: contextlib.ExitStack, host_bytes: int) -> tuple[Target, Targe
     flags = ("--host-memory", host_bytes, "--tenants", tenants, *certificates.flags(folder))
     address, model = stack.enter_context(start_node(*flags)).address, new_model()
     tenant, admin = (
-        Target(address, model, {"credential_file": folder / name, "ca_file": folder / "ca.pem"})
+        BenchTarget(address, model, {"credential_file": folder / name, "ca_file": folder / "ca.pem"})
         for name in ("tenant", "admin")
     )
     return tenant, admin, folder

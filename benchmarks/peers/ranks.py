@@ -9,18 +9,18 @@ import numpy as np
 import kvcairn
 from benchmarks.peers import own_node
 from kvcairn_cli.bench import limits, nodes
-from kvcairn_cli.bench.cache import Target
-from kvcairn_cli.bench.crew import Crew
+from kvcairn_cli.bench.cache import BenchTarget
+from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.rounds import Group, Path, load_path, measure
 from kvcairn_cli.bench.work import Bytes, Payload, Work
-from kvcairn_cli.bench.worker import Client, Problem, Span
-from kvcairn_cli.common import Failure
+from kvcairn_cli.bench.worker import BenchFailed, Client, Span
+from kvcairn_cli.common.options import Failure
 
 RANKS, BLOCK = 4, 16
 
 
 class Rank(Client):
-    def __init__(self, payload: Payload, work: Work, target: Target) -> None:
+    def __init__(self, payload: Payload, work: Work, target: BenchTarget) -> None:
         super().__init__(payload)
         shape, cache = work.shape, target.connect(shared_memory=False)
         # An engine's blocks are scattered. Source and target use the same ones, so they must end up equal.
@@ -42,14 +42,19 @@ class Rank(Client):
         try:
             self._target.load(kvcairn.Ticket.from_bytes(ticket), self._blocks).wait()
         except kvcairn.LoadFailed as error:
-            raise Problem(str(error)) from error
+            raise BenchFailed(str(error)) from error
 
 
 def _paths(
-    stack: contextlib.ExitStack, way: str, crew: Crew, work: Work, target: Target, admin: Target
+    stack: contextlib.ExitStack,
+    way: str,
+    pool: ClientPool,
+    work: Work,
+    target: BenchTarget,
+    admin: BenchTarget,
 ) -> Group:
     """This process is the coordinator, and the time includes its part and the tickets' way to the ranks."""
-    team, space = crew.add(Rank, work, target), work.shape.space(target.model)
+    team, space = pool.add(Rank, work, target), work.shape.space(target.model)
     cache, tokens = stack.enter_context(target.connect(shared_memory=False)), work.new_tokens()
 
     def renew() -> None:
@@ -83,13 +88,13 @@ def memory(work: Work) -> int:
 
 def run(work: Work, rounds: int) -> dict[str, Path]:
     with contextlib.ExitStack() as stack:
-        crew = stack.enter_context(Crew(RANKS, work.size // RANKS))
+        pool = stack.enter_context(ClientPool(RANKS, work.size // RANKS))
         room = 2 * nodes.host_bytes(work.size)  # One write takes at most half of it.
         plain, (tenant, admin, tls) = own_node.plain(stack, room), own_node.secured(stack, room)
         groups = [
-            *limits.raw_streams(stack, crew, tls),
-            _paths(stack, "tls", crew, work, tenant, admin),
-            *limits.raw_streams(stack, crew),
-            _paths(stack, "tcp", crew, work, plain, plain),
+            *limits.raw_streams(stack, pool, tls),
+            _paths(stack, "tls", pool, work, tenant, admin),
+            *limits.raw_streams(stack, pool),
+            _paths(stack, "tcp", pool, work, plain, plain),
         ]
         return measure(groups, rounds)

@@ -8,14 +8,14 @@ from redis.utils import HIREDIS_AVAILABLE
 
 from benchmarks.peers.values import Value, ValueClient
 from kvcairn_cli.bench.work import Payload
-from kvcairn_cli.bench.worker import Problem
+from kvcairn_cli.bench.worker import BenchFailed
 
 
 class RedisPy(ValueClient):
     def __init__(self, payload: Payload, port: int) -> None:
         super().__init__(payload)
         if not HIREDIS_AVAILABLE:
-            raise Problem("redis-py does not find hiredis")
+            raise BenchFailed("redis-py does not find hiredis")
         # The default reads a few dozen KiB at a time, which suits small values.
         pool = redis.ConnectionPool(host="127.0.0.1", port=port, socket_read_size=1 << 20, socket_timeout=120)
         self._redis = redis.Redis(connection_pool=pool)
@@ -30,7 +30,7 @@ class RedisPy(ValueClient):
         target = self.payload.target.data
         for (key, start, end), found in zip(batch, self._redis.mget([v.key for v in batch]), strict=True):
             if not isinstance(found, bytes):
-                raise Problem(f"Redis does not have {key}")
+                raise BenchFailed(f"Redis does not have {key}")
             target[start:end] = found  # redis-py gives new objects, and the engine needs its own buffer.
 
 
@@ -72,12 +72,12 @@ class RedisDirect(ValueClient):
 def _fill(stream: socket.socket, rest: memoryview) -> None:
     while rest:
         if not (received := stream.recv_into(rest, 0, socket.MSG_WAITALL)):
-            raise Problem("Redis closed the connection")
+            raise BenchFailed("Redis closed the connection")
         rest = rest[received:]
 
 
 def _expect(stream: socket.socket, reply: bytes) -> None:
     while reply:
         if not (part := stream.recv(len(reply))) or not reply.startswith(part):
-            raise Problem(f"Redis answered {part!r} and not {reply!r}")
+            raise BenchFailed(f"Redis answered {part!r} and not {reply!r}")
         reply = reply[len(part) :]

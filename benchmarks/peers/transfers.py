@@ -7,11 +7,11 @@ from benchmarks.peers import own_node
 from benchmarks.peers.others import PEERS
 from kvcairn_cli.bench import limits, nodes
 from kvcairn_cli.bench.cache import cache_paths
+from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.command import COPIES
-from kvcairn_cli.bench.crew import Crew
 from kvcairn_cli.bench.rounds import Path, measure
 from kvcairn_cli.bench.work import Work
-from kvcairn_cli.common import Failure
+from kvcairn_cli.common.options import Failure
 
 
 def memory(work: Work, peers: Sequence[str]) -> int:
@@ -22,12 +22,12 @@ def memory(work: Work, peers: Sequence[str]) -> int:
 
 def run(work: Work, rounds: int, peers: Sequence[str]) -> dict[str, Path]:
     with contextlib.ExitStack() as stack:
-        crew = stack.enter_context(Crew(work.clients, work.size))
+        pool = stack.enter_context(ClientPool(work.clients, work.size))
         target = own_node.plain(stack, nodes.host_bytes(work.total))
-        own, used_shared_memory = cache_paths(crew, work, target, lambda: nodes.purge(target))
-        groups = [limits.memcpy(crew), *limits.raw_streams(stack, crew), own]
+        own, used_shared_memory = cache_paths(pool, work, target, lambda: nodes.purge(target))
+        groups = [limits.memcpy(pool), *limits.raw_streams(stack, pool), own]
         for peer in peers:
-            groups += PEERS[peer][0](stack, crew, work)
+            groups += PEERS[peer][0](stack, pool, work)
         paths = measure(groups, rounds)
         if not used_shared_memory():
             raise Failure("shm_load went over TCP")

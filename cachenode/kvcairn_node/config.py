@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvcairn._address import Address
+from kvcairn.util.address import Address
 
 
 class StartError(Exception):

@@ -12,35 +12,34 @@ from typing import Self
 
 from prometheus_client import ProcessCollector
 
-from kvcairn import _protocol as wire
-from kvcairn._address import Address
-from kvcairn._admin import NO_ROOM, Progress
-from kvcairn._balance import Farewell
-from kvcairn._cluster import PING_SECONDS, Cluster
-from kvcairn._dialer import Dialer, in_zone, resolve, trust
-from kvcairn._peer import Peer
-from kvcairn.transfer.transports.nixl_agent import Agent, NixlError
-from kvcairn_node import web
+from kvcairn.interfaces.node import PING_SECONDS, Cluster, NixlAgent, NixlError, Peer
+from kvcairn.model.identity import as_label, as_text
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.admin_messages import NO_ROOM, Progress
+from kvcairn.protocol.dialer import Dialer, in_zone, resolve, trust
+from kvcairn.protocol.peer_messages import StopReport
+from kvcairn.util.address import Address
+from kvcairn_node.cluster.directory import INCARNATION_CHARS
 from kvcairn_node.cluster.handover import Handover
 from kvcairn_node.cluster.neighbours import Neighbours
+from kvcairn_node.cluster.shared_redis import SharedRedis
+from kvcairn_node.cluster.shared_rules import SharedRules
 from kvcairn_node.config import Config, OnStop, StartError
-from kvcairn_node.listener import Listener, at_most
-from kvcairn_node.metrics import Metrics
-from kvcairn_node.redis.directory import INCARNATION_CHARS
-from kvcairn_node.redis.link import Link
-from kvcairn_node.redis.rules import SharedRules
-from kvcairn_node.redis.shared import SharedRedis
+from kvcairn_node.maintenance import Maintenance
+from kvcairn_node.observe.metrics import NodeMetrics
 from kvcairn_node.server import session
-from kvcairn_node.services import Services
-from kvcairn_node.state import StateCollector
+from kvcairn_node.server.http import routes
+from kvcairn_node.server.listener import Listener, at_most
+from kvcairn_node.server.services import Services
+from kvcairn_node.server.state import StateCollector
+from kvcairn_node.server.tenants import Tenants
+from kvcairn_node.server.tls import ServerTls, unchecked
 from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.storage import Storage
-from kvcairn_node.tenants import Tenants
-from kvcairn_node.tiers.arena import Arena, claim_directory
 from kvcairn_node.tiers.device import Device
-from kvcairn_node.tiers.disk import Disk
-from kvcairn_node.tls import ServerTls, unchecked
-from kvcairn_node.upkeep import Upkeep
+from kvcairn_node.tiers.disk.files import Disk
+from kvcairn_node.tiers.host import Arena, claim_directory
+from kvcairn_node.tiers.redis.link import RedisLink
 
 log = logging.getLogger("kvcairn.node")
 
@@ -69,9 +68,11 @@ class Node:
             self._parts = self._parts.pop_all()
 
     def _start(self, config: Config) -> None:
-        metrics, incarnation = Metrics(), secrets.token_hex(INCARNATION_CHARS // 2)
+        metrics, incarnation = NodeMetrics(), secrets.token_hex(INCARNATION_CHARS // 2)
         link = (
-            Link(config.redis, config.redis_password_file, config.ca_file, metrics) if config.redis else None
+            RedisLink(config.redis, config.redis_password_file, config.ca_file, metrics)
+            if config.redis
+            else None
         )
         # Ports first: a taken one must not leave a newly reserved disk behind.
         data = self._listen(config.listen, "--listen", metrics)
@@ -113,19 +114,19 @@ class Node:
         self._share(node)
         metrics.registry.register(StateCollector(node))
         ProcessCollector(registry=metrics.registry)
-        upkeep = self._parts.enter_context(contextlib.closing(Upkeep(node)))
+        maintenance = self._parts.enter_context(contextlib.closing(Maintenance(node)))
         data.serve(functools.partial(session.serve, node), node.admission.why_full, session.refusal)
         self._parts.callback(data.close)  # Before what it uses.
-        upkeep.start()
+        maintenance.start()
         if http:
-            http.serve(functools.partial(web.serve, node), at_most(MAX_HTTP_CONNECTIONS))
+            http.serve(functools.partial(routes.serve, node), at_most(MAX_HTTP_CONNECTIONS))
 
     def _share(self, node: Services) -> None:
         """Whoever moves bytes in one of these ways can reach all of them, so there must be one tenant."""
         config, storage = self._config, self.storage
         if config.nixl:
             try:
-                self._nixl = Agent(serving=True)
+                self._nixl = NixlAgent(serving=True)
                 node.offer.nixl = self._nixl.expose(storage.arena.address, storage.arena.size)
                 node.offer.nixl_base = storage.arena.address
                 node.transports.add("nixl")
@@ -143,13 +144,13 @@ class Node:
                         storage.device.size,
                     )
 
-    def _listen(self, address: Address, flag: str, metrics: Metrics) -> Listener:
+    def _listen(self, address: Address, flag: str, metrics: NodeMetrics) -> Listener:
         open_to_all = self._tenants.required or self._config.allow_anonymous
         return self._parts.enter_context(
             contextlib.closing(Listener(address, flag, open_to_all, metrics.refusals))
         )
 
-    def _open_storage(self, config: Config, arena: Arena, metrics: Metrics) -> Storage:
+    def _open_storage(self, config: Config, arena: Arena, metrics: NodeMetrics) -> Storage:
         with contextlib.ExitStack() as reserving:
             reserving.enter_context(arena.reserving())
             device = None
@@ -205,7 +206,7 @@ class Node:
         noticed = time.monotonic() + 2 * max(PING_SECONDS, self.services.admission.ping_seconds)
         if how != OnStop.NOTHING:
             was_drained = handover.progress.state == "drained"
-            self._say_farewell(self._save(how, deadline))
+            self._report_stop(self._save(how, deadline))
             # Engines are to turn to the copies, and finish the loads that they began here.
             if config.peers and not was_drained:
                 time.sleep(max(0.0, min(noticed, deadline) - time.monotonic()))
@@ -233,18 +234,18 @@ class Node:
             handover.wait(deadline - time.monotonic())
         return progress
 
-    def _say_farewell(self, progress: Progress) -> None:
+    def _report_stop(self, progress: Progress) -> None:
         """Its peers pass that on to the operator."""
-        farewell = Farewell(
-            wire.label(os.environ.get("POD_NAME") or socket.gethostname()),
+        stop_report = StopReport(
+            as_label(os.environ.get("POD_NAME") or socket.gethostname()),
             self.services.incarnation,
             progress.on_disk,
             progress.moved - progress.on_disk,
             progress.copied,
             progress.sequences - progress.moved + progress.displaced,
-            wire.text(progress.why or NO_ROOM * bool(progress.displaced)),
+            as_text(progress.why or NO_ROOM * bool(progress.displaced)),
         )
-        self.services.neighbours.exchange(farewell=farewell)
+        self.services.neighbours.exchange(stop_report=stop_report)
 
     def close(self) -> None:
         self._parts.close()

@@ -1,6 +1,6 @@
 """Where `kvcairn` and `kubectl kvcairn` start."""
 
-from kvcairn_cli.imports import without_collections
+from kvcairn_cli.common.imports import without_collections
 
 
 def kvcairn() -> None:

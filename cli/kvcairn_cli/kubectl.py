@@ -8,8 +8,8 @@ import typer
 
 from kvcairn_cli.admin import remote
 from kvcairn_cli.admin.tunnels import Kubectl
+from kvcairn_cli.common.signals import clean_up_on_sigterm
 from kvcairn_cli.main import ADMIN_COMMANDS, make_app, run
-from kvcairn_cli.signals import clean_up_on_sigterm
 
 
 def _flags_for_help(

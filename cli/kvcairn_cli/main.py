@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from kvcairn._client import release
+from kvcairn.util.release import release
 from kvcairn_cli.admin.doctor import doctor
 from kvcairn_cli.admin.drain import drain
 from kvcairn_cli.admin.explain import explain
@@ -18,14 +18,14 @@ from kvcairn_cli.admin.record import record
 from kvcairn_cli.admin.status import status
 from kvcairn_cli.admin.top import top
 from kvcairn_cli.bench.command import bench
-from kvcairn_cli.common import Failure
+from kvcairn_cli.common.options import Failure
+from kvcairn_cli.common.output import printable
 from kvcairn_cli.dashboard.command import dashboard
 from kvcairn_cli.demo.command import demo
-from kvcairn_cli.node import node
-from kvcairn_cli.output import printable
 from kvcairn_cli.replay.command import replay
-from kvcairn_cli.route import route
-from kvcairn_cli.serve import serve
+from kvcairn_cli.servers.node import node
+from kvcairn_cli.servers.route import route
+from kvcairn_cli.servers.serve import serve
 from kvcairn_node.config import StartError
 
 ADMIN_COMMANDS = (status, top, dashboard, explain, doctor, drain, purge, record)

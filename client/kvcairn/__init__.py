@@ -3,13 +3,14 @@
 The names below are the whole public API; see docs/python.md.
 """
 
-from kvcairn._client import Cache, connect
-from kvcairn._hit import Hit
-from kvcairn._objects import Objects
-from kvcairn._protocol import Origin
-from kvcairn._space import Group, Layout, Space
+from kvcairn.cache import Cache, connect
 from kvcairn.memory.forms import Buffer
+from kvcairn.model.identity import Origin
+from kvcairn.model.layout import Group, Layout
+from kvcairn.model.space import Space
+from kvcairn.objects import Objects
 from kvcairn.transfer.buffers import Buffers, Transfer
+from kvcairn.transfer.hit import Hit
 from kvcairn.transfer.ticket import LoadFailed, Ticket
 from kvcairn.transfer.write import Write
 

@@ -26,7 +26,7 @@ def _is_on() -> bool:
 def register() -> None:
     """vLLM offers a plug-in no hook on its configuration, but every entry point makes that in this method."""
     if os.environ.get(IN_A_GROUP):
-        from kvcairn_connectors.vllm._vllm.hooks import agree_across_pods
+        from kvcairn_connectors.vllm.internals.hooks import agree_across_pods
 
         agree_across_pods()
     try:
@@ -59,7 +59,7 @@ def _configure(flags: Any, build: Any) -> Any:
     )
     finish = None
     try:
-        from kvcairn_connectors.vllm._vllm import adding
+        from kvcairn_connectors.vllm.internals.startup import adding
 
         finish = (adding.make_safe if is_named else adding.add_connector)(flags)
     except Exception as error:  # noqa: BLE001

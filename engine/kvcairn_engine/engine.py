@@ -12,17 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import kvcairn
-from kvcairn_engine.batches import can_batch
-from kvcairn_engine.checkpoints import Checkpoints
-from kvcairn_engine.drafts import Drafter
 from kvcairn_engine.errors import SHUTTING_DOWN, ModelError, ShuttingDown, Uncacheable
-from kvcairn_engine.generation import Generation, News, Request, Step
-from kvcairn_engine.metrics import ClientCollector, Metrics
-from kvcairn_engine.model import Model
-from kvcairn_engine.pool import Pool, default_budget
+from kvcairn_engine.metrics import ClientCollector, EngineMetrics
+from kvcairn_engine.model.batches import can_batch
+from kvcairn_engine.model.drafts import Drafter
+from kvcairn_engine.model.model import Model
+from kvcairn_engine.model.snapshots import Snapshots
 from kvcairn_engine.roles import Role
-from kvcairn_engine.scheduler import Scheduler
-from kvcairn_engine.snapshots import Snapshots
+from kvcairn_engine.scheduling.checkpoints import Checkpoints
+from kvcairn_engine.scheduling.generation import Generation, News, Request, TokenStep
+from kvcairn_engine.scheduling.pool import CheckpointPool, default_budget
+from kvcairn_engine.scheduling.scheduler import Scheduler
 
 log = logging.getLogger("kvcairn.engine")
 
@@ -45,7 +45,7 @@ class Options:
 
 class Engine:
     def __init__(self, model: Model, cache: kvcairn.Cache | None, options: Options | None = None) -> None:
-        self.model, self.options, self.metrics = model, options or Options(), Metrics()
+        self.model, self.options, self.metrics = model, options or Options(), EngineMetrics()
         self.checkpoints: Checkpoints | None = None
         self.stop_at = math.inf  # On the monotonic clock, once the server is shutting down.
         # Such a rope keeps the length on the model, where requests that took turns would share it.
@@ -78,7 +78,7 @@ class Engine:
         )
         self._warm_up(chunk)
         if cache and snapshots:
-            pool = Pool(
+            pool = CheckpointPool(
                 default_budget(model.module.device) if options.pool_bytes is None else options.pool_bytes
             )
             # A hand-over must find a slot, whatever else the running requests have on its way.
@@ -134,7 +134,7 @@ class Engine:
 
         def arrive(item: News) -> None:
             news.put_nowait(item)
-            if not isinstance(item, Step):  # Its room is free, however slowly its client reads.
+            if not isinstance(item, TokenStep):  # Its room is free, however slowly its client reads.
                 self._room.release()
 
         def tell(item: News) -> None:

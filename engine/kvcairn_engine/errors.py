@@ -23,7 +23,7 @@ class BadRequest(Exception):
     """The request cannot be served as it is."""
 
 
-class Refused(Exception):
+class PastLimit(Exception):
     """The request is past a limit, and is answered with this status and body."""
 
     def __init__(self, status: int, why: str) -> None:

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 import kvcairn
 
 
-class Metrics:
+class EngineMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached or computed", "source")

@@ -38,13 +38,13 @@ def crc32c(data: Any, /) -> int:
 def chain_keys(keys: Any, tokens: bytes, page_bytes: int, /) -> None:
     """Fill in all of `keys` after the first."""
 
-def seal(sums: NDArray[np.uint32], seals: Any, /) -> None:
-    """Fill in a seal for each row of `sums`."""
+def content_hash(sums: NDArray[np.uint32], content_hashes: Any, /) -> None:
+    """Fill in a content_hash for each row of `sums`."""
 
-def count_vouched(stored: NDArray[np.uint32], seals: Any, keys: Any, versions: Any, /) -> int:
+def count_authentic(stored: NDArray[np.uint32], content_hashes: Any, keys: Any, versions: Any, /) -> int:
     """How many leading rows of sums give these versions, of which the first is their parent's.
 
-    Their `seals` are filled in.
+    Their `content_hashes` are filled in.
     """
 
 def count_equal(

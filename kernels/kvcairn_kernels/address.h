@@ -19,7 +19,7 @@ typedef struct {
     i64 block_rows, block_stride;
     i64 table; /* where its block ids start */
     i64 item_bytes, item_stride; /* a row whose bytes are contiguous is one item */
-    i64 weave; /* so many rows have their items interleaved; mostly 1 */
+    i64 interleave; /* so many rows have their items interleaved; mostly 1 */
 } paged_slice;
 
 /* 0 if the row has no place: it lies before the sequence's start, or its block id is negative. */
@@ -29,8 +29,8 @@ SHARED i64 row_address(const paged_slice *s, const int *blocks, i64 page, i64 ro
     int block = blocks[s->table + (unsigned)at / (unsigned)s->block_rows];
     if (block < 0) return 0;
     unsigned within = (unsigned)at % (unsigned)s->block_rows;
-    unsigned woven = s->weave == 1 ? 0 : within % (unsigned)s->weave;
-    return s->address + block * s->block_stride + (within - woven) * s->row_stride + woven * s->item_bytes;
+    unsigned interleaved = s->interleave == 1 ? 0 : within % (unsigned)s->interleave;
+    return s->address + block * s->block_stride + (within - interleaved) * s->row_stride + interleaved * s->item_bytes;
 }
 
 /* Of a row's byte, from the row's address. */

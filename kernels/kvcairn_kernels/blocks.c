@@ -36,7 +36,7 @@ typedef struct {
 /* How many rows from this one on lie `row_stride` apart, or have no place. */
 static i64 rows_alike(const paged_slice *s, i64 page, i64 row) {
     i64 at = s->first_row + page * s->rows + row;
-    i64 count = at < 0 || s->weave > 1 ? 1 : s->block_rows - (unsigned)at % (unsigned)s->block_rows;
+    i64 count = at < 0 || s->interleave > 1 ? 1 : s->block_rows - (unsigned)at % (unsigned)s->block_rows;
     return count < s->rows - row ? count : s->rows - row;
 }
 

@@ -60,7 +60,7 @@ SHARED int first_byte(int size, int step, int lane) { return size - (size + step
 /* For rows that are contiguous, and aligned on both sides. */
 template <bool gather>
 SHARED uint4 move_vectors(task work, const int *blocks, const u32 *table, int size, int lane) {
-    work.slice.weave = 1, work.slice.item_bytes = work.slice.row_bytes; /* They are, and now the compiler knows. */
+    work.slice.interleave = 1, work.slice.item_bytes = work.slice.row_bytes; /* They are, and now the compiler knows. */
     uint4 sums = uint4();
     for (int at = first_byte(size, IN_FLIGHT * STRIPE, lane); at < size; at += IN_FLIGHT * STRIPE) {
         uint4 vectors[IN_FLIGHT];
@@ -96,7 +96,7 @@ template <bool gather>
 SHARED uint4 move_task(const task *work, const int *blocks, const u32 *table, int lane) {
     const paged_slice *s = &work->slice;
     int size = s->rows * s->row_bytes;
-    bool plain = s->item_bytes == s->row_bytes && s->weave == 1;
+    bool plain = s->item_bytes == s->row_bytes && s->interleave == 1;
     i64 bits = work->packed | s->address | s->row_stride | s->block_stride | s->item_bytes | (plain ? 0 : s->item_stride);
     if (plain && bits % 16 == 0) return move_vectors<gather>(*work, blocks, table, size, lane);
     if (bits % 4 == 0) return move_units<gather, u32>(work, blocks, table, size, lane);

@@ -114,17 +114,17 @@ void chain_keys(digest *keys, const uint8_t *tokens, size_t page_bytes, size_t p
         hash('P', keys[page], tokens + page * page_bytes, page_bytes, 1, keys + page + 1);
 }
 
-void seal_entries(const uint32_t *sums, size_t slices, size_t entries, digest *seals) {
+void hash_entries(const uint32_t *sums, size_t slices, size_t entries, digest *content_hashes) {
     for (size_t entry = 0, count; entry < entries; entry += count) {
         count = entries - entry < LANES ? 1 : LANES;
-        hash('S', NULL, sums + entry * slices, slices * sizeof *sums, (int)count, seals + entry);
+        hash('S', NULL, sums + entry * slices, slices * sizeof *sums, (int)count, content_hashes + entry);
     }
 }
 
-size_t count_true_versions(const digest *keys, const digest *seals, const digest *versions, size_t entries) {
+size_t count_true_versions(const digest *keys, const digest *content_hashes, const digest *versions, size_t entries) {
     for (size_t entry = 0; entry < entries; entry++) {
         digest both[2], version;
-        memcpy(both[0], keys[entry], DIGEST_BYTES), memcpy(both[1], seals[entry], DIGEST_BYTES);
+        memcpy(both[0], keys[entry], DIGEST_BYTES), memcpy(both[1], content_hashes[entry], DIGEST_BYTES);
         hash('V', versions[entry], both, sizeof both, 1, &version);
         if (memcmp(version, versions[entry + 1], DIGEST_BYTES)) return entry;
     }

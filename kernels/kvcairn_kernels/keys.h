@@ -10,6 +10,6 @@ typedef uint8_t digest[DIGEST_BYTES];
 /* keys[0] is given; keys[n + 1] is that of page n. */
 void chain_keys(digest *keys, const uint8_t *tokens, size_t page_bytes, size_t pages);
 /* `sums` is [entries][slices]. */
-void seal_entries(const uint32_t *sums, size_t slices, size_t entries, digest *seals);
+void hash_entries(const uint32_t *sums, size_t slices, size_t entries, digest *content_hashes);
 /* How many leading entries have the version that is stated. versions[0] is that of the first one's parent. */
-size_t count_true_versions(const digest *keys, const digest *seals, const digest *versions, size_t entries);
+size_t count_true_versions(const digest *keys, const digest *content_hashes, const digest *versions, size_t entries);

@@ -217,23 +217,23 @@ static PyObject *py_chain_keys(PyObject *self, PyObject *args) {
     return finish(b, 2, none());
 }
 
-static PyObject *py_seal(PyObject *self, PyObject *args) {
-    Py_buffer b[2]; /* sums, seals */
+static PyObject *py_content_hash(PyObject *self, PyObject *args) {
+    Py_buffer b[2]; /* sums, content_hashes */
     if (!PyArg_ParseTuple(args, "y*w*", &b[0], &b[1])) return NULL;
     size_t entries = (size_t)b[1].len / DIGEST_BYTES;
     PyThreadState *thread = release_for(b[0].len);
-    seal_entries(b[0].buf, entries ? (size_t)b[0].len / sizeof(uint32_t) / entries : 0, entries, b[1].buf);
+    hash_entries(b[0].buf, entries ? (size_t)b[0].len / sizeof(uint32_t) / entries : 0, entries, b[1].buf);
     retake(thread);
     return finish(b, 2, none());
 }
 
-static PyObject *py_count_vouched(PyObject *self, PyObject *args) {
-    Py_buffer b[4]; /* stored, seals, keys, versions */
+static PyObject *py_count_authentic(PyObject *self, PyObject *args) {
+    Py_buffer b[4]; /* stored, content_hashes, keys, versions */
     if (!PyArg_ParseTuple(args, "y*w*y*y*", &b[0], &b[1], &b[2], &b[3])) return NULL;
     size_t entries = (size_t)b[1].len / DIGEST_BYTES, good = 0;
     if (require(entries && b[2].len == b[1].len && b[3].len == b[1].len + DIGEST_BYTES, "expected a row of each for every entry")) {
         PyThreadState *thread = release_for(b[0].len + b[3].len);
-        seal_entries(b[0].buf, (size_t)b[0].len / sizeof(uint32_t) / entries, entries, b[1].buf);
+        hash_entries(b[0].buf, (size_t)b[0].len / sizeof(uint32_t) / entries, entries, b[1].buf);
         good = count_true_versions(b[2].buf, b[1].buf, b[3].buf, entries);
         retake(thread);
     }
@@ -327,8 +327,8 @@ static PyMethodDef methods[] = {
     {"gpu_constants", py_gpu_constants, METH_NOARGS, NULL},
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
     {"chain_keys", py_chain_keys, METH_VARARGS, NULL},
-    {"seal", py_seal, METH_VARARGS, NULL},
-    {"count_vouched", py_count_vouched, METH_VARARGS, NULL},
+    {"content_hash", py_content_hash, METH_VARARGS, NULL},
+    {"count_authentic", py_count_authentic, METH_VARARGS, NULL},
     {"count_equal", py_count_equal, METH_VARARGS, NULL},
     {"tls_start", py_tls_start, METH_VARARGS, NULL},
     {"tls_expect", py_tls_expect, METH_NOARGS, NULL},

@@ -18,7 +18,8 @@ from kvcairn_kernels._native import range_bytes as range_bytes
 from kvcairn_kernels._native import send_file as send_file
 
 _FIELDS = (
-    "address first_row rows row_bytes row_stride block_rows block_stride table item_bytes item_stride weave"
+    "address first_row rows row_bytes row_stride block_rows block_stride table "
+    "item_bytes item_stride interleave"
 )
 PAGED_SLICE = np.dtype([(name, np.int64) for name in _FIELDS.split()])  # As address.h defines it.
 ONE_BLOCK = np.zeros(1, np.int32)

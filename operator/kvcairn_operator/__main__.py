@@ -17,20 +17,20 @@ import kopf
 from aiohttp import web
 from prometheus_client import REGISTRY, generate_latest
 
-from kvcairn_operator.api import Api
-from kvcairn_operator.catalog import Catalog, cache_key
-from kvcairn_operator.engine_pods import EnginePods
-from kvcairn_operator.leader import Election
-from kvcairn_operator.metrics import OperatorCollector
-from kvcairn_operator.names import GROUP, VERSION
-from kvcairn_operator.queue import Queue
-from kvcairn_operator.reconcile import Reconciler
-from kvcairn_operator.replicas import Replicas
-from kvcairn_operator.resync import Resync, repeat
-from kvcairn_operator.settings import Settings
-from kvcairn_operator.webhook import CONFINED_PATH, PATH, Webhook
-from kvcairn_operator.webhook_certificate import WebhookCertificate
-from kvcairn_operator.zones import Zones
+from kvcairn_operator.controller.engine_pods import EnginePods
+from kvcairn_operator.controller.metrics import OperatorCollector
+from kvcairn_operator.controller.reconcile import Reconciler
+from kvcairn_operator.controller.resync import Resync, repeat
+from kvcairn_operator.controller.zones import Zones
+from kvcairn_operator.kube.api import Api
+from kvcairn_operator.kube.catalog import Catalog, cache_key
+from kvcairn_operator.kube.leader import Election
+from kvcairn_operator.kube.queue import Queue
+from kvcairn_operator.kube.replicas import Replicas
+from kvcairn_operator.resources.names import GROUP, VERSION
+from kvcairn_operator.resources.settings import Settings
+from kvcairn_operator.webhook.certificate import WebhookCertificate
+from kvcairn_operator.webhook.server import CONFINED_PATH, PATH, Webhook
 
 log = logging.getLogger("kvcairn.operator")
 

@@ -4,12 +4,12 @@ import pytest
 
 from benchmarks import certificates
 from benchmarks.rig import free_port
-from kvcairn_cli.bench.crew import Crew
+from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.limits import Memcpy
 from kvcairn_cli.bench.rounds import Path, load_path, measure
 from kvcairn_cli.bench.worker import Client
-from kvcairn_cli.common import Failure
-from tests.cluster.conftest import ADMIN, A, cli, roster
+from kvcairn_cli.common.options import Failure
+from tests.clusters import ADMIN, A, cli, tenants_file
 from tests.support import ATTENTION, Run, metric
 
 SMALL = ("--tokens", 20, "--rounds", 1)  # 2.5 MiB
@@ -42,7 +42,7 @@ def test_a_tenant_under_tls_gets_no_shared_memory_figure_and_is_told_that_its_da
     node_process, tmp_path
 ):
     tls = certificates.issue(tmp_path / "tls")
-    (tmp_path / "tenants.toml").write_text(roster())
+    (tmp_path / "tenants.toml").write_text(tenants_file())
     node = node_process("--tenants", tmp_path / "tenants.toml", *certificates.flags(tls))
     command = ("bench", "--cache", node.address, "--ca-file", tls / "ca.pem", *SMALL)
     assert "wants a credential" in cli(*command, fails=True)
@@ -102,10 +102,10 @@ class Dying(Client):
 def test_a_bad_load_ends_the_run(kind, message, pytestconfig):
     environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
     with (
-        Crew(2, 2**20 + 4096, environment=environment) as crew,
+        ClientPool(2, 2**20 + 4096, environment=environment) as pool,
         pytest.raises(Failure, match=f"path: .*{message}"),
     ):
-        measure([[load_path("path", crew.add(kind))]], rounds=1)
+        measure([[load_path("path", pool.add(kind))]], rounds=1)
 
 
 def test_the_time_is_from_the_first_start_to_the_last_end_and_the_best_setting_counts():

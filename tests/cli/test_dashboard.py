@@ -6,15 +6,15 @@ import time
 import pytest
 from prometheus_client import generate_latest
 
-from kvcairn._address import Address
+from kvcairn.util.address import Address
 from kvcairn_cli.dashboard import command
 from kvcairn_cli.dashboard.panels import parse, point
-from kvcairn_node.listener import Listener, at_most
-from kvcairn_node.metrics import Metrics
+from kvcairn_node.observe.metrics import NodeMetrics
+from kvcairn_node.server.listener import Listener, at_most
 
 
 def reading(asked, host=0, disk=0, seconds=()):
-    metrics = Metrics()
+    metrics = NodeMetrics()
     metrics.asked_tokens.labels("a").inc(asked)
     metrics.hit_tokens.labels("a", "host").inc(host)
     metrics.hit_tokens.labels("a", "disk").inc(disk)

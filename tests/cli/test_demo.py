@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kvcairn_cli.common import Failure
+from kvcairn_cli.common.options import Failure
 from kvcairn_cli.demo.dialogues import BUILT_IN, read_dialogues
 from tests.cli.test_manual import check_promised_keys
 

@@ -7,7 +7,7 @@ import pytest
 import typer.main
 
 from kvcairn_cli import kubectl, main
-from tests.cluster.conftest import cli
+from tests.clusters import cli
 from tests.support import HYBRID, Run, metric, wait_for
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from kvcairn_cli import main
-from tests.cluster.conftest import cli
+from tests.clusters import cli
 from tests.support import HYBRID, Run, http_get, metric, wait_for
 
 NAME = "../[bold]<b>\x1b[2J\x9b\n\"'\\\u202e"
@@ -27,7 +27,7 @@ def named(node, connect, monkeypatch):
     run.store(cache, space, run=NAME)
     cache.match(space, run.tokens, request_id=NAME).close()
     wait_for(lambda: metric(node, "lookups_total"))
-    wait_for(lambda: [seen for seen in node.services.visitors.engines() if seen.engine.level == "uncached"])
+    wait_for(lambda: [seen for seen in node.services.engines.connected() if seen.engine.level == "uncached"])
     return "--cache", node.address
 
 

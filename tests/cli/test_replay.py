@@ -8,10 +8,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kvcairn_cli.common import Failure
+from kvcairn_cli.common.options import Failure
 from kvcairn_cli.main import app
 from kvcairn_cli.replay.traces import TimeUnit, read_trace
-from tests.cluster.conftest import cli
+from tests.clusters import cli
 from tests.support import ATTENTION, HYBRID, Run, metric, wait_for
 
 # The second finds two blocks, the third all of the first with its tail, and the fourth nothing.

@@ -11,7 +11,7 @@ SIGNAL_WHERE_EXCEPTIONS_ARE_DROPPED = """
 import contextlib, itertools, signal
 from kvcairn_cli.admin.remote import Remote
 from kvcairn_cli.main import main
-from kvcairn_cli.signals import clean_up_on_sigterm
+from kvcairn_cli.common.signals import clean_up_on_sigterm
 
 ask, questions = Remote.ask, itertools.count(1)
 

@@ -6,11 +6,11 @@ from typing import Annotated
 import pytest
 import typer.main
 
-from kvcairn._address import parse_address, parse_addresses
-from kvcairn._sizes import parse_size
-from kvcairn_cli.common import Failure, file_option, seconds_option
+from kvcairn.util.address import parse_address, parse_addresses
+from kvcairn.util.sizes import parse_size
+from kvcairn_cli.common.options import Failure, file_option, seconds_option
 from kvcairn_cli.main import app
-from kvcairn_cli.route import _url, _urls
+from kvcairn_cli.servers.route import _url, _urls
 from kvcairn_connectors import plugin
 
 COMMANDS = typer.main.get_command(app).commands
@@ -134,7 +134,7 @@ def test_the_vllm_switch_takes_the_usual_words_and_warns_of_others(value, is_on,
 
 def test_a_revision_is_not_ignored_for_a_folder(tmp_path):
     from kvcairn_engine.errors import ModelError
-    from kvcairn_engine.model import Model
+    from kvcairn_engine.model.model import Model
 
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(ModelError, match="--revision is for a model on the hub"):

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import kvcairn
-from kvcairn import _digests
-from kvcairn._channel import Channel
-from kvcairn._keys import Keys
+from kvcairn.model import hashing
+from kvcairn.model.keys import Keys
+from kvcairn.protocol.channel import Channel
 from tests.support import ATTENTION, HYBRID, Run, metric, same
 
 STORED_PAGE_BYTES = 16 * 2048 + 16 * 4
@@ -284,10 +284,10 @@ def test_the_same_text_with_another_image_misses_from_that_image_on(cache, start
 
 
 def test_an_image_that_ends_where_a_page_starts_is_not_in_that_page():
-    keys = Keys(ATTENTION._info, range(48), [(10, 16, "cat")])
-    assert keys.chain[2] == _digests.page_key(keys.chain[1], np.arange(16, 32, dtype="<u4").tobytes())
+    keys = Keys(ATTENTION.info, range(48), [(10, 16, "cat")])
+    assert keys.chain[2] == hashing.page_key(keys.chain[1], np.arange(16, 32, dtype="<u4").tobytes())
     with pytest.raises(ValueError, match="start, end, content hash"):
-        Keys(ATTENTION._info, range(48), [(10, 10, "cat")])
+        Keys(ATTENTION.info, range(48), [(10, 10, "cat")])
 
 
 @pytest.mark.parametrize("has_tenants", [False, True])

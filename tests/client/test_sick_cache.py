@@ -16,19 +16,20 @@ import pytest
 
 import kvcairn
 from benchmarks.rig import freeze
-from kvcairn import _channel, _cluster
-from kvcairn import _protocol as wire
-from kvcairn._dialer import Connection, Dialer
-from kvcairn._keys import Keys
+from kvcairn.cluster import cluster
+from kvcairn.model.keys import Keys
+from kvcairn.protocol import channel
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.dialer import Connection, Dialer
 from kvcairn.transfer import queue
 from kvcairn_kernels import crc32c
-from kvcairn_node import listener
-from kvcairn_node.index.extents import spans
+from kvcairn_node.index.allocation.extents import spans
 from kvcairn_node.index.index import Index
-from kvcairn_node.index.shares import scope_of
-from kvcairn_node.server import caller, loading
-from kvcairn_node.storage import reading
-from kvcairn_node.storage.loans import Loans
+from kvcairn_node.index.quotas.shares import scope_of
+from kvcairn_node.server import caller, listener
+from kvcairn_node.server.requests import loading
+from kvcairn_node.storage.transfers import reading
+from kvcairn_node.storage.transfers.loans import Loans
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, empty_buffers, metric, same, wait_for
 
 
@@ -119,7 +120,7 @@ def test_closing_finishes_the_queue_and_later_calls_miss(node, connect):
 def host_bytes(node, run, space, position):
     with node.storage.locked() as index:
         chain = index.tree.chain(
-            index.tree.newest(scope_of("default") + Keys(space._info, run.tokens).chain[-1])
+            index.tree.newest(scope_of("default") + Keys(space.info, run.tokens).chain[-1])
         )
         entry = chain[position]
         (view,) = node.storage.arena.views(spans(index.residency.host_runs[entry], index.tree.size[entry]))
@@ -231,7 +232,7 @@ def test_a_rank_gets_the_time_of_whole_pages_however_little_it_takes_of_them(nod
     cache, send = connect(node, timeout=1, shared_memory=False), loading._send_batch
     buffers, kv = empty_buffers(cache, 100)
     # The request now takes 4 s. The pages' bytes earn 10 s, and one layer's would earn 2.5.
-    monkeypatch.setattr(_channel, "SLOWEST_BYTES_PER_SECOND", run.kv.nbytes / 10)
+    monkeypatch.setattr(channel, "SLOWEST_BYTES_PER_SECOND", run.kv.nbytes / 10)
     monkeypatch.setattr(reading, "_MOST_SPANS", 1)
     monkeypatch.setattr(loading, "_send_batch", lambda *arguments: time.sleep(0.04) or send(*arguments))
     with connect(node).match(ATTENTION, run.tokens) as hit:
@@ -244,7 +245,7 @@ def test_a_load_by_layer_does_not_earn_the_sequence_s_time_for_each_layer(node, 
     cache, send = connect(node, timeout=1, shared_memory=False), loading._send_batch
     buffers, _ = empty_buffers(cache, 100)
     # The bytes earn 2 s. Each of four requests is within its 3 s, but together they have 8 s and take 8.8.
-    monkeypatch.setattr(_channel, "SLOWEST_BYTES_PER_SECOND", run.kv.nbytes / 2)
+    monkeypatch.setattr(channel, "SLOWEST_BYTES_PER_SECOND", run.kv.nbytes / 2)
     monkeypatch.setattr(loading, "_send_batch", lambda *arguments: time.sleep(2.2) or send(*arguments))
     with (
         connect(node).match(ATTENTION, run.tokens) as hit,
@@ -269,7 +270,7 @@ def test_a_client_that_was_idle_for_long_is_served_and_an_old_lease_is_refused_b
     local_node, connect, monkeypatch
 ):
     monkeypatch.setattr(wire, "IDLE_SECONDS", 0.2)
-    monkeypatch.setattr(_cluster, "PING_SECONDS", 50)
+    monkeypatch.setattr(cluster, "PING_SECONDS", 50)
     node, run = local_node(lease_seconds=0.5), Run(40)
     run.store(cache := connect(node), HYBRID)
     old = cache.match(HYBRID, run.tokens)
@@ -307,7 +308,7 @@ def test_a_client_s_clean_up_that_hangs_holds_up_no_other(node, connect, monkeyp
 @pytest.mark.parametrize("transport", ["shm", ""], ids=["shm", "tcp"])
 def test_a_writer_that_goes_silent_leaves_nothing(node, monkeypatch, transport):
     monkeypatch.setattr(caller, "CLIENT_SECONDS", 0.5)
-    keys = Keys(ATTENTION._info, range(32))
+    keys = Keys(ATTENTION.info, range(32))
     origins = [(32, kvcairn.Origin("", "", "", 0))]
     writer = Connection(node.address, "", Dialer(), 30)
     with writer.socket:

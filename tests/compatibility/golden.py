@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from kvcairn import _digests
-from kvcairn._keys import Keys
+from kvcairn.model import hashing
+from kvcairn.model.keys import Keys
 from tests.compatibility import samples
 
 FORMAT_1 = Path(__file__).with_name("format-1")
@@ -26,11 +26,11 @@ def read(file):
 def digests():
     """Seals, versions, scopes and object keys are in the stored records."""
     for name, (space, media, *_) in samples.SEQUENCES.items():
-        keys = Keys(space._info, samples.TOKENS, media)
+        keys = Keys(space.info, samples.TOKENS, media)
         yield {
             "of": name,
             "chain": keys.chain,
             "checkpoint": keys.checkpoint(keys.length),
             "opening": keys.opening,
         }
-    yield {"of": "a credential", "proof": _digests.proof(samples.CREDENTIAL, bytes(range(32)))}
+    yield {"of": "a credential", "proof": hashing.proof(samples.CREDENTIAL, bytes(range(32)))}

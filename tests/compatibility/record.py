@@ -10,15 +10,15 @@ import msgspec
 
 import kvcairn
 from benchmarks.rig import Redis, wait_for
-from kvcairn import _admin
-from kvcairn._address import Address
-from kvcairn._keys import Keys
+from kvcairn.model.keys import Keys
+from kvcairn.protocol import admin_messages
+from kvcairn.util.address import Address
 from kvcairn_node.config import Config
-from kvcairn_node.index.shares import scope_of
+from kvcairn_node.index.quotas.shares import scope_of
 from kvcairn_node.node import Node
 from tests.compatibility import golden, samples
 
-PURGE = _admin.Rule(9e10, samples.TENANT, "org/purged")
+PURGE = admin_messages.Rule(9e10, samples.TENANT, "org/purged")
 
 
 def _node(scratch, **settings):
@@ -58,11 +58,9 @@ def _stored(folder, scratch):
             extents = index.residency.disk.extents
             for runs in [extents.take(1) for _ in range(extents.free)][::2]:
                 extents.give_back(runs)
-            key = Keys(samples.SEQUENCES["attention"][0]._info, samples.TOKENS).checkpoint(
-                len(samples.TOKENS)
-            )
+            key = Keys(samples.SEQUENCES["attention"][0].info, samples.TOKENS).checkpoint(len(samples.TOKENS))
             index.pins.pin(pinned := index.tree.newest(scope_of(samples.TENANT) + key), 9e10)
-        storage.note_pin(pinned, index.tree.generation[pinned])
+        storage.save_pin(pinned, index.tree.generation[pinned])
         samples.store(cache, *samples.SCATTERED)
     for file in disk["disk"].iterdir():
         (folder / f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes(), mtime=0))
@@ -77,7 +75,7 @@ def _ticket(folder, scratch):
 
 if __name__ == "__main__":
     (folder := Path(sys.argv[1])).mkdir()
-    kvcairn._client.socket = SimpleNamespace(gethostname=lambda: "pod")
+    kvcairn.cache.socket = SimpleNamespace(gethostname=lambda: "pod")
     golden.write(folder / "digests.jsonl", golden.digests())
     with tempfile.TemporaryDirectory() as scratch:
         _stored(folder, Path(scratch))

@@ -15,12 +15,12 @@ import yaml
 from prometheus_client.registry import Collector
 
 import kvcairn
-from kvcairn._address import Address
+from kvcairn.util.address import Address
 from kvcairn_cli import kubectl, main
 from kvcairn_engine import metrics as engine_metrics
 from kvcairn_node.config import Config
 from kvcairn_node.node import Node
-from kvcairn_operator.metrics import OperatorCollector
+from kvcairn_operator.controller.metrics import OperatorCollector
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -115,7 +115,7 @@ def metric():
     with tempfile.TemporaryDirectory() as folder:
         config = Config(Address("127.0.0.1", 0), None, 1 << 20, Path(folder), 1 << 20)
         with Node(config) as node:
-            for registry in (node.services.metrics.registry, engine_metrics.Metrics().registry):
+            for registry in (node.services.metrics.registry, engine_metrics.EngineMetrics().registry):
                 for collector in list(registry._collector_to_names):
                     yield from _families(collector)
     nothing = SimpleNamespace(

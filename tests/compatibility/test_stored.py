@@ -7,10 +7,10 @@ import pytest
 
 import kvcairn
 from benchmarks.rig import Redis
-from kvcairn._keys import Keys
-from kvcairn._purging import purge
-from kvcairn.transfer.arrays import Store
-from kvcairn_cli.common import Failure
+from kvcairn.cluster.purging import purge_cluster
+from kvcairn.model.keys import Keys
+from kvcairn.transfer.arrays import ArrayStore
+from kvcairn_cli.common.options import Failure
 from kvcairn_cli.replay.offline import replay
 from kvcairn_cli.replay.traces import read_trace
 from kvcairn_node.config import Eviction
@@ -39,8 +39,10 @@ def redis(stack, tmp_path):
 def check_purge_holds(node, cache):
     """Against an engine that goes on from a hit of that time. What is computed now is cached."""
     assert PURGE in node.storage.purges
-    kv, keys = samples.SEQUENCES["attention"][2], Keys(samples.PURGED._info, samples.TOKENS)
-    old = Store(samples.PURGED, keys, kv, None, [], [(keys.length, kvcairn.Origin("", "", "", 1.7e9))], True)
+    kv, keys = samples.SEQUENCES["attention"][2], Keys(samples.PURGED.info, samples.TOKENS)
+    old = ArrayStore(
+        samples.PURGED, keys, kv, None, [], [(keys.length, kvcairn.Origin("", "", "", 1.7e9))], True
+    )
     assert not cache._queue.submit(old).result()
     assert cache.stats()["stores_dropped_purged"] == 1
     assert cache.store(samples.PURGED, samples.TOKENS, kv).result() == len(samples.TOKENS)
@@ -79,7 +81,7 @@ def test_a_newer_format_in_redis_is_named_and_left_alone(start, redis, caplog):
     node, cache = start(redis=redis.url)
     samples.store_all(cache)
     wait_for(lambda: not metric(node, "redis_queue_sequences"))
-    assert purge(node.services.cluster).redis_entries
+    assert purge_cluster(node.services.cluster).redis_entries
     assert "also holds format '2', which this release leaves alone" in caplog.text
     assert redis.client.mget(newer) == [*newer.values()]
 
@@ -95,4 +97,4 @@ def test_a_recorded_trace_replays_and_a_newer_one_is_named(tmp_path):
 
 def test_a_ticket_is_read():
     ticket = kvcairn.Ticket.from_bytes((FORMAT_1 / "ticket").read_bytes())
-    assert (ticket.length, ticket._space) == (len(samples.TOKENS), samples.SEQUENCES["attention"][0].digest)
+    assert (ticket.length, ticket.space) == (len(samples.TOKENS), samples.SEQUENCES["attention"][0].digest)

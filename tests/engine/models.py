@@ -3,7 +3,7 @@
 import tokenizers
 import transformers
 
-from kvcairn_engine.seeded import save_seeded
+from kvcairn_engine.model.seeded import save_seeded
 
 END = 256
 TEMPLATE = (

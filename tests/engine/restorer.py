@@ -5,10 +5,10 @@ import sys
 import torch
 
 import kvcairn
-from kvcairn_engine.checkpoints import Checkpoints
-from kvcairn_engine.metrics import Metrics
-from kvcairn_engine.model import Model
-from kvcairn_engine.snapshots import HIDDEN, Snapshots
+from kvcairn_engine.metrics import EngineMetrics
+from kvcairn_engine.model.model import Model
+from kvcairn_engine.model.snapshots import HIDDEN, Snapshots
+from kvcairn_engine.scheduling.checkpoints import Checkpoints
 
 PAGE_TOKENS = 16
 
@@ -39,7 +39,7 @@ def main(address, cases_file, results_file):
     with kvcairn.connect(address, timeout=30) as cache:
         for folder, cases in torch.load(cases_file).items():
             model = Model.load(folder)
-            checkpoints = Checkpoints(model, cache, PAGE_TOKENS, 1, Metrics(), Snapshots(model))
+            checkpoints = Checkpoints(model, cache, PAGE_TOKENS, 1, EngineMetrics(), Snapshots(model))
             for length, tokens in cases.items():
                 for zeroed in (False, True):
                     results[folder, length, zeroed] = restore(model, checkpoints, tokens, zeroed)

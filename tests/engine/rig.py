@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from kvcairn_engine.engine import Engine, Options
-from kvcairn_engine.generation import Request
-from kvcairn_engine.model import Model
-from kvcairn_engine.sampling import Sampling
+from kvcairn_engine.model.model import Model
+from kvcairn_engine.model.sampling import Sampling
+from kvcairn_engine.scheduling.generation import Request
 from tests.support import wait_for
 
 

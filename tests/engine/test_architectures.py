@@ -9,13 +9,13 @@ import transformers
 from transformers import cache_utils
 
 import kvcairn
-from kvcairn_cli.processes import start_node
-from kvcairn_engine.checkpoints import Checkpoints
+from kvcairn_cli.common.processes import start_node
 from kvcairn_engine.engine import Engine
-from kvcairn_engine.generation import Request
-from kvcairn_engine.metrics import Metrics
-from kvcairn_engine.model import Model
-from kvcairn_engine.snapshots import Snapshots
+from kvcairn_engine.metrics import EngineMetrics
+from kvcairn_engine.model.model import Model
+from kvcairn_engine.model.snapshots import Snapshots
+from kvcairn_engine.scheduling.checkpoints import Checkpoints
+from kvcairn_engine.scheduling.generation import Request
 from tests.engine import models
 from tests.engine.restorer import PAGE_TOKENS, go_on
 from tests.engine.rig import some_tokens
@@ -61,7 +61,7 @@ def runs(folder_of, tmp_path_factory):
     with start_node(*flags) as node, kvcairn.connect(node.address, timeout=30) as cache:
         for folder in map(folder_of, models.ARCHITECTURES):
             model = Model.load(folder)
-            checkpoints = Checkpoints(model, cache, PAGE_TOKENS, 4, Metrics(), Snapshots(model))
+            checkpoints = Checkpoints(model, cache, PAGE_TOKENS, 4, EngineMetrics(), Snapshots(model))
             cases[folder] = {length: some_tokens(length + 6, seed=length) for length in LENGTHS}
             for length, tokens in cases[folder].items():
                 expected[folder, length] = run_and_capture(model, checkpoints, tokens, length)

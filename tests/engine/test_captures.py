@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import kvcairn
-from kvcairn_engine.chat import chat_prompt
-from kvcairn_engine.sampling import Sample, Sampler, Sampling
+from kvcairn_engine.http.chat import chat_prompt
+from kvcairn_engine.model.sampling import Sample, Sampler, Sampling
 from tests.engine.models import END
 from tests.engine.rig import Rig, some_tokens
 from tests.support import MOVES, metric, wait_for

@@ -8,10 +8,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
-from kvcairn_engine.drafts import Drafter
 from kvcairn_engine.errors import ModelError
+from kvcairn_engine.model.drafts import Drafter
+from kvcairn_engine.model.sampling import Sampling
 from kvcairn_engine.roles import Role
-from kvcairn_engine.sampling import Sampling
 from tests.engine import models
 from tests.engine.test_scheduler import SEEDED, assert_same
 

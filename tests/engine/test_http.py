@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 from aiohttp import web
 
-from kvcairn_cli.listening import listen
-from kvcairn_engine import limits, router
-from kvcairn_engine.server import Server
+from kvcairn_cli.servers.listening import listen
+from kvcairn_engine.http import limits, router
+from kvcairn_engine.http.server import Server
 from tests.support import wait_for
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"

@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from kvcairn_engine.bodies import ChatBody
 from kvcairn_engine.errors import BadRequest
+from kvcairn_engine.http.bodies import ChatBody
 from tests.engine import models
 from tests.engine.test_scheduler import assert_same
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
+from kvcairn_cli.common.processes import start_engine
 from kvcairn_cli.demo.command import SMOL
-from kvcairn_cli.processes import start_engine
 from tests.engine.rig import some_tokens
 from tests.support import metric, wait_for
 

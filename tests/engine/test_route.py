@@ -7,10 +7,10 @@ import openai
 import pytest
 
 from benchmarks.rig import freeze
-from kvcairn._pages import page_bytes
-from kvcairn_cli.processes import Child, start_engine
-from kvcairn_engine.router import SLACK
-from kvcairn_engine.sampling import Sampling
+from kvcairn.model.page_format import page_bytes
+from kvcairn_cli.common.processes import Child, start_engine
+from kvcairn_engine.http.router import SLACK
+from kvcairn_engine.model.sampling import Sampling
 from tests.engine.rig import some_tokens
 from tests.engine.test_openai import TOKEN_IDS, cached, client_of
 from tests.support import http_get, metric, wait_for
@@ -69,7 +69,7 @@ def test_a_dialogue_through_prefill_and_decode_and_the_loss_of_each(start, rig, 
         sides = [f"serve:{engine.url.rpartition(':')[2]}" for engine in (prefill, decode)]
         assert (hit.origins[0][1].engine, hit.origins[-1][1].engine) == tuple(sides)
     sent = metric(decode, "client_events_total", event="bytes_sent")
-    assert 0 < sent <= 3 * (page_bytes(space) + hit.ticket._checkpoint_bytes + page_bytes(space))
+    assert 0 < sent <= 3 * (page_bytes(space) + hit.ticket.checkpoint_bytes + page_bytes(space))
     with pytest.raises(openai.BadRequestError, match="kvcairn route"):
         complete(prefill, prompt)
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 import torch
 
-from kvcairn_engine.generation import Request
-from kvcairn_engine.model import Model
-from kvcairn_engine.sampling import Sampling
+from kvcairn_engine.model.model import Model
+from kvcairn_engine.model.sampling import Sampling
+from kvcairn_engine.scheduling.generation import Request
 from kvcairn_node.index.tree import CHECKPOINT, PAGE
 from tests.engine import models
 from tests.engine.rig import some_tokens

@@ -7,12 +7,12 @@ import struct
 import msgspec
 
 import kvcairn
-from kvcairn._admin import Rule
+from kvcairn.protocol.admin_messages import Rule
 from kvcairn_kernels import crc32c
 from kvcairn_node.config import StartError
-from kvcairn_node.index.index import Index, Stock
-from kvcairn_node.tiers.disk import Disk
-from kvcairn_node.tiers.headers import _BODY, HEADER_BYTES
+from kvcairn_node.index.index import DiskContents, Index
+from kvcairn_node.tiers.disk.files import Disk
+from kvcairn_node.tiers.disk.headers import _BODY, HEADER_BYTES
 from tests.fuzz import script
 from tests.support import check_invariants
 
@@ -43,10 +43,11 @@ def prepare(folder):
         notes.write_bytes(b"".join(b"\n%08x %b" % (crc32c(line), line) for line in lines if line[:1] != b"["))
         with contextlib.suppress(StartError), contextlib.closing(Disk(folder, _SIZE)) as disk:
             index = Index(
-                node.storage._index.config, Stock(disk.extents, disk.slots, disk.recovered, disk.notes.spaces)
+                node.storage._index.config,
+                DiskContents(disk.extents, disk.slots, disk.recovered, disk.metadata.spaces),
             )
             check_invariants(index)
-            index.purges.adopt([*disk.notes.rules, Rule(1e10, model="fuzz@1")], 0)
+            index.purges.adopt([*disk.metadata.rules, Rule(1e10, model="fuzz@1")], 0)
             for record in disk.recovered:
                 index.match([record.key], True)
                 index.let_go(index.leases.end(None, index.acquire([record.key], record.key, False, 0).lease))

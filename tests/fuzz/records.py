@@ -6,11 +6,11 @@ import msgspec
 
 import kvcairn
 from benchmarks.rig import Redis, wait_for
-from kvcairn._admin import Rule
-from kvcairn_node.redis import entries
-from kvcairn_node.redis.link import RedisFailed
+from kvcairn.protocol.admin_messages import Rule
+from kvcairn_node.maintenance import Maintenance
 from kvcairn_node.server import session
-from kvcairn_node.upkeep import Upkeep
+from kvcairn_node.tiers.redis import entries
+from kvcairn_node.tiers.redis.link import RedisFailed
 from tests.fuzz import script
 
 
@@ -38,8 +38,8 @@ def _restore(pipeline, item):
             for field, value in (pair for pair in fields if isinstance(pair, list) and len(pair) == 2):
                 if isinstance(field, bytes):
                     key = found[0] if found else b""
-                    sealed = entries.sealed(key, field, msgspec.msgpack.encode(value))
-                    pipeline.hset(name, field, value if isinstance(value, bytes) else sealed)
+                    verbatim = entries.with_checksum(key, field, msgspec.msgpack.encode(value))
+                    pipeline.hset(name, field, value if isinstance(value, bytes) else verbatim)
 
 
 def prepare(folder):
@@ -54,7 +54,7 @@ def prepare(folder):
         wait_for(lambda: not len(first.storage._index.outbox))
     example = [_dump(server.client, name) for name in sorted(server.client.keys())]
 
-    Upkeep._repeat = lambda *_: None
+    Maintenance._repeat = lambda *_: None
     node, crashes, serve = script.start_node(redis=server.url), [], session._answer
     shared, cache = node.services.redis, kvcairn.connect(str(node.address), timeout=30)
 

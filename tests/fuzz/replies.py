@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import numpy as np
 
 import kvcairn
-from kvcairn import _protocol as wire
-from kvcairn._cluster import Cluster
-from kvcairn._dialer import Connection, Dialer
-from kvcairn._peer import Peer
+from kvcairn.cluster.cluster import Cluster
+from kvcairn.cluster.peer import Peer
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.dialer import Connection, Dialer
 from kvcairn_kernels import _native, mover
 from tests.fuzz import script
 
@@ -69,7 +69,9 @@ def prepare(folder):
     def attempt(items):
         has_ranks, arena.memory[:] = items[:1] == [1], 0
         said.script = _Node(items[1:], has_ranks)
-        with kvcairn.Cache([kvcairn._address.Address("127.0.0.1", 1)], dialer, 30, 1 << 20, True) as cache:
+        with kvcairn.Cache(
+            [kvcairn.util.address.Address("127.0.0.1", 1)], dialer, 30, 1 << 20, True
+        ) as cache:
             cache._cluster.all_peers()[0].status = wire.Pong()
             _USES[has_ranks](cache)
         assert not unexpected, unexpected

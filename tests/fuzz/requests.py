@@ -4,9 +4,9 @@ import dataclasses
 import math
 from types import SimpleNamespace
 
-from kvcairn import _protocol as wire
-from kvcairn._admin import Progress
-from kvcairn_node.server import parts, storing
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.admin_messages import Progress
+from kvcairn_node.server.requests import parts, storing
 from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.storage import Storage
 from tests.fuzz import script

@@ -11,14 +11,16 @@ import msgspec
 import numpy as np
 
 import kvcairn
-from kvcairn import _admin, _balance, _channel
-from kvcairn import _protocol as wire
-from kvcairn._address import Address
-from kvcairn._channel import Channel
+from kvcairn.protocol import admin_messages, channel, peer_messages
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import Channel
+from kvcairn.util.address import Address
 from kvcairn_node.config import Config
-from kvcairn_node.index import leases, tree, turns
+from kvcairn_node.index import leases, tree
+from kvcairn_node.index.eviction import turns
 from kvcairn_node.node import Node
-from kvcairn_node.server import session, storing
+from kvcairn_node.server import session
+from kvcairn_node.server.requests import storing
 
 SPACE = kvcairn.Space("fuzz@1", kvcairn.Layout(1, 1, 4, "uint8"), 4)
 HYBRID = kvcairn.Space("fuzz@2", kvcairn.Layout(1, 1, 4, "uint8", recurrent=True), 4)
@@ -73,7 +75,7 @@ def count_leases_from_one():
 
 def start_node(**settings):
     tree._GROWTH, turns._MARK_SLOTS = 32, 1 << 8
-    _channel.ssl = SimpleNamespace(SSLSocket=(Script, socket.socket))  # Bulk bytes then pass through Python.
+    channel.ssl = SimpleNamespace(SSLSocket=(Script, socket.socket))  # Bulk bytes then pass through Python.
     Channel.has_read_ahead = lambda _: False
     return Node(Config(Address("127.0.0.1", 0), None, 256 << 10, **settings))
 
@@ -113,17 +115,24 @@ def use_buffers(cache):
 
 def administer(cache):
     (peer,) = cache._cluster.peers(30)
-    requests = [_admin.Inspect(), _admin.Record("r"), _admin.Recall("r"), _admin.Drain("watch", ("a:1",))]
+    requests = [
+        admin_messages.Inspect(),
+        admin_messages.Record("r"),
+        admin_messages.Recall("r"),
+        admin_messages.Drain("watch", ("a:1",)),
+    ]
     requests += [
-        _admin.Trace("default", bytes(16), bytes(16), 1.0),
-        _admin.Purge((_admin.Rule(1.0, "", "fuzz@1", order=1 << 50),)),
-        _admin.ListRules(),
-        _admin.Inspect(True),
-        _admin.Preview(_admin.Rule(0)),
-        _admin.Traces([_admin.Trace("default", bytes(16), bytes(16), 1.0)]),
-        _balance.Holdings("peer", True, 2, 1, {"default": 1}, _balance.Farewell("a", "b", 1, 1, 1, 1, "c")),
-        _balance.Hold("none"),
-        _admin.Keep((_admin.Rule(1.0, "default", order=2, kind="delete"),), 1),
+        admin_messages.Trace("default", bytes(16), bytes(16), 1.0),
+        admin_messages.Purge((admin_messages.Rule(1.0, "", "fuzz@1", order=1 << 50),)),
+        admin_messages.ListRules(),
+        admin_messages.Inspect(True),
+        admin_messages.Preview(admin_messages.Rule(0)),
+        admin_messages.Traces([admin_messages.Trace("default", bytes(16), bytes(16), 1.0)]),
+        peer_messages.NodeUsage(
+            "peer", True, 2, 1, {"default": 1}, peer_messages.StopReport("a", "b", 1, 1, 1, 1, "c")
+        ),
+        peer_messages.Hold("none"),
+        admin_messages.Keep((admin_messages.Rule(1.0, "default", order=2, kind="delete"),), 1),
     ]
     for request in requests:
         with peer.connection() as connection:

@@ -5,13 +5,13 @@ import gzip
 
 import msgspec
 
-from kvcairn._admin import Asked, Wrote
-from kvcairn._protocol import Checkpoint
-from kvcairn_cli.common import Failure
+from kvcairn.protocol.admin_messages import Asked, Wrote
+from kvcairn.protocol.messages import Checkpoint
+from kvcairn_cli.common.options import Failure
 from kvcairn_cli.replay import offline
 from kvcairn_cli.replay.traces import read_trace
 from kvcairn_node.config import Eviction
-from kvcairn_node.index import turns
+from kvcairn_node.index.eviction import turns
 
 
 def prepare(folder):

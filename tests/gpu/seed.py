@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.engines.vllm.models import save_model
+from tests.connectors.vllm.models import save_model
 
 for kind in sys.argv[2:]:
     save_model(kind, f"{sys.argv[1]}/{kind}")

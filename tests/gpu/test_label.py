@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from benchmarks.gpu.engine import COMPILATION, Engine
-from kvcairn_cli.processes import start_node
+from kvcairn_cli.common.processes import start_node
 from tests.gpu.self_check import save_models
 
 pytestmark = pytest.mark.skipif(os.environ["KVCAIRN_TEST_GPU"] == "rehearsal", reason="only CUDA has these")

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from benchmarks.gpu.engine import ROOT
-from kvcairn_cli.processes import start_node
+from kvcairn_cli.common.processes import start_node
 from tests.gpu.self_check import NANS, NEWER, ZEROS, save_models, self_check
 from tests.support import metric
 

@@ -146,7 +146,7 @@ def test_ranges_out_of_order_or_beyond_an_entry_are_refused(ranges):
 @pytest.mark.parametrize("slices", [0, 1, 15, 16, 255, 256, 512, 767, 768, 1281, 20_000])
 def test_seals_and_page_keys_are_the_library_s_blake3(slices):
     sums, made = random_bytes(19, 4 * slices).view(np.uint32), np.empty(19, "V16")
-    kernels.seal(sums, made)
+    kernels.content_hash(sums, made)
     assert made.tolist() == [blake3(b"S" + row.tobytes()).digest(16) for row in sums]
     if slices:
         kernels.chain_keys(made[:2], tokens := sums[0].tobytes(), len(tokens))

@@ -8,7 +8,7 @@ import pytest
 
 import kvcairn_kernels as kernels
 from benchmarks import certificates
-from kvcairn._channel import Channel
+from kvcairn.protocol.channel import Channel
 from kvcairn_kernels import tls
 from kvcairn_kernels.mover import Mover, span_of
 from tests.kernels.test_kernels import piece, random_bytes

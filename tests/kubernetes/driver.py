@@ -67,12 +67,12 @@ def load(cache, numbers):
 
 def fill(cache, nodes, count):
     """Evenly, so that nothing is evicted."""
-    while len(kvcairn._placement.takers(cache._cluster.peers())) < nodes:
+    while len(kvcairn.cluster.placement.writable_peers(cache._cluster.peers())) < nodes:
         time.sleep(0.1)
     turns = itertools.count()
-    kvcairn._placement.for_a_new_conversation = lambda peers, _: sorted(peers, key=lambda peer: peer.address)[
-        next(turns) % len(peers)
-    ]
+    kvcairn.cluster.placement.for_a_new_conversation = lambda peers, _: sorted(
+        peers, key=lambda peer: peer.address
+    )[next(turns) % len(peers)]
     return store(cache, range(count))
 
 

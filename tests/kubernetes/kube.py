@@ -10,7 +10,7 @@ from pathlib import Path
 
 import kubernetes
 
-from kvcairn._client import release
+from kvcairn.util.release import release
 
 CHECKOUT = Path(__file__).parents[2]
 CHART = CHECKOUT / "charts/kvcairn"

@@ -6,9 +6,9 @@ import sys
 
 gc.disable()  # Collections would be a quarter of the imports' time.
 
-from tests.engines.vllm import shim  # isort: split
+from tests.connectors.vllm import shim  # isort: split
 
-from tests.engines.vllm import models
+from tests.connectors.vllm import models
 
 models.save_model("qwen3_5_text", "/tmp/model")
 shim.run_module("vllm.entrypoints.cli.main", "serve", "/tmp/model", *sys.argv[1:])

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.engines.vllm.savings import check_savings
+from tests.connectors.vllm.savings import check_savings
 from tests.kubernetes.conftest import leader_metrics, untainted_machines
 from tests.kubernetes.kube import CHECKOUT, RESOURCES, container, deployment, idle_pod, image, resource, until
 

@@ -2,8 +2,8 @@
 
 import json
 
-from kvcairn_operator.certificates import issue
-from kvcairn_operator.models import ClusterStatus, Condition, Saved, Sizing, TenantStatus
+from kvcairn_operator.builders.certificates import issue
+from kvcairn_operator.resources.models import ClusterStatus, Condition, Saved, Sizing, TenantStatus
 from tests.kubernetes.kube import condition, resource, until
 from tests.operator.conftest import NOW
 

@@ -4,11 +4,11 @@ from datetime import UTC, datetime
 import kubernetes
 import pytest
 
-from kvcairn_operator.api import Api
-from kvcairn_operator.builders.cache import Cache
-from kvcairn_operator.models import ClusterSpec
-from kvcairn_operator.names import Key
-from kvcairn_operator.settings import Images, Settings
+from kvcairn_operator.builders.cache import DesiredCache
+from kvcairn_operator.kube.api import Api
+from kvcairn_operator.resources.models import ClusterSpec
+from kvcairn_operator.resources.names import Key
+from kvcairn_operator.resources.settings import Images, Settings
 from tests.operator.fake_api import FakeApi
 
 NOW = datetime.now(UTC).replace(microsecond=0)
@@ -21,7 +21,7 @@ def spec_with(**fields):
 
 def cache_with(tenants=(), **fields):
     settings = Settings(namespace="system", images=IMAGES)
-    return Cache(Key("team", "demo"), "uid-1", spec_with(**fields), settings, list(tenants))
+    return DesiredCache(Key("team", "demo"), "uid-1", spec_with(**fields), settings, list(tenants))
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
 from kvcairn_cli.admin import tunnels
-from kvcairn_cli.common import Failure
+from kvcairn_cli.common.options import Failure
 
 
 def test_a_kubectl_that_never_answers_is_given_up_on(monkeypatch):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvcairn_operator import crds
+from kvcairn_operator.resources import crds
 
 CHECKOUT = Path(__file__).parents[2]
 CHART = CHECKOUT / "charts/kvcairn"

@@ -5,21 +5,21 @@ import textwrap
 from types import ModuleType
 from typing import NamedTuple
 
-from kvcairn._channel import Channel
-from kvcairn._peer import Peer
+from kvcairn.cluster.peer import Peer
+from kvcairn.protocol.channel import Channel
 from kvcairn.transfer.load import Load
 from kvcairn.transfer.store import _Sending
-from kvcairn_node import tenants
 from kvcairn_node.index.index import Index
-from kvcairn_node.index.purges import Purges
-from kvcairn_node.index.residency import Residency
-from kvcairn_node.index.write import Write
-from kvcairn_node.server import parts, storing
-from kvcairn_node.storage.loans import Loans
-from kvcairn_node.storage.pending import PendingWrite
+from kvcairn_node.index.residency.residency import Residency
+from kvcairn_node.index.rules.purges import Purges
+from kvcairn_node.index.write import IndexWrite
+from kvcairn_node.server import tenants
+from kvcairn_node.server.requests import parts, storing
 from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.storage import Storage
-from kvcairn_node.storage.writing import Writing
+from kvcairn_node.storage.transfers.loans import Loans
+from kvcairn_node.storage.transfers.pending import PendingWrite
+from kvcairn_node.storage.transfers.writing import Writing
 from tests.simulation import faults
 
 
@@ -61,7 +61,7 @@ BUGS = {
         Writing, "promised", "enumerate(pending.places,", "enumerate((),", "a leak|hits have not"
     ),
     "store-as-another-tenant": Bug(
-        Write,
+        IndexWrite,
         "__init__",
         "index.shares.named(tenant)",
         "index.shares.named('b')",

@@ -1,6 +1,6 @@
 """What goes wrong. Each seed picks some of these, and each fault says whether it found something to harm."""
 
-from kvcairn import _purging
+from kvcairn.cluster.purging import purge_cluster
 from kvcairn_node.config import OnStop
 from tests.simulation.model import MIXED, SPACES
 from tests.simulation.network import Socket
@@ -115,7 +115,7 @@ def purge(run, then=bool):
 
     def purging(cache):
         def command():
-            done = _purging.purge(cache._cluster, model=model)
+            done = purge_cluster(cache._cluster, model=model)
             return not (done.warnings or done.unreachable)
 
         run.seen["purged for good"] += run.remove_for_good(run.model.stored[model], command)

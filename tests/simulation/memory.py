@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 from greenlet import getcurrent
 
-from kvcairn import _peer
-from kvcairn import _protocol as wire
-from kvcairn._channel import Channel
+from kvcairn.cluster import peer
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import Channel
 from kvcairn.transfer.transports.mapped import Mapped
-from kvcairn_node.server import parts
-from kvcairn_node.tiers.arena import Arena
+from kvcairn_node.server.requests import parts
+from kvcairn_node.tiers.host import Arena
 
 
 class SharedArena:
@@ -71,5 +71,5 @@ def install(run):
             run.damages = True
             run.seen["late write"] += 1
 
-    Arena.share, _peer.SharedArena = share, lambda name, *rest: shared[name]
+    Arena.share, peer.SharedArena = share, lambda name, *rest: shared[name]
     Channel.send, Channel.receive, parts.receive, Mapped.store = sending, receiving, taking_parts, storing

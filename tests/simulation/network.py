@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import redis.connection
 from greenlet import getcurrent
 
-from kvcairn import _channel, _dialer
+from kvcairn.protocol import channel, dialer
 from kvcairn_kernels import _native, mover
-from kvcairn_node import listener
-from kvcairn_node.server import loading, storing
-from kvcairn_node.tiers.arena import Arena
+from kvcairn_node.server import listener
+from kvcairn_node.server.requests import loading, storing
+from kvcairn_node.tiers.host import Arena
 
 BUFFER_BYTES = 8192
 
@@ -192,7 +192,7 @@ def install(world):
         eventfd_read=Poll.ringing.remove,
         close=Poll.ringing.discard,
     )
-    _dialer.has_input = storing.has_input = lambda fd: Socket.numbered[fd].is_readable()
+    dialer.has_input = storing.has_input = lambda fd: Socket.numbered[fd].is_readable()
     arenas, start = {}, Arena.__init__
 
     def note(arena, size):
@@ -204,6 +204,6 @@ def install(world):
         for view in arenas[file].views(spans):
             _move_on(Socket.numbered[fd], view, until, sends=True, copy=False)
 
-    Arena.__init__, _channel.send_file = note, send_file
+    Arena.__init__, channel.send_file = note, send_file
     mover._native = SimpleNamespace(**vars(_native) | {"move": _move})
     loading._UNCOPIED_BATCH_BYTES, loading._UNCOPIED_SPAN_BYTES = 16 << 10, 0

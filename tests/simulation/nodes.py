@@ -6,18 +6,20 @@ from types import SimpleNamespace
 
 from greenlet import getcurrent
 
-from kvcairn import _digests
-from kvcairn import _protocol as wire
+from kvcairn.model import hashing
+from kvcairn.protocol import messages as wire
 from kvcairn_kernels import crc32c
 from kvcairn_node.config import StartError
-from kvcairn_node.index import states, tree, turns
-from kvcairn_node.index.extents import spans
+from kvcairn_node.index import tree
+from kvcairn_node.index.allocation.extents import spans
+from kvcairn_node.index.eviction import turns
+from kvcairn_node.index.residency import states
+from kvcairn_node.maintenance import Maintenance
 from kvcairn_node.node import Node
 from kvcairn_node.server import session
-from kvcairn_node.storage.writing import Writing
-from kvcairn_node.tenants import DEFAULT_TENANT
-from kvcairn_node.tiers import disk
-from kvcairn_node.upkeep import Upkeep
+from kvcairn_node.server.tenants import DEFAULT_TENANT
+from kvcairn_node.storage.transfers.writing import Writing
+from kvcairn_node.tiers.disk import files
 from tests.simulation.model import HEAD_BYTES, HEADS, LAYERS, PAGE_TOKENS
 from tests.simulation.world import Process
 from tests.support import check_invariants
@@ -79,7 +81,7 @@ class Machine:
         for entry, state in enumerate(index.residency.state if not self._run.damages else ()):
             if state in states.READABLE and not index.space_of(entry).space.objects:
                 places = spans(index.residency.host_runs[entry], index.tree.size[entry])
-                found = b"".join(storage.arena.views(places)), index.tree.seal[entry]
+                found = b"".join(storage.arena.views(places)), index.tree.content_hash[entry]
                 if found not in self._sound:
                     is_page = index.tree.kind[entry] == tree.PAGE
                     _check_bytes(*found, PAGE_TOKENS if is_page else index.tree.length[entry] % PAGE_TOKENS)
@@ -100,17 +102,24 @@ class Machine:
         return {name: count for name, count in counts.items() if count}
 
 
-def _check_bytes(stored, seal, tokens):
+def _check_bytes(stored, content_hash, tokens):
     size, slices = tokens * HEAD_BYTES, _SLICES + (tokens != PAGE_TOKENS)
     edges = [*range(0, size * slices, size)] if size else [0] * slices
     data = stored[: -4 * slices]
     pieces = (data[start:end] for start, end in zip(edges, [*edges[1:], len(data)], strict=True))
     sums = b"".join(crc32c(piece).to_bytes(4, "little") for piece in pieces)
-    assert data + sums == stored and _digests.digest(b"S" + sums) == seal, "a findable entry is not whole"
+    assert data + sums == stored and hashing.digest(b"S" + sums) == content_hash, (
+        "a findable entry is not whole"
+    )
 
 
 def install(run):
-    world, answer, publish, reload_files = run.world, session._answer, Writing.publish, Upkeep.reload_files
+    world, answer, publish, reload_files = (
+        run.world,
+        session._answer,
+        Writing.publish,
+        Maintenance.reload_files,
+    )
 
     def reach_disk():
         machine = getcurrent().process.machine
@@ -145,14 +154,14 @@ def install(run):
         getcurrent().must_not_evict = ""
         publish(*arguments)
 
-    def reloading(upkeep):
+    def reloading(maintenance):
         edits, getcurrent().must_not_evict = run.edits, "for an edit of the tenants file"
-        reload_files(upkeep)
+        reload_files(maintenance)
         getcurrent().process.machine.edit_seen = edits
 
-    disk.os = SimpleNamespace(**vars(os) | {"preadv": read, "pwritev": write, "O_DIRECT": 0})
-    disk.fcntl = SimpleNamespace(
-        **vars(disk.fcntl) | {"flock": lambda *_: None}
+    files.os = SimpleNamespace(**vars(os) | {"preadv": read, "pwritev": write, "O_DIRECT": 0})
+    files.fcntl = SimpleNamespace(
+        **vars(files.fcntl) | {"flock": lambda *_: None}
     )  # A kill closes nothing here.
-    session._answer, Writing.publish, Upkeep.reload_files = answering, publishing, reloading
+    session._answer, Writing.publish, Maintenance.reload_files = answering, publishing, reloading
     tree._GROWTH, turns._MARK_SLOTS = 32, 1 << 12

@@ -9,9 +9,9 @@ import redis.connection
 from greenlet import getcurrent
 
 import kvcairn
-from kvcairn._address import Address
+from kvcairn.util.address import Address
 from kvcairn_node.config import Config, Eviction, WritePolicy
-from kvcairn_node.redis.link import Link
+from kvcairn_node.tiers.redis.link import RedisLink
 from tests.simulation import faults, memory, network, nodes, world
 from tests.simulation.engines import MOST_TOKENS, TIMEOUT, Engine
 from tests.simulation.faults import TENANTS
@@ -58,7 +58,7 @@ class Run:
         self.world.run(self._phases)
 
     def _reach_redis_in_turn(self):
-        send, connect = redis.connection.Connection.send_packed_command, Link._connect
+        send, connect = redis.connection.Connection.send_packed_command, RedisLink._connect
 
         def sending(*arguments, **options):
             if hasattr(getcurrent().process, "machine"):
@@ -68,7 +68,7 @@ class Run:
             send(*arguments, **options)
 
         redis.connection.Connection.send_packed_command = sending
-        Link._connect = lambda link, kind, seconds: connect(link, kind, 60)  # Those are real seconds.
+        RedisLink._connect = lambda link, kind, seconds: connect(link, kind, 60)  # Those are real seconds.
 
     # For engines and faults
 

@@ -176,7 +176,9 @@ class Faults:
         )
 
     def huge_quota(self):
-        return self._edit(TENANTS + _IDLE_TENANT, "takes a huge quota", lambda state: "idle" in state.roster)
+        return self._edit(
+            TENANTS + _IDLE_TENANT, "takes a huge quota", lambda state: "idle" in state.tenant_names
+        )
 
     def typo(self):
         return self._edit(

@@ -7,13 +7,13 @@ import numpy as np
 
 import kvcairn
 from benchmarks.rig import Redis, wait_for
-from kvcairn import _admin
-from kvcairn import _protocol as wire
-from kvcairn._keys import Keys
-from kvcairn._purging import purge
-from kvcairn_cli.processes import start_node
-from kvcairn_node.index.hazard import ROWS
-from kvcairn_node.index.history import MAX_OPENINGS
+from kvcairn.cluster.purging import purge_cluster
+from kvcairn.model.keys import Keys
+from kvcairn.protocol import admin_messages
+from kvcairn.protocol import messages as wire
+from kvcairn_cli.common.processes import start_node
+from kvcairn_node.index.eviction.hazard import ROWS
+from kvcairn_node.index.losses import MAX_OPENINGS
 from tests.redis_servers import SERVICE, Sentinel, can_fail_over, follow
 from tests.soak.network import Host, make_bridge
 from tests.support import ATTENTION, Run, metric
@@ -62,20 +62,20 @@ class Node:
     def state(self):
         with kvcairn.connect(self.address, engine="", timeout=30, credential=ADMIN) as cache:
             (peer,) = cache._cluster.peers(30)
-            return peer.ask(_admin.Inspect(), _admin.NodeState)
+            return peer.ask(admin_messages.Inspect(), admin_messages.NodeState)
 
     def fill_history(self, credential):
         """It remembers fixed numbers of requests and losses, which would take the whole run to arrive."""
         with kvcairn.connect(self.address, timeout=30, credential=credential) as cache:
             (run := Run(16)).store(cache, ATTENTION)
-            (peer,), chain = cache._cluster.peers(30), b"".join(Keys(ATTENTION._info, run.tokens).chain)
+            (peer,), chain = cache._cluster.peers(30), b"".join(Keys(ATTENTION.info, run.tokens).chain)
             for _ in range(ROWS):
                 peer.ask(wire.Match(chain, False, is_use=True), wire.Found)
             for first in range(0, MAX_OPENINGS, 128):
                 stores = [cache.store(_TINY, range(n, n + 33), _TINY_KV) for n in range(first, first + 128)]
                 assert all(store.result() for store in stores)
         with kvcairn.connect(self.address, timeout=30, credential=ADMIN) as admin:
-            assert purge(admin._cluster, model=_TINY.model).entries
+            assert purge_cluster(admin._cluster, model=_TINY.model).entries
 
 
 class WatchedRedis:

@@ -9,17 +9,16 @@ import logging
 import time
 from collections.abc import Callable
 
-from kvcairn import _placement
-from kvcairn import _protocol as wire
-from kvcairn._balance import BalanceState
-from kvcairn._peer import Peer
-from kvcairn._sizes import format_size
+from kvcairn.interfaces.node import Peer, writable_peers
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.peer_messages import BalanceState
+from kvcairn.util.sizes import format_size
 from kvcairn_node.cluster.neighbours import Neighbours
 from kvcairn_node.cluster.sending import Sender
-from kvcairn_node.index.extents import EXTENT_BYTES, extents_for
+from kvcairn_node.index.allocation.extents import EXTENT_BYTES, extents_for
 from kvcairn_node.index.index import Index
 from kvcairn_node.index.leases import Gone
-from kvcairn_node.storage.export import End, ends, parcel_of
+from kvcairn_node.storage.export import End, ends, exporting
 from kvcairn_node.storage.storage import Storage
 
 log = logging.getLogger("kvcairn.node")
@@ -41,35 +40,35 @@ class Balancer:
     def __init__(self, storage: Storage, neighbours: Neighbours, evens_out: bool) -> None:
         self._storage, self._neighbours, self._evens_out = storage, neighbours, evens_out
         self._sender = Sender(neighbours, neighbours.cluster)
-        self._takers: frozenset[str] = frozenset()  # Those of whom the copies were last asked.
+        self._writable: frozenset[str] = frozenset()  # Those of whom the copies were last asked.
         self._steady_at = self._look_again_at = 0.0
         self._given: dict[End, float] = {}  # With when each may be dropped.
         self._is_moving = False
 
     def state(self, index: Index) -> BalanceState:
-        unchecked = index.copies.new or (index.copies.ends and self._takers != self._current_takers())
+        unchecked = index.copies.new or (index.copies.ends and self._writable != self._writable_now())
         return BalanceState(
             index.residency.spare() * EXTENT_BYTES,
             len(index.copies.ends),
             bool(unchecked or self._given or self._is_moving) and self._neighbours.takes_writes(),
-            self._neighbours.farewells(),
+            self._neighbours.stop_reports(),
         )
 
-    def _current_takers(self) -> frozenset[str]:
-        return frozenset(peer.incarnation for peer in _placement.takers(self._neighbours.answering()))
+    def _writable_now(self) -> frozenset[str]:
+        return frozenset(peer.incarnation for peer in writable_peers(self._neighbours.answering()))
 
     def keep_balanced(self, stopping: Callable[[], bool]) -> None:
         self._drop_given()
         if not self._neighbours.takes_writes():
             return
-        takers, began = self._current_takers(), time.monotonic()
+        writable, began = self._writable_now(), time.monotonic()
         # Also again and again, since a peer may have failed to answer.
-        look_at_all = takers != self._takers or began > self._look_again_at
-        self._return_copies(takers, look_at_all, stopping)
+        look_at_all = writable != self._writable or began > self._look_again_at
+        self._return_copies(writable, look_at_all, stopping)
         if look_at_all:
             self._look_again_at = _after_a_rest(began)
-        if takers != self._takers:
-            self._takers, self._steady_at = takers, time.monotonic() + STEADY_SECONDS
+        if writable != self._writable:
+            self._writable, self._steady_at = writable, time.monotonic() + STEADY_SECONDS
         elif self._evens_out and not self._given and self._is_steady() and (excess := self._excess()) > 0:
             self._is_moving, began = True, time.monotonic()
             try:
@@ -84,17 +83,19 @@ class Balancer:
     def _is_steady(self) -> bool:
         neighbours = self._neighbours
         is_calm = time.monotonic() > self._steady_at and not neighbours.is_held
-        return is_calm and neighbours.takes_writes() and self._takers == self._current_takers()
+        return is_calm and neighbours.takes_writes() and self._writable == self._writable_now()
 
     def _excess(self) -> float:
-        others = [holdings for holdings in self._neighbours.others().values() if holdings.takes_writes]
+        others = [usage for usage in self._neighbours.others().values() if usage.takes_writes]
         if not others or (own := self._neighbours.own()).fill < min(h.fill for h in others) + UNEVEN:
             return 0
         nodes = [own, *others]
         spare = sum(h.spare_bytes for h in nodes) / sum(h.capacity_bytes for h in nodes)
         return spare * own.capacity_bytes - own.spare_bytes
 
-    def _return_copies(self, takers: frozenset[str], all_of_them: bool, stopping: Callable[[], bool]) -> None:
+    def _return_copies(
+        self, writable: frozenset[str], all_of_them: bool, stopping: Callable[[], bool]
+    ) -> None:
         with self._storage.locked() as index:
             entries = index.copies.ends if all_of_them else index.copies.new
             copies = {End(entry, index.tree.generation[entry]) for entry in entries} - self._given.keys()
@@ -102,17 +103,17 @@ class Balancer:
         for end in copies:
             if stopping() or not self._neighbours.takes_writes():
                 return
-            with contextlib.suppress(Gone), parcel_of(self._storage, end) as parcel:
+            with contextlib.suppress(Gone), exporting(self._storage, end) as export:
                 holders = [
                     peer
-                    for peer, found in self._sender.survey(parcel).answers.items()
-                    if peer.incarnation in takers
-                    and found.pages == parcel.pages
-                    and (not parcel.checkpoint or parcel.length in found.lengths)
+                    for peer, found in self._sender.search(export).answers.items()
+                    if peer.incarnation in writable
+                    and found.pages == export.pages
+                    and (not export.checkpoint or export.length in found.lengths)
                 ]
-                offers = (self._sender.send(parcel, peer, "copy") for peer in holders)
+                offers = (self._sender.send(export, peer, "copy") for peer in holders)
                 has_original = any(not (stored.cut or stored.is_copy) for stored in offers)
-                if has_original or (holders and not self._sender.send(parcel, holders[0], "move").cut):
+                if has_original or (holders and not self._sender.send(export, holders[0], "move").cut):
                     self._given[end] = time.monotonic() + LINGER_SECONDS
             self._drop_given()
 
@@ -121,16 +122,16 @@ class Balancer:
         own, moved, sender = self._neighbours.own(), 0, self._sender
         allowed: dict[str, int] = {}
         for end in reversed(ends(self._storage)):
-            takers = sender.takers()
-            if moved >= excess or stopping() or not (takers and self._is_steady()):
+            writable = sender.writable()
+            if moved >= excess or stopping() or not (writable and self._is_steady()):
                 break
             with self._storage.locked() as index:
                 own_ends, extents = (
                     index.copies.conversation(end.entry) if index.tree.is_current(*end) else ([], 0)
                 )
                 together = [End(entry, index.tree.generation[entry]) for entry in own_ends]
-            peer, size = min(takers, key=lambda peer: takers[peer].fill), extents * EXTENT_BYTES
-            there = takers[peer].fill + size / takers[peer].capacity_bytes
+            peer, size = min(writable, key=lambda peer: writable[peer].fill), extents * EXTENT_BYTES
+            there = writable[peer].fill + size / writable[peer].capacity_bytes
             evens = there <= own.fill - (moved + size) / own.capacity_bytes
             if together and evens and self._fits_its_quota(end, size, peer, allowed):
                 moved += size * all(self._give(each, extents // len(together), peer) for each in together)
@@ -139,28 +140,28 @@ class Balancer:
 
     def _fits_its_quota(self, end: End, freed: int, peer: Peer, allowed: dict[str, int]) -> bool:
         """A prefix that many share stays here too. `allowed` is what this pass may still add by that."""
-        with contextlib.suppress(Gone, OSError), parcel_of(self._storage, end) as parcel:
-            share = self._storage.shares.named(parcel.tenant)
+        with contextlib.suppress(Gone, OSError), exporting(self._storage, end) as export:
+            share = self._storage.shares.named(export.tenant)
             if not share.whole_quota:
                 return True
-            found = peer.ask(wire.Match(b"".join(parcel.chain), False, tenant=parcel.tenant), wire.Found)
-            sent = sum(extents_for(record.size) for record in parcel.records[found.pages :]) * EXTENT_BYTES
-            nodes = len(self._takers) + 1  # All may be at it.
-            left = allowed.setdefault(parcel.tenant, share.unused * EXTENT_BYTES // nodes) - max(
+            found = peer.ask(wire.Match(b"".join(export.chain), False, tenant=export.tenant), wire.Found)
+            sent = sum(extents_for(record.size) for record in export.records[found.pages :]) * EXTENT_BYTES
+            nodes = len(self._writable) + 1  # All may be at it.
+            left = allowed.setdefault(export.tenant, share.unused * EXTENT_BYTES // nodes) - max(
                 0, sent - freed
             )
             if left >= 0:
-                allowed[parcel.tenant] = left
+                allowed[export.tenant] = left
                 return True
         return False
 
     def _give(self, end: End, extents: int, peer: Peer) -> bool:
-        with contextlib.suppress(Gone), parcel_of(self._storage, end) as parcel:
+        with contextlib.suppress(Gone), exporting(self._storage, end) as export:
             with self._storage.locked() as index:
                 if index.tree.is_current(*end):
                     index.copies.add(end.entry, extents)
             with contextlib.suppress(Gone):
-                if not self._sender.send(parcel, peer, "move").cut:
+                if not self._sender.send(export, peer, "move").cut:
                     self._given[end] = time.monotonic() + LINGER_SECONDS
                     return True
             with self._storage.locked() as index:

@@ -6,19 +6,19 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from kvcairn import _protocol as wire
-from kvcairn._address import Address
-from kvcairn._admin import NO_ROOM, Progress
-from kvcairn._cluster import Cluster
+from kvcairn.interfaces.node import Cluster
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.admin_messages import NO_ROOM, Progress
+from kvcairn.util.address import Address
 from kvcairn_node.cluster.neighbours import Neighbours
-from kvcairn_node.cluster.sending import NO_TAKER, Sender
-from kvcairn_node.index import states
-from kvcairn_node.index.extents import EXTENT_BYTES
+from kvcairn_node.cluster.sending import NO_WRITABLE_PEER, Sender
+from kvcairn_node.cluster.shared_redis import SharedRedis
+from kvcairn_node.index.allocation.extents import EXTENT_BYTES
 from kvcairn_node.index.leases import Gone
-from kvcairn_node.redis.link import RedisFailed
-from kvcairn_node.redis.shared import SharedRedis
-from kvcairn_node.storage.export import End, ends, holding, parcel_of
+from kvcairn_node.index.residency import states
+from kvcairn_node.storage.export import End, ends, exporting, holding
 from kvcairn_node.storage.storage import Storage
+from kvcairn_node.tiers.redis.link import RedisFailed
 
 log = logging.getLogger("kvcairn.node")
 
@@ -97,11 +97,14 @@ class Handover:
             absent = [peer for peer in cluster.peers(cluster.timeout) if not peer.status]
             cluster.ask(absent, wire.Ping(), wire.Pong, cluster.timeout)
             sender = Sender(self._neighbours, cluster)
-            ways: list[Callable[[End], None]] = [lambda end: self._move(end, sender, progress)]
+            destinations: list[Callable[[End], None]] = [lambda end: self._move(end, sender, progress)]
             if flush:
-                ways = [self._flush, *ways] if storage.disk or self._redis else [self._flush]
+                destinations = [self._flush, *destinations] if storage.disk or self._redis else [self._flush]
             if and_copy and flush:  # Its disk is to evict nothing that a peer could have spared it.
-                ways[:0] = [self._flush_if_it_fits, lambda end: self._move(end, sender, progress, False)]
+                destinations[:0] = [
+                    self._flush_if_it_fits,
+                    lambda end: self._move(end, sender, progress, False),
+                ]
             to_copy = []
             for end in waiting:
                 if self._cancelled or progress is not self.progress:
@@ -113,7 +116,7 @@ class Handover:
                         held.enter_context(holding(storage, end))
                     state = self._state_of(end)
                     if not (flush and state in states.ON_DISK):
-                        _save(end, ways)
+                        _save(end, destinations)
                         state = self._state_of(end)
                     progress.moved += 1
                     progress.on_disk += flush and state in states.ON_DISK
@@ -184,11 +187,13 @@ class Handover:
             raise NotSaved(why)
 
     def _place(self, end: End, sender: Sender, arrival: wire.Arrival, progress: Progress) -> str:
-        with parcel_of(self._storage, end) as parcel:
+        with exporting(self._storage, end) as export:
             while True:
-                is_patient = not (parcel.is_superseded or self._cancelled) and self._is_patient(progress)
-                why = sender.place(parcel, arrival, to_the_brim=not is_patient)
-                if why not in (NO_ROOM, NO_TAKER) or not (is_patient or self._awaits_a_slow_peer(sender)):
+                is_patient = not (export.is_superseded or self._cancelled) and self._is_patient(progress)
+                why = sender.place(export, arrival, use_headroom=not is_patient)
+                if why not in (NO_ROOM, NO_WRITABLE_PEER) or not (
+                    is_patient or self._awaits_a_slow_peer(sender)
+                ):
                     break
                 if is_patient and not progress.lacks_room:
                     log.info("no peer has room, so it waits for a surge node")
@@ -208,15 +213,15 @@ class Handover:
         return awaits
 
 
-def _save(end: End, ways: list[Callable[[End], None]]) -> None:
+def _save(end: End, destinations: list[Callable[[End], None]]) -> None:
     """By any of them. The one that works goes first from now on, so that a sick disk is waited for once."""
     failures = []
-    for way in ways:
+    for destination in destinations:
         try:
-            way(end)
+            destination(end)
         except (NotSaved, RedisFailed) as error:
             failures.append(str(error))
         else:
-            ways.sort(key=lambda other: other != way)
+            destinations.sort(key=lambda other: other != destination)
             return
     raise NotSaved("; ".join(dict.fromkeys(failures)))

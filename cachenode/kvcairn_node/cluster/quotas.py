@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from kvcairn_node.cluster.neighbours import Neighbours
-from kvcairn_node.index.extents import EXTENT_BYTES
+from kvcairn_node.index.allocation.extents import EXTENT_BYTES
 from kvcairn_node.storage.storage import Storage
 
 # The sum may look too large for so long, while news is on its way.

@@ -5,21 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvcairn import _protocol as wire
-from kvcairn._admin import NO_ROOM
-from kvcairn._balance import HEADROOM, Holdings
-from kvcairn._cluster import Cluster
-from kvcairn._counters import Counters
-from kvcairn._peer import Peer
-from kvcairn._placement import home_of
-from kvcairn._survey import Survey, chance, near
-from kvcairn.transfer.store import store_alone
-from kvcairn.transfer.transports.base import Worker
+from kvcairn.interfaces.node import Cluster, Peer, Search, Worker, home_of, near, rng, store_alone
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.admin_messages import NO_ROOM
+from kvcairn.protocol.peer_messages import HEADROOM, NodeUsage
+from kvcairn.util.counters import Counters
 from kvcairn_kernels.mover import Pieces, Sums, span_of
 from kvcairn_node.cluster.neighbours import Neighbours
-from kvcairn_node.storage.export import Parcel
+from kvcairn_node.storage.export import Export
 
-NO_TAKER = "no other node takes writes"
+NO_WRITABLE_PEER = "no other node takes writes"
 _ATTEMPTS = 3
 _FRESH_SECONDS = 0.25
 
@@ -30,53 +25,55 @@ class Sender:
     def __init__(self, neighbours: Neighbours, cluster: Cluster) -> None:
         self.sent_bytes = self.displaced = 0
         self._neighbours, self._cluster = neighbours, cluster
-        self._takers: dict[Peer, Holdings] = {}
+        self._writable: dict[Peer, NodeUsage] = {}
         self._lacks_answers = False
         self._asked: tuple[float, list[Peer]] = (-_FRESH_SECONDS, [])
 
-    def takers(self) -> dict[Peer, Holdings]:
+    def writable(self) -> dict[Peer, NodeUsage]:
         peers, (then, before) = self._neighbours.answering(self._cluster), self._asked
         if peers != before or time.monotonic() > then + _FRESH_SECONDS:
             answers = self._neighbours.exchange(self._cluster)
-            self._takers = {peer: holdings for peer, holdings in answers.items() if holdings.takes_writes}
+            self._writable = {peer: usage for peer, usage in answers.items() if usage.takes_writes}
             self._asked, self._lacks_answers = (time.monotonic(), peers), len(answers) < len(peers)
-        return self._takers
+        return self._writable
 
     def misses_an_answer(self) -> bool:
         """From a peer that is slow, and may yet take something."""
         return self._lacks_answers or any(peer.silent for peer in self._cluster.peers())
 
-    def survey(self, parcel: Parcel) -> Survey:
-        return Survey(self._cluster, parcel, time.monotonic() + self._cluster.timeout, tenant=parcel.tenant)
+    def search(self, export: Export) -> Search:
+        return Search(self._cluster, export, time.monotonic() + self._cluster.timeout, tenant=export.tenant)
 
-    def place(self, parcel: Parcel, arrival: wire.Arrival, to_the_brim: bool) -> str:
+    def place(self, export: Export, arrival: wire.Arrival, use_headroom: bool) -> str:
         """With its conversation, or else where it adds least and there is most room. Returns why not."""
-        takers, size = self.takers(), sum(record.size for record in parcel.records)
-        if not takers:
-            return NO_TAKER
-        survey = self.survey(parcel)
+        writable, size = self.writable(), sum(record.size for record in export.records)
+        if not writable:
+            return NO_WRITABLE_PEER
+        search = self.search(export)
         home, pages = (
-            home_of(survey, list(takers)),
-            {peer: found.pages for peer, found in survey.answers.items()},
+            home_of(search, list(writable)),
+            {peer: found.pages for peer, found in search.answers.items()},
         )
         roomy = [
             peer
-            for peer in takers
-            if takers[peer].spare_bytes >= size + HEADROOM * takers[peer].capacity_bytes
+            for peer in writable
+            if writable[peer].spare_bytes >= size + HEADROOM * writable[peer].capacity_bytes
         ]
         nearby = near(roomy, self._cluster.zone)
         ranked = sorted(
-            takers,
-            key=lambda peer: (peer in roomy, pages.get(peer, 0), peer in nearby, takers[peer].spare_bytes),
+            writable,
+            key=lambda peer: (peer in roomy, pages.get(peer, 0), peer in nearby, writable[peer].spare_bytes),
             reverse=True,
         )
         if arrival == "displace":
-            chance.shuffle(ranked)
+            rng.shuffle(ranked)
         else:
-            ranked = [peer for peer in ranked if peer in roomy or (to_the_brim and takers[peer].spare_bytes)]
+            ranked = [
+                peer for peer in ranked if peer in roomy or (use_headroom and writable[peer].spare_bytes)
+            ]
         cuts = set()
         for peer in list(dict.fromkeys(filter(None, [home, *ranked])))[:_ATTEMPTS]:
-            if (cut := self.send(parcel, peer, arrival).cut) not in (
+            if (cut := self.send(export, peer, arrival).cut) not in (
                 "no_room",
                 "too_large",
                 "draining",
@@ -86,30 +83,30 @@ class Sender:
             cuts.add(cut)
         return "it is too large for the other nodes" if cuts == {"too_large"} else NO_ROOM
 
-    def send(self, parcel: Parcel, peer: Peer, arrival: wire.Arrival) -> wire.Stored:
-        records, before = parcel.records, self.sent_bytes
+    def send(self, export: Export, peer: Peer, arrival: wire.Arrival) -> wire.Stored:
+        records, before = export.records, self.sent_bytes
 
         def send_entries(entries: range, move: Callable[[Pieces], None]) -> list[Sums]:
             for position in entries:
-                with parcel.bytes_of(position) as views:
+                with export.bytes_of(position) as views:
                     move([span_of(np.frombuffer(view, np.uint8)) for view in views])
                 self.sent_bytes += records[position].size
             return []
 
         prepare = wire.Prepare(
-            space=parcel.space,
-            chain=b"".join(parcel.chain),
-            page_bytes=records[0].size if parcel.pages else 0,
-            origins=parcel.origins,
-            seals=b"".join(record.seal for record in records[: parcel.pages]),
-            checkpoint=parcel.checkpoint,
-            sealed=True,  # A node does not know the slices, and the reader is to catch any damage here.
+            space=export.space,
+            chain=b"".join(export.chain),
+            page_bytes=records[0].size if export.pages else 0,
+            origins=export.origins,
+            content_hashes=b"".join(record.content_hash for record in records[: export.pages]),
+            checkpoint=export.checkpoint,
+            verbatim=True,  # A node does not know the slices, and the reader is to catch any damage here.
             hits=min(records[-1].hits, 0xFFFFFFFF),
-            idle_seconds=parcel.idle_seconds,
-            pinned_seconds=parcel.pinned_seconds,
+            idle_seconds=export.idle_seconds,
+            pinned_seconds=export.pinned_seconds,
             arrival=arrival,
-            superseded=parcel.is_superseded,
-            tenant=parcel.tenant,
+            superseded=export.is_superseded,
+            tenant=export.tenant,
         )
         try:
             stored = store_alone(peer, prepare, send_entries, Worker(Counters()), may_lend=False)
@@ -117,6 +114,6 @@ class Sender:
             self._cluster.note_failure(peer, error)
             return wire.Stored(0, "unreachable")
         self.displaced += stored.displaced
-        if holdings := self._takers.get(peer):
-            holdings.spare_bytes = max(0, holdings.spare_bytes - (self.sent_bytes - before))
+        if usage := self._writable.get(peer):
+            usage.spare_bytes = max(0, usage.spare_bytes - (self.sent_bytes - before))
         return stored

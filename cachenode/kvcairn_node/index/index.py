@@ -10,29 +10,30 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from kvcairn import _protocol as wire
-from kvcairn._admin import Rule, TenantSpace
+from kvcairn.model.identity import MAX_CANDIDATES, SpaceInfo
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.admin_messages import Rule, TenantSpace
 from kvcairn_node.config import Config
-from kvcairn_node.index import states
-from kvcairn_node.index.churn import Churn
-from kvcairn_node.index.conversations import Conversations, Heritage
-from kvcairn_node.index.copies import Copies, is_shared
-from kvcairn_node.index.diskspace import DiskSpace
-from kvcairn_node.index.extents import EXTENT_BYTES, RUN, Extents, extents_for
-from kvcairn_node.index.history import History
+from kvcairn_node.index.allocation.disk_space import DiskSpace
+from kvcairn_node.index.allocation.extents import EXTENT_BYTES, RUN, Extents, extents_for
+from kvcairn_node.index.eviction.conversations import Conversations, Lineage
+from kvcairn_node.index.eviction.policy import POLICIES
+from kvcairn_node.index.eviction.sizing import SizingEstimator
+from kvcairn_node.index.eviction.turns import Fingerprints, fingerprints_of
 from kvcairn_node.index.leases import Gone, Leases
-from kvcairn_node.index.outbox import Outbox
-from kvcairn_node.index.pins import Pins
-from kvcairn_node.index.policy import POLICIES
-from kvcairn_node.index.purges import Purges
-from kvcairn_node.index.records import Record
-from kvcairn_node.index.residency import Residency
-from kvcairn_node.index.retention import Retention
-from kvcairn_node.index.shares import SCOPE_BYTES, Share, Shares, scope_of
-from kvcairn_node.index.sizing import Sizing
-from kvcairn_node.index.swaps import Swaps
+from kvcairn_node.index.losses import LossLog
+from kvcairn_node.index.quotas.shares import SCOPE_BYTES, Share, Shares, scope_of
+from kvcairn_node.index.records import EntryRecord
+from kvcairn_node.index.residency import states
+from kvcairn_node.index.residency.churn import Churn
+from kvcairn_node.index.residency.copies import Copies, is_shared
+from kvcairn_node.index.residency.outbox import Outbox
+from kvcairn_node.index.residency.pins import Pins
+from kvcairn_node.index.residency.residency import Residency
+from kvcairn_node.index.residency.swaps import Swaps
+from kvcairn_node.index.rules.purges import Purges
+from kvcairn_node.index.rules.retention import Retention
 from kvcairn_node.index.tree import CHECKPOINT, NONE, PAGE, ROOT, Tree
-from kvcairn_node.index.turns import Prints, prints_of
 
 # A space of this model is the node's own, and is neither listed nor copied anywhere.
 PROBE_MODEL = "kvcairn/probe@1"
@@ -43,28 +44,28 @@ class Held(NamedTuple):
     generation: int  # Of the last entry, which goes before any other.
 
 
-class Stock(NamedTuple):
+class DiskContents(NamedTuple):
     """A disk's room and contents. Records are in the order of writing; spaces are by their roots' keys."""
 
     extents: int
     slots: int
-    records: Sequence[Record] = ()
+    records: Sequence[EntryRecord] = ()
     spaces: Mapping[bytes, TenantSpace] = {}
 
 
 class Index:
     """Keys here have their tenant's scope in front."""
 
-    def __init__(self, config: Config, stock: Stock | None = None, now: float = 0.0) -> None:
+    def __init__(self, config: Config, contents: DiskContents | None = None, now: float = 0.0) -> None:
         self.config = config
         self.now = now  # The wall clock, as its owner last set it.
         self.tree = tree = Tree()
         self.policy = POLICIES[config.policy](tree, lambda: self.now)
         self.conversations = Conversations(tree)
         host, disk = Extents(config.host_bytes // EXTENT_BYTES), None
-        self.capacity = stock.extents if stock else host.capacity
+        self.capacity = contents.extents if contents else host.capacity
         self.shares = Shares(tree, self.capacity, host.capacity)
-        self.history = History()
+        self.history = LossLog()
         self.churn = Churn()
         self.purges = Purges(Retention(lambda: self.now, config.retention_seconds))
         self.spaces: dict[int, TenantSpace] = {}  # By root.
@@ -73,9 +74,11 @@ class Index:
             (config.redis_write_policy or config.write_policy) if config.redis and config.redis_tier else None
         )
         self.outbox = Outbox(tree, redis_policy, config.hit_threshold, self.is_probe)
-        if stock:
-            used = (run for record in stock.records for run in RUN.iter_unpack(record.runs))
-            disk = DiskSpace(Extents(stock.extents, used), stock.slots, {r.slot for r in stock.records})
+        if contents:
+            used = (run for record in contents.records for run in RUN.iter_unpack(record.runs))
+            disk = DiskSpace(
+                Extents(contents.extents, used), contents.slots, {r.slot for r in contents.records}
+            )
         device = Extents(config.device_bytes // EXTENT_BYTES) if config.device_bytes else None
         self.residency = Residency(
             tree,
@@ -95,9 +98,9 @@ class Index:
         self.streamed: set[int] = set()  # Ends of sequences that are being read straight from the disk.
         self.pins = Pins(tree, self.residency, self.shares)
         self.copies = Copies(tree, self.policy, self.residency, self.shares, self.pins)
-        self.sizing = Sizing(self.policy, self.capacity, lambda: self.now)
-        if stock:
-            self._recover(stock)
+        self.sizing = SizingEstimator(self.policy, self.capacity, lambda: self.now)
+        if contents:
+            self._recover(contents)
 
     # Entries
 
@@ -107,7 +110,7 @@ class Index:
     def is_probe(self, entry: int) -> bool:
         return self.space_of(entry).space.model == PROBE_MODEL
 
-    def root(self, share: Share, space: wire.SpaceInfo) -> int:
+    def root(self, share: Share, space: SpaceInfo) -> int:
         """A root goes with its last child, so the caller must give it one or hold it."""
         root = self.tree.newest(share.scope + space.digest)
         if root == NONE:
@@ -119,21 +122,21 @@ class Index:
             raise Gone("a chain of keys must start at a space")
         return root
 
-    def enrol(self, line: list[int], heritage: Heritage) -> None:
+    def register(self, line: list[int], lineage: Lineage) -> None:
         """Do the books for entries of one sequence that are new in the tree, before they are given a tier."""
         owner, share = self.shares.owner, self.shares.of(self.tree.root[line[0]])
         for entry in line:
             owner[entry] = share.number
         share.checkpoints += self.tree.kind[line[-1]] == CHECKPOINT
         self.policy.add(line)
-        for superseded in self.conversations.add(line, heritage):
+        for superseded in self.conversations.add(line, lineage):
             self.policy.supersede(superseded)
             self.residency.reconsider(superseded)
-            self.sizing.forget(int(self.print_of(superseded)[0]))
+            self.sizing.forget(int(self.fingerprint_of(superseded)[0]))
 
-    def print_of(self, entry: int) -> Prints:
+    def fingerprint_of(self, entry: int) -> Fingerprints:
         key = self.tree.key[entry]
-        return prints_of(key[:SCOPE_BYTES], key[SCOPE_BYTES:])
+        return fingerprints_of(key[:SCOPE_BYTES], key[SCOPE_BYTES:])
 
     def _on_remove(self, subtree: list[int], cause: str) -> None:
         tree, is_lost = self.tree, cause != "moved" and not self.is_probe(subtree[0])
@@ -178,11 +181,11 @@ class Index:
         for key in tree.with_checkpoints(usable):
             lengths += tree.checkpoint_lengths(key)
             # A checkpoint with no tail fits for certain, so none before it can be the longest.
-            if lengths[-1] == tree.length[tree.newest(key)] or len(lengths) >= wire.MAX_CANDIDATES:
+            if lengths[-1] == tree.length[tree.newest(key)] or len(lengths) >= MAX_CANDIDATES:
                 break
         gone = self.history.lost_lengths(usable)
         shared = bool(present) and is_shared(tree, tree.newest(chain[pages]))
-        return wire.Found(pages, lengths[: wire.MAX_CANDIDATES], gone[: wire.MAX_CANDIDATES], shared)
+        return wire.Found(pages, lengths[:MAX_CANDIDATES], gone[:MAX_CANDIDATES], shared)
 
     def note_lookup(self, chain: list[bytes], digests: bytes, own_pages: int = 0) -> None:
         """`digests` are the same keys as a client sends them."""
@@ -190,9 +193,9 @@ class Index:
 
     def _learn_from_lookup(self, chain: list[bytes], digests: bytes, own_pages: int) -> None:
         pages = max(self.tree.count_present(chain) - 1, 0)
-        prints = prints_of(chain[0][:SCOPE_BYTES], digests)[1:]
-        self.policy.looked_up(prints, pages, self.tree.newest(chain[pages]))
-        self.sizing.looked_up(prints, own_pages)
+        fingerprints = fingerprints_of(chain[0][:SCOPE_BYTES], digests)[1:]
+        self.policy.looked_up(fingerprints, pages, self.tree.newest(chain[pages]))
+        self.sizing.looked_up(fingerprints, own_pages)
 
     def acquire(
         self, checkpoints: list[bytes], last_page: bytes, recurrent: bool, now: float | None
@@ -339,15 +342,15 @@ class Index:
 
     # The disk's table
 
-    def record(self, entry: int) -> Record:
+    def record(self, entry: int) -> EntryRecord:
         tree, parent = self.tree, self.tree.parent[entry]
-        return Record(
+        return EntryRecord(
             slot=self.residency.slot[entry],
             runs=self.residency.disk_runs[entry],
             is_checkpoint=tree.kind[entry] == CHECKPOINT,
             is_first=tree.kind[parent] == ROOT,
             key=tree.key[entry],
-            seal=tree.seal[entry],
+            content_hash=tree.content_hash[entry],
             version=tree.version[entry],
             parent_version=tree.version[parent],
             length=tree.length[entry],
@@ -356,21 +359,23 @@ class Index:
             origin=tree.origin[entry],
         )
 
-    def _recover(self, stock: Stock) -> None:
+    def _recover(self, contents: DiskContents) -> None:
         named: dict[bytes, int] = {}
         entries = []
-        for r in stock.records:
+        for r in contents.records:
             scope = r.scope
             parent = scope + r.parent_version
             if r.is_first:
-                home = stock.spaces[parent]
+                home = contents.spaces[parent]
                 named[parent] = self.root(self.shares.named(home.tenant), home.space)
             kind = CHECKPOINT if r.is_checkpoint else PAGE
-            entry = self.tree.add(kind, named[parent], r.key, r.version, r.seal, r.length, r.size, r.origin)
+            entry = self.tree.add(
+                kind, named[parent], r.key, r.version, r.content_hash, r.length, r.size, r.origin
+            )
             named[scope + r.version] = entry
             entries.append(entry)
-        self.purges.witness(max((r.origin.order for r in stock.records), default=0))
+        self.purges.observe(max((r.origin.order for r in contents.records), default=0))
         # Only now is it known which entries are ends.
-        for entry, r in zip(entries, stock.records, strict=True):
-            self.enrol([entry], Heritage(r.hits))
+        for entry, r in zip(entries, contents.records, strict=True):
+            self.register([entry], Lineage(r.hits))
             self.residency.add_to_disk(entry, r.slot, r.runs)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from kvcairn_node.index.allowance import Allowance
+from kvcairn_node.index.quotas.allowance import Allowance
 
 T = TypeVar("T")
 

@@ -4,18 +4,18 @@ from collections.abc import Container
 
 import msgspec
 
-from kvcairn._protocol import Origin
-from kvcairn_node.index.extents import Runs
-from kvcairn_node.index.shares import SCOPE_BYTES
+from kvcairn.model.identity import Origin
+from kvcairn_node.index.allocation.extents import Runs
+from kvcairn_node.index.quotas.shares import SCOPE_BYTES
 
 
-class Record(msgspec.Struct, gc=False):
+class EntryRecord(msgspec.Struct, gc=False):
     slot: int
     runs: Runs
     is_checkpoint: bool
     is_first: bool  # Its parent is a space's root, whose version is the space's digest.
     key: bytes  # With its tenant's scope.
-    seal: bytes
+    content_hash: bytes
     version: bytes
     parent_version: bytes
     length: int
@@ -29,7 +29,7 @@ class Record(msgspec.Struct, gc=False):
         return self.key[:SCOPE_BYTES]
 
 
-def resumable(records: list[Record], spaces: Container[bytes]) -> list[Record]:
+def resumable(records: list[EntryRecord], spaces: Container[bytes]) -> list[EntryRecord]:
     """Those whose space is known and whose ancestors are all there. Parents are written, and come, first."""
     versions: set[bytes] = set()
     kept = []

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from kvcairn._digests import DIGEST_BYTES
-from kvcairn._protocol import Origin
+from kvcairn.model.hashing import DIGEST_BYTES
+from kvcairn.model.identity import Origin
 
 NONE = -1
 ROOT, PAGE, CHECKPOINT = range(3)
@@ -58,7 +58,7 @@ class Tree:
         self.size = self.numbers("q")
         self.key = self.blobs()  # With its tenant's scope in front, so that tenants share nothing.
         self.version = Digests(self._column(bytearray(), bytes(DIGEST_BYTES)))
-        self.seal = Digests(self._column(bytearray(), bytes(DIGEST_BYTES)))
+        self.content_hash = Digests(self._column(bytearray(), bytes(DIGEST_BYTES)))
         self.origin: list[Origin] = self._column([], [_NO_ORIGIN])
         self.parent = self.numbers("i")
         self.root = self.numbers("i")
@@ -145,7 +145,7 @@ class Tree:
         parent: int,
         key: bytes,
         version: bytes,
-        seal: bytes,
+        content_hash: bytes,
         length: int,
         size: int,
         origin: Origin,
@@ -158,7 +158,7 @@ class Tree:
         entry = self._unused.pop()
         self.kind[entry], self.length[entry], self.size[entry] = kind, length, size
         self.key[entry], self.version[entry], self.origin[entry] = key, version, origin
-        self.seal[entry], self.parent[entry] = seal, parent
+        self.content_hash[entry], self.parent[entry] = content_hash, parent
         self.root[entry] = entry if parent == NONE else self.root[parent]
         self.first_child[entry] = self._previous_sibling[entry] = NONE
         self._older[entry] = self._newest[key[-1]].get(key, NONE)

@@ -7,22 +7,23 @@ from bisect import bisect_left
 
 from msgspec.structs import replace
 
-from kvcairn import _digests
-from kvcairn import _protocol as wire
+from kvcairn.model import hashing
+from kvcairn.model.identity import Origin
+from kvcairn.protocol import messages as wire
 from kvcairn_node.config import WritePolicy
-from kvcairn_node.index.conversations import Heritage
-from kvcairn_node.index.extents import Runs, extents_for
+from kvcairn_node.index.allocation.extents import Runs, extents_for
+from kvcairn_node.index.eviction.conversations import Lineage
+from kvcairn_node.index.eviction.turns import StoreInfo, fingerprints_of
 from kvcairn_node.index.index import Index
 from kvcairn_node.index.leases import Gone
-from kvcairn_node.index.shares import SCOPE_BYTES, scoped
+from kvcairn_node.index.quotas.shares import SCOPE_BYTES, scoped
 from kvcairn_node.index.tree import CHECKPOINT, NONE, PAGE
-from kvcairn_node.index.turns import Request, prints_of
 
 _END = operator.itemgetter(0)  # Of an origin's span.
 _STALE_PART = 0.25  # Of a retention time.
 
 
-class Write:
+class IndexWrite:
     """Making one skips what is here already. It must be finished."""
 
     def __init__(self, index: Index, tenant: str, request: wire.Prepare, now: float = 0.0) -> None:
@@ -45,9 +46,9 @@ class Write:
         self._skip_continued(request.continues)
         if not (request.space.strict or request.space.objects):
             self._skip_to_deepest_page()
-        self._skip_existing(_digests.split(request.seals))
+        self._skip_existing(hashing.split(request.content_hashes))
         self.first_new, self._stored_chain = self.next, list[int]()
-        self._heritage, self._to_disk, self._host_only = Heritage(), False, False
+        self._lineage, self._to_disk, self._host_only = Lineage(), False, False
         self._displaced = 0
         if self.next < self.end:
             self._fit()
@@ -56,13 +57,13 @@ class Write:
         if self.next < self.end:
             earlier = index.first_present(scoped(self.share.scope, request.earlier))
             continued = self.tip if earlier == NONE else earlier
-            heritage = Heritage() if continued == root else index.conversations.claim(continued)
-            self._heritage = heritage._replace(hits=max(heritage.hits, request.hits))
-            self._to_disk |= index.config.write_policy.copies(self._heritage.hits, index.config.hit_threshold)
+            lineage = Lineage() if continued == root else index.conversations.claim(continued)
+            self._lineage = lineage._replace(hits=max(lineage.hits, request.hits))
+            self._to_disk |= index.config.write_policy.copies(self._lineage.hits, index.config.hit_threshold)
         if request.opening:
             index.history.stored(self.share.scope + request.opening, index.spaces[root].space)
 
-    def _ordered(self, origin: wire.Origin) -> wire.Origin:
+    def _ordered(self, origin: Origin) -> Origin:
         purges = self._index.purges
         if not origin.born:  # Nobody's word carries an entry past a later purge.
             return origin if origin.order <= purges.highest else replace(origin, order=purges.highest)
@@ -82,7 +83,7 @@ class Write:
     def stop(self, why: str) -> None:
         self.end, self.cut = self.next, why
 
-    def publish(self, reserved: list[Runs], seals: list[bytes]) -> None:
+    def publish(self, reserved: list[Runs], content_hashes: list[bytes]) -> None:
         """Make the next entries visible, or stop the write. Either way `reserved` is taken care of."""
         first, last = self.next, self.next + len(reserved)
         if not self._tree.is_current(self.tip, self.generation):
@@ -91,7 +92,7 @@ class Write:
             self.stop("purged")
         while self.next < min(last, self.end):
             at, most = self.next - first, self._index.config.max_checkpoints
-            if (entry := self._existing(self.tip, seals[at])) != NONE:  # Another writer was faster.
+            if (entry := self._existing(self.tip, content_hashes[at])) != NONE:  # Another writer was faster.
                 self._residency.unreserve(reserved[at], self.size(self.next), self.share)
                 self._advance(entry)
                 self.next += 1
@@ -99,26 +100,26 @@ class Write:
                 self.stop("no_room")
             else:  # Nothing follows a new entry, so the others of its kind are new too.
                 alike = slice(at, at + self.alike(self.next))
-                self._add(reserved[alike], seals[alike])
+                self._add(reserved[alike], content_hashes[alike])
         for position in range(self.next, last):
             self._residency.unreserve(reserved[position - first], self.size(position), self.share)
         if self._to_disk and self.next > first:
             self._residency.save(self.tip)
 
-    def _add(self, reserved: list[Runs], seals: list[bytes]) -> None:
+    def _add(self, reserved: list[Runs], content_hashes: list[bytes]) -> None:
         tree, size, origins = self._tree, self.size(self.next), self._origins
         if self.request.space.objects and (replaced := tree.newest(self._keys[1])) != NONE:
             later = max(origins[-1][1].time, math.nextafter(tree.origin[replaced].time, math.inf))
             origins = [(1, replace(origins[-1][1], time=later))]
             self._residency.remove(replaced, "replaced")
         line, entry, version = [], self.tip, tree.version[self.tip]
-        for seal in seals:
+        for content_hash in content_hashes:
             kind, key, length = self._next_entry()
             _, origin = origins[bisect_left(origins, length, hi=len(origins) - 1, key=_END)]
-            version = _digests.version(version, key[SCOPE_BYTES:], seal)
-            line.append(entry := tree.add(kind, entry, key, version, seal, length, size, origin))
+            version = hashing.version(version, key[SCOPE_BYTES:], content_hash)
+            line.append(entry := tree.add(kind, entry, key, version, content_hash, length, size, origin))
             self.next += 1
-        self._index.enrol(line, self._heritage)
+        self._index.register(line, self._lineage)
         self._residency.add_to_host(line, reserved, self._host_only)
         self._advance(entry)
 
@@ -183,9 +184,11 @@ class Write:
     def _learn(self, chain: list[int]) -> None:
         request, space, pages = self.request, self.request.space, min(len(chain), self.pages)
         if request.idle_seconds is None and not space.objects:
-            prints = prints_of(self.share.scope, request.chain)[1 : pages + 1]
+            fingerprints = fingerprints_of(self.share.scope, request.chain)[1 : pages + 1]
             prompt = request.prompt_tokens or self._tree.length[self.tip]
-            known = Request(prints, space.page_tokens, prompt, request.generated, min(self.first_new, pages))
+            known = StoreInfo(
+                fingerprints, space.page_tokens, prompt, request.generated, min(self.first_new, pages)
+            )
             self._index.policy.stored(chain, space, known)
 
     def sample(self) -> None:
@@ -194,11 +197,13 @@ class Write:
         if not (chain and self._tree.is_current(self.tip, self.generation)):
             return
         if len(chain) > self.pages:
-            index.sizing.stored(index.print_of(self.tip), [self.tip], extents_for(self.size(self.pages)), 0)
-        prints = prints_of(self.share.scope, request.chain)[1:]
+            index.sizing.stored(
+                index.fingerprint_of(self.tip), [self.tip], extents_for(self.size(self.pages)), 0
+            )
+        fingerprints = fingerprints_of(self.share.scope, request.chain)[1:]
         if self.cut not in ("too_large", "no_room"):  # Or a larger cache would have taken the rest too.
-            prints = prints[: len(chain)]
-        index.sizing.stored(prints, chain, extents_for(request.page_bytes), request.space.page_tokens)
+            fingerprints = fingerprints[: len(chain)]
+        index.sizing.stored(fingerprints, chain, extents_for(request.page_bytes), request.space.page_tokens)
 
     def _is_revoked(self, key: bytes) -> bool:
         """Whether it was computed on something purged, or is an object that has been deleted."""
@@ -241,18 +246,22 @@ class Write:
             self._advance(page)
             self.next = pages
 
-    def _skip_existing(self, seals: list[bytes]) -> None:
+    def _skip_existing(self, content_hashes: list[bytes]) -> None:
         if self.request.checkpoint:
-            seals = [*seals[: self.pages], *[b""] * (self.pages - len(seals)), self.request.checkpoint.seal]
+            content_hashes = [
+                *content_hashes[: self.pages],
+                *[b""] * (self.pages - len(content_hashes)),
+                self.request.checkpoint.content_hash,
+            ]
         tip = self.tip
         while self.next < self.end:
-            entry = self._existing(tip, seals[self.next] if self.next < len(seals) else b"")
+            entry = self._existing(tip, content_hashes[self.next] if self.next < len(content_hashes) else b"")
             if entry == NONE:
                 break
             tip, self.next = entry, self.next + 1
         self._advance(tip)
 
-    def _existing(self, parent: int, seal: bytes) -> int:
+    def _existing(self, parent: int, content_hash: bytes) -> int:
         """The entry that already serves for the next one, or NONE."""
         tree, space = self._tree, self.request.space
         _, key, _ = self._next_entry()
@@ -268,7 +277,7 @@ class Write:
         )
         if serves and not self._is_stale(newest):
             return newest
-        same = tree.find(key, _digests.version(tree.version[parent], key[SCOPE_BYTES:], seal))
+        same = tree.find(key, hashing.version(tree.version[parent], key[SCOPE_BYTES:], content_hash))
         if same != NONE and self._is_stale(same):
             tree.origin[same] = replace(tree.origin[same], time=self._origin_at(tree.length[same]).time)
         return same
@@ -280,7 +289,7 @@ class Write:
         later = self._origin_at(self._tree.length[entry]).time - self._tree.origin[entry].time
         return later > self._index.purges.retention.of(self.share.tenant) * _STALE_PART
 
-    def _origin_at(self, length: int) -> wire.Origin:
+    def _origin_at(self, length: int) -> Origin:
         return self._origins[bisect_left(self._origins, length, hi=len(self._origins) - 1, key=_END)][1]
 
     def _advance(self, entry: int) -> None:

@@ -5,10 +5,10 @@ import resource
 import threading
 from collections.abc import Iterator
 
-from kvcairn._channel import ProtocolError
-from kvcairn_node.index.allowance import Allowance
-from kvcairn_node.index.shares import Shares
-from kvcairn_node.refusals import Refusals
+from kvcairn.protocol.channel import ProtocolError
+from kvcairn_node.index.quotas.allowance import Allowance
+from kvcairn_node.index.quotas.shares import Shares
+from kvcairn_node.observe.refusals import Refusals
 
 # Descriptors for the node's own files, its HTTP port and its peers; and for its connections to Redis.
 OWN_FILES, REDIS_FILES = 384, 1024

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from kvcairn import _protocol as wire
-from kvcairn._channel import Channel
-from kvcairn_node.index.shares import scope_of, scoped
-from kvcairn_node.metrics import Metrics
-from kvcairn_node.services import Services
-from kvcairn_node.tenants import Identity
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import Channel
+from kvcairn_node.index.quotas.shares import scope_of, scoped
+from kvcairn_node.observe.metrics import NodeMetrics
+from kvcairn_node.server.services import Services
+from kvcairn_node.server.tenants import Identity
 
 # How long a client may take over its side of an exchange, beyond the time for the bytes.
 CLIENT_SECONDS = 10.0
@@ -17,7 +17,7 @@ CLIENT_SECONDS = 10.0
 class Caller:
     node: Services
     channel: Channel
-    metrics: Metrics
+    metrics: NodeMetrics
     identity: Identity
     engine: str = ""
     is_probe: bool = False

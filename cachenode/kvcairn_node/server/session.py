@@ -10,16 +10,17 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
-from kvcairn import _admin, _balance
-from kvcairn import _protocol as wire
-from kvcairn._channel import Channel, ProtocolError, frame
+from kvcairn.protocol import admin_messages, peer_messages
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import Channel, ProtocolError, frame
 from kvcairn_node.index.leases import Gone
-from kvcairn_node.listener import Busy, Session, Wait
-from kvcairn_node.metrics import Metrics
-from kvcairn_node.redis.link import RedisFailed
-from kvcairn_node.server import (
+from kvcairn_node.observe.metrics import NodeMetrics
+from kvcairn_node.observe.probes import PROBE_ENGINE
+from kvcairn_node.server import caller
+from kvcairn_node.server.caller import Caller
+from kvcairn_node.server.listener import Busy, Session, Wait
+from kvcairn_node.server.requests import (
     admin,
-    caller,
     finding,
     loading,
     objects,
@@ -29,18 +30,16 @@ from kvcairn_node.server import (
     pinning,
     storing,
 )
-from kvcairn_node.server.caller import Caller
-from kvcairn_node.services import Services
-from kvcairn_node.tenants import VIEWER, Identity
+from kvcairn_node.server.services import Services
+from kvcairn_node.server.tenants import VIEWER, Identity
+from kvcairn_node.tiers.redis.link import RedisFailed
 
 log = logging.getLogger("kvcairn.node")
 
-# Under this name the node's own traffic is left out of the metrics.
-PROBE_ENGINE = "kvcairn-probe"
 PEER_ENGINE = "kvcairn-node"
 # With an administrator's credential these count against no tenant's limits.
 _OWN_ENGINES = (PROBE_ENGINE, PEER_ENGINE, "kvcairn-cli", "kvcairn-operator")
-_UNCOUNTED = Metrics()
+_UNCOUNTED = NodeMetrics()
 _LOG_REFUSALS_SECONDS = 10.0
 _next_refusal_logged = 0.0
 
@@ -49,7 +48,7 @@ Handlers = dict[type[wire.Message], Callable[[Caller, Any], None]]
 
 def _ping(client: Caller, request: wire.Ping) -> None:
     if request.engine and client.identity != VIEWER:
-        client.node.visitors.saw(client.identity.tenant, request.engine)
+        client.node.engines.saw(client.identity.tenant, request.engine)
     client.reply(client.node.status())
 
 
@@ -72,22 +71,29 @@ _FOR_ALL: Handlers = {
     wire.Delete: objects.delete_objects,
 }
 _FOR_ADMINS: Handlers = {
-    _admin.Inspect: admin.inspect,
-    _admin.Measure: admin.measure,
-    _admin.Purge: admin.purge,
-    _admin.ListRules: admin.list_rules,
-    _admin.Keep: admin.keep,
-    _admin.Drain: admin.drain,
-    _admin.Record: admin.record,
-    _admin.Recall: admin.recall,
-    _admin.Trace: admin.trace,
-    _admin.Traces: admin.trace_all,
-    _admin.Preview: admin.preview,
-    _admin.Probe: admin.probe,
-    _balance.Holdings: peers.exchange,
-    _balance.Hold: peers.hold,
+    admin_messages.Inspect: admin.inspect,
+    admin_messages.Measure: admin.measure,
+    admin_messages.Purge: admin.purge,
+    admin_messages.ListRules: admin.list_rules,
+    admin_messages.Keep: admin.keep,
+    admin_messages.Drain: admin.drain,
+    admin_messages.Record: admin.record,
+    admin_messages.Recall: admin.recall,
+    admin_messages.Trace: admin.trace,
+    admin_messages.Traces: admin.trace_all,
+    admin_messages.Preview: admin.preview,
+    admin_messages.Probe: admin.probe,
+    peer_messages.NodeUsage: peers.exchange,
+    peer_messages.Hold: peers.hold,
 }
-_FOR_VIEWERS = (wire.Ping, _admin.Inspect, _admin.Measure, _admin.Recall, _admin.Trace, _admin.Probe)
+_FOR_VIEWERS = (
+    wire.Ping,
+    admin_messages.Inspect,
+    admin_messages.Measure,
+    admin_messages.Recall,
+    admin_messages.Trace,
+    admin_messages.Probe,
+)
 _HANDLERS = _FOR_ALL | _FOR_ADMINS
 
 

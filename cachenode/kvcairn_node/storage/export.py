@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kvcairn import _protocol as wire
-from kvcairn_node.index import states
-from kvcairn_node.index.extents import spans
+from kvcairn.protocol import messages as wire
+from kvcairn_node.index.allocation.extents import spans
 from kvcairn_node.index.index import Held, Index
 from kvcairn_node.index.leases import Gone
-from kvcairn_node.index.records import Record
-from kvcairn_node.index.shares import SCOPE_BYTES
+from kvcairn_node.index.quotas.shares import SCOPE_BYTES
+from kvcairn_node.index.records import EntryRecord
+from kvcairn_node.index.residency import states
 from kvcairn_node.storage.storage import Storage
 
 
@@ -37,8 +37,8 @@ def ends(storage: Storage) -> list[End]:
     return [end for *_, end in sorted(ranked, reverse=True)]
 
 
-class Parcel:
-    """One sequence, held. To a survey it looks like the keys of its tokens."""
+class Export:
+    """One sequence, held. To a search it looks like the keys of its tokens."""
 
     def __init__(self, storage: Storage, index: Index, end: End) -> None:
         self._storage = storage
@@ -46,7 +46,7 @@ class Parcel:
         self._entries = index.tree.chain(end.entry)
         home = index.space_of(end.entry)
         self.tenant, self.space = home.tenant, home.space
-        self.records: list[Record] = list(map(index.record, self._entries))
+        self.records: list[EntryRecord] = list(map(index.record, self._entries))
         self.origins = index.origins(self._entries)
         self.pinned_seconds = index.pins.seconds_left(end.entry, time.monotonic())
         self.idle_seconds = max(0.0, index.now - index.policy.last_use(end.entry))
@@ -55,7 +55,7 @@ class Parcel:
         self.length, self.pages = last.length, len(self.records) - last.is_checkpoint
         self.chain = [self.space.digest, *(record.key[SCOPE_BYTES:] for record in self.records[: self.pages])]
         self.checkpoint = (
-            wire.Checkpoint(last.key[SCOPE_BYTES:], last.length, last.size, last.seal)
+            wire.Checkpoint(last.key[SCOPE_BYTES:], last.length, last.size, last.content_hash)
             if last.is_checkpoint
             else None
         )
@@ -112,9 +112,9 @@ def holding(storage: Storage, end: End) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def parcel_of(storage: Storage, end: End) -> Iterator[Parcel]:
+def exporting(storage: Storage, end: End) -> Iterator[Export]:
     with holding(storage, end):
         with storage.locked() as index:
             _check(index, end)
-            parcel = Parcel(storage, index, end)
-        yield parcel
+            export = Export(storage, index, end)
+        yield export

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kvcairn._admin import Rule
-from kvcairn_node.index.purges import REMOVING
+from kvcairn.protocol.admin_messages import Rule
+from kvcairn_node.index.rules.purges import REMOVING
 from kvcairn_node.storage.storage import Storage
-from kvcairn_node.tiers.notes import Note
+from kvcairn_node.tiers.disk.metadata_log import MetadataRecord
 
 log = logging.getLogger("kvcairn.node")
 
@@ -35,8 +35,8 @@ class Purging:
         self._passed: dict[str, int] = {}  # As in a note.
         self._walk, self._saving = threading.Lock(), threading.Lock()
         if disk := storage.disk:
-            found, disk.notes.rules = disk.notes.rules, []
-            self._raise_objects(disk.notes.passed)
+            found, disk.metadata.rules = disk.metadata.rules, []
+            self._raise_objects(disk.metadata.passed)
             self.drop(found)
             self._saved = self._purges.serial
 
@@ -103,9 +103,11 @@ class Purging:
             while self._saved < self._purges.serial:
                 rules, serial = self._purges.after(self._saved)
                 passed = (
-                    [Note(passed=self._passed)] if self._passed.items() - disk.notes.passed.items() else []
+                    [MetadataRecord(passed=self._passed)]
+                    if self._passed.items() - disk.metadata.passed.items()
+                    else []
                 )
-                disk.notes.add(*passed, *(Note(rule=rule) for rule in rules))
+                disk.metadata.add(*passed, *(MetadataRecord(rule=rule) for rule in rules))
                 self._saved = serial
             self.error = ""
         except OSError as error:

@@ -10,18 +10,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from kvcairn import _protocol as wire
+from kvcairn.protocol import messages as wire
 from kvcairn_node.config import Config
-from kvcairn_node.index import states
-from kvcairn_node.index.index import Index, Stock
+from kvcairn_node.index.index import DiskContents, Index
+from kvcairn_node.index.residency import states
 from kvcairn_node.index.tree import NONE
-from kvcairn_node.metrics import Metrics
-from kvcairn_node.storage.deviceio import DeviceIO
-from kvcairn_node.storage.diskio import DiskIO
-from kvcairn_node.tiers.arena import Arena
+from kvcairn_node.observe.metrics import NodeMetrics
+from kvcairn_node.storage.device_io import DeviceIO
+from kvcairn_node.storage.disk_io import DiskIO
 from kvcairn_node.tiers.device import Device
-from kvcairn_node.tiers.disk import Disk
-from kvcairn_node.tiers.notes import Note, PinNote
+from kvcairn_node.tiers.disk.files import Disk
+from kvcairn_node.tiers.disk.metadata_log import MetadataRecord, PinRecord
+from kvcairn_node.tiers.host import Arena
 
 log = logging.getLogger("kvcairn.node")
 
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 class Storage:
     def __init__(
-        self, config: Config, arena: Arena, disk: Disk | None, device: Device | None, metrics: Metrics
+        self, config: Config, arena: Arena, disk: Disk | None, device: Device | None, metrics: NodeMetrics
     ) -> None:
         self.arena = arena
         self.disk = disk
@@ -42,8 +42,10 @@ class Storage:
         self.host_bytes = config.host_bytes
         self.arrivals: dict[int, threading.Event] = {}  # For each entry on its way into the host tier.
         self._metrics = metrics
-        stock = Stock(disk.extents, disk.slots, disk.recovered, disk.notes.spaces) if disk else None
-        self._index = Index(config, stock, time.time())
+        contents = (
+            DiskContents(disk.extents, disk.slots, disk.recovered, disk.metadata.spaces) if disk else None
+        )
+        self._index = Index(config, contents, time.time())
         self._residency = self._index.residency
         self.purges, self.shares = self._index.purges, self._index.shares
         self._lock = threading.Lock()
@@ -53,7 +55,7 @@ class Storage:
         self.disk_io = DiskIO(disk, arena, *shared) if disk else None
         self.device_io = DeviceIO(device, *shared) if device else None
         if disk and self.disk_io:
-            self._restore_pins(list(disk.notes.pins.values()))
+            self._restore_pins(list(disk.metadata.pins.values()))
             self.disk_io.start()
 
     @contextlib.contextmanager
@@ -181,19 +183,21 @@ class Storage:
 
     # What must outlive a restart
 
-    def note_pin(self, entry: int, generation: int) -> None:
+    def save_pin(self, entry: int, generation: int) -> None:
         with self.locked() as index:
             if not self.disk or not index.tree.is_current(entry, generation):
                 return
             left = index.pins.seconds_left(entry, time.monotonic())
-            pin = PinNote(index.tree.key[entry], index.tree.version[entry], left and time.time() + left, left)
+            pin = PinRecord(
+                index.tree.key[entry], index.tree.version[entry], left and time.time() + left, left
+            )
         try:
-            self.disk.notes.add(Note(pin=pin))
+            self.disk.metadata.add(MetadataRecord(pin=pin))
         except OSError as error:
             log.error("a pin will not outlive a restart: cannot write to %s: %s", self.disk.directory, error)
         self.wait_until_saved(entry, generation)
 
-    def _restore_pins(self, pins: list[PinNote]) -> None:
+    def _restore_pins(self, pins: list[PinRecord]) -> None:
         """Whatever the quotas are now: they may be a mistake."""
         with self.locked() as index:
             for pin in pins:

@@ -5,11 +5,11 @@ import logging
 import threading
 from collections.abc import Iterable
 
-from kvcairn._sizes import format_size
+from kvcairn.util.sizes import format_size
 from kvcairn_kernels import cuda
 from kvcairn_node.config import StartError
-from kvcairn_node.index import ranges
-from kvcairn_node.tiers.arena import Arena
+from kvcairn_node.index.allocation import ranges
+from kvcairn_node.tiers.host import Arena
 
 log = logging.getLogger("kvcairn.node")
 

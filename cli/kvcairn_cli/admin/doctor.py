@@ -8,15 +8,16 @@ from typing import Literal, NamedTuple
 
 import typer
 
-from kvcairn._admin import NodeState, Probe
-from kvcairn._peer import Peer
-from kvcairn._protocol import Done, without_revision
+from kvcairn.interfaces.admin import Peer
+from kvcairn.model.identity import without_revision
+from kvcairn.protocol.admin_messages import NodeState, Probe
+from kvcairn.protocol.messages import Done
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, KUBECTL, CacheAddress, reach
-from kvcairn_cli.admin.spaces import differences
 from kvcairn_cli.admin.status import engines_of
-from kvcairn_cli.common import CaFile, CredentialFile, Failure
-from kvcairn_cli.output import AsJson, print_json, printable
-from kvcairn_node import probes
+from kvcairn_cli.admin.views.spaces import differences
+from kvcairn_cli.common.options import CaFile, CredentialFile, Failure
+from kvcairn_cli.common.output import AsJson, print_json, printable
+from kvcairn_node.observe import probes
 
 CLOCK_SECONDS = 5
 CERTIFICATE_DAYS = 14
@@ -68,7 +69,7 @@ def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Itera
         (state.progress.state != "serving", f"it is {state.progress.state}, and takes no writes"),
         *((True, f"it has lately refused clients: {why}") for why in state.limits_met),
         (
-            redis and state.rules.awaits_keeper,
+            redis and state.rules.awaits_operator,
             "it leaves the Redis tier alone until the operator has given it the purge rules",
         ),
         (damage, f"it has dropped damaged entries {damage:.0f} times; check its memory and disk"),

@@ -6,18 +6,18 @@ from typing import Annotated
 
 import typer
 
-from kvcairn import _admin
-from kvcairn._address import parse_addresses
-from kvcairn._sizes import format_size
+from kvcairn.protocol import admin_messages
+from kvcairn.util.address import parse_addresses
+from kvcairn.util.sizes import format_size
 from kvcairn_cli.admin.remote import reach
-from kvcairn_cli.common import CaFile, CredentialFile, Failure, parsed
-from kvcairn_cli.output import AsJson, print_json, printable
+from kvcairn_cli.common.options import CaFile, CredentialFile, Failure, parsed
+from kvcairn_cli.common.output import AsJson, print_json, printable
 
 _POLL_SECONDS = 0.2
 _LINE_SECONDS = 1.0
 
 
-def _line(progress: _admin.Progress) -> str:
+def _line(progress: admin_messages.Progress) -> str:
     sent = f", {format_size(progress.sent_bytes)} sent" if progress.sent_bytes else ""
     failed = f"; {progress.failed} not saved: {printable(progress.why)}" if progress.failed else ""
     return f"{progress.moved} of {progress.sequences} sequences saved{sent}{failed}"
@@ -48,11 +48,11 @@ def drain(
         if not (cancel or state.redis or ("disk" in state.tiers if flush else state.peers or targets)):
             lack = "no disk and no Redis" if flush else "no peers: name some with --to, or use --flush"
             raise Failure(f"{node} has {lack}")
-        request = _admin.Drain("cancel" if cancel else "flush" if flush else "hand-over", targets)
-        (progress,), printed = remote.ask(request, _admin.Progress).values(), time.monotonic()
+        request = admin_messages.Drain("cancel" if cancel else "flush" if flush else "hand-over", targets)
+        (progress,), printed = remote.ask(request, admin_messages.Progress).values(), time.monotonic()
         while progress.state == "draining":
             time.sleep(_POLL_SECONDS)
-            (progress,) = remote.ask(_admin.Drain("watch"), _admin.Progress).values()
+            (progress,) = remote.ask(admin_messages.Drain("watch"), admin_messages.Progress).values()
             if time.monotonic() > printed + _LINE_SECONDS:
                 printed = time.monotonic()
                 print(_line(progress), file=sys.stderr, flush=True)

@@ -10,17 +10,17 @@ from typing import Annotated, Any
 
 import typer
 
-from kvcairn import _admin
-from kvcairn import _protocol as wire
-from kvcairn._keys import Keys
-from kvcairn._lookup import Lookup
-from kvcairn._misses import cause_of, last_loss, other_spaces
-from kvcairn._protocol import without_revision
-from kvcairn_cli.admin import misses
+from kvcairn.interfaces.admin import Lookup
+from kvcairn.model.identity import as_text, names_model, without_revision
+from kvcairn.model.keys import Keys
+from kvcairn.protocol import admin_messages
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.misses import cause_of, last_loss, other_spaces
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, Remote, reach
-from kvcairn_cli.admin.spaces import differences
-from kvcairn_cli.common import CaFile, CredentialFile, Failure, file_option, require_engine
-from kvcairn_cli.output import AsJson, print_json, printable, table, when
+from kvcairn_cli.admin.views import misses
+from kvcairn_cli.admin.views.spaces import differences
+from kvcairn_cli.common.options import CaFile, CredentialFile, Failure, file_option, require_engine
+from kvcairn_cli.common.output import AsJson, print_json, printable, table, when
 
 _SPACES_TRIED = 16
 _MISSES_LISTED = 50
@@ -31,7 +31,7 @@ _DECLINED = {
 }
 
 
-def _why(cause: str, report: wire.Report, traces: list[_admin.Traced]) -> str:
+def _why(cause: str, report: wire.Report, traces: list[admin_messages.Traced]) -> str:
     pages = f"pages go on to {report.paged_tokens} tokens, but"
     if cause == "space_differs":
         nearest = min((differences(report.space, s) for s in other_spaces(report, traces)), key=len)
@@ -51,8 +51,11 @@ def _why(cause: str, report: wire.Report, traces: list[_admin.Traced]) -> str:
     }[cause]
 
 
-def _describe(remote: Remote, past: _admin.PastLookup) -> dict[str, Any]:
-    report, traces = past.report, list(remote.ask(_admin.trace_of(past), _admin.Traced).values())
+def _describe(remote: Remote, past: admin_messages.PastLookup) -> dict[str, Any]:
+    report, traces = (
+        past.report,
+        list(remote.ask(admin_messages.trace_of(past), admin_messages.Traced).values()),
+    )
     cause = cause_of(report, traces)
     return {
         "request_id": report.request_id,
@@ -102,7 +105,7 @@ def in_words(lookups: list[dict[str, Any]]) -> str:
 
 
 def of_request(remote: Remote, request_id: str) -> list[dict[str, Any]]:
-    answers = remote.ask(_admin.Recall(wire.text(request_id)), _admin.Recalled).values()
+    answers = remote.ask(admin_messages.Recall(as_text(request_id)), admin_messages.Recalled).values()
     lookups = sorted((past for answer in answers for past in answer.lookups), key=lambda past: past.time)
     if not lookups:
         silent = f", and {', '.join(remote.errors)} did not answer" if remote.errors else ""
@@ -114,7 +117,7 @@ def of_request(remote: Remote, request_id: str) -> list[dict[str, Any]]:
 
 def _look_up_now(
     remote: Remote, tokens_for: Callable[[str], list[int]], model: str, tenant: str
-) -> list[_admin.PastLookup]:
+) -> list[admin_messages.PastLookup]:
     """In the space where the prompt gets furthest."""
     states = remote.states().values()
     homes = [
@@ -133,7 +136,7 @@ def _look_up_now(
     for (owner, _), space in list(wanted.items())[:_SPACES_TRIED]:
         keys, deadline = Keys(space, tokens_for(space.model)), time.monotonic() + remote.cluster.timeout
         report = Lookup(remote.cluster, keys, deadline, tenant=owner, peek=True).report("")
-        lookups.append(_admin.PastLookup(time.time(), owner, "", report))
+        lookups.append(admin_messages.PastLookup(time.time(), owner, "", report))
     return [max(lookups, key=lambda p: (p.report.leased.length, p.report.paged_tokens, len(p.report.wanted)))]
 
 
@@ -157,8 +160,8 @@ def _tokenize(name: str, prompt: str | None, messages: Path | None) -> list[int]
     require_engine("kvcairn explain with text")
     import transformers
 
-    from kvcairn_engine.chat import chat_prompt
     from kvcairn_engine.errors import BadRequest
+    from kvcairn_engine.http.chat import chat_prompt
 
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -178,9 +181,7 @@ def _tokenize(name: str, prompt: str | None, messages: Path | None) -> list[int]
 
 def _list_misses(remote: Remote, model: str, tenant: str, as_json: bool) -> None:
     recent = [
-        m
-        for m in misses.recent(remote)
-        if tenant in ("", m["tenant"]) and wire.names_model(model, m["model"])
+        m for m in misses.recent(remote) if tenant in ("", m["tenant"]) and names_model(model, m["model"])
     ]
     del recent[_MISSES_LISTED:]
     if as_json:

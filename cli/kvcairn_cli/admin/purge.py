@@ -7,12 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from kvcairn import _admin, _purging
-from kvcairn import _protocol as wire
-from kvcairn._sizes import format_size
+from kvcairn.interfaces.admin import PURGE_SECONDS, purge_cluster, rules_of
+from kvcairn.model.identity import as_label, as_text, names_model
+from kvcairn.protocol import admin_messages
+from kvcairn.protocol import messages as wire
+from kvcairn.util.sizes import format_size
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, Remote, reach
-from kvcairn_cli.common import CaFile, CredentialFile, Failure
-from kvcairn_cli.output import AsJson, print_json, printable, table, unreachable
+from kvcairn_cli.common.options import CaFile, CredentialFile, Failure
+from kvcairn_cli.common.output import AsJson, print_json, printable, table, unreachable
 
 
 def purge(
@@ -53,16 +55,16 @@ def purge(
         if any(state.read_only for state in states.values()):
             raise Failure("this credential is read-only, and a purge needs an administrator's")
         if model and not force:
-            _check_model(remote, wire.text(model), states)
+            _check_model(remote, as_text(model), states)
         known = {name for state in states.values() for name in state.tenants}
         if tenant and tenant not in known:
             others = printable(", ".join(sorted(known)))
             print(f"No node knows a tenant {tenant!r}, only {others}.", file=sys.stderr)
-        names = wire.label(tenant or ""), wire.text(model or ""), wire.label(origin or "")
+        names = as_label(tenant or ""), as_text(model or ""), as_label(origin or "")
         if dry_run:
-            _preview(remote, _admin.Rule(0, *names), states, as_json)
+            _preview(remote, admin_messages.Rule(0, *names), states, as_json)
             return
-        done = _purging.purge(remote.cluster, *names)
+        done = purge_cluster(remote.cluster, *names)
     if as_json:
         print_json(vars(done))
     else:
@@ -79,9 +81,11 @@ def purge(
         raise typer.Exit(1)
 
 
-def _preview(remote: Remote, rule: _admin.Rule, states: dict[str, _admin.NodeState], as_json: bool) -> None:
-    answers = remote.ask(_admin.Preview(rule), _admin.Previewed, _purging.PURGE_SECONDS).values()
-    errors, tiers = dict(remote.errors), defaultdict[str, _admin.Amount](_admin.Amount)
+def _preview(
+    remote: Remote, rule: admin_messages.Rule, states: dict[str, admin_messages.NodeState], as_json: bool
+) -> None:
+    answers = remote.ask(admin_messages.Preview(rule), admin_messages.Previewed, PURGE_SECONDS).values()
+    errors, tiers = dict(remote.errors), defaultdict[str, admin_messages.Amount](admin_messages.Amount)
     in_redis = _preview_redis(remote, rule, states, errors)
     for answer in [*answers, in_redis]:
         for tier, amount in answer.tiers.items():
@@ -106,32 +110,37 @@ def _preview(remote: Remote, rule: _admin.Rule, states: dict[str, _admin.NodeSta
 
 
 def _preview_redis(
-    remote: Remote, rule: _admin.Rule, states: dict[str, _admin.NodeState], errors: dict[str, str]
-) -> _admin.Previewed:
+    remote: Remote,
+    rule: admin_messages.Rule,
+    states: dict[str, admin_messages.NodeState],
+    errors: dict[str, str],
+) -> admin_messages.Previewed:
     """Through one node. If there is a Redis and none can ask it, `errors` says why."""
     for peer in remote.cluster.peers():
         if (state := states.get(str(peer.address))) and state.redis:
             try:
-                answer = peer.ask(_admin.Preview(rule, redis=True), _admin.Previewed, _purging.PURGE_SECONDS)
+                answer = peer.ask(
+                    admin_messages.Preview(rule, redis=True), admin_messages.Previewed, PURGE_SECONDS
+                )
             except OSError as error:
                 errors["Redis"] = str(error)
             else:
                 errors.pop("Redis", None)
                 return answer
-    return _admin.Previewed()
+    return admin_messages.Previewed()
 
 
-def _check_model(remote: Remote, model: str, states: dict[str, _admin.NodeState]) -> None:
+def _check_model(remote: Remote, model: str, states: dict[str, admin_messages.NodeState]) -> None:
     """Fails for a name that the whole cache does not know. A part that is away might, and is purged later."""
     errors = dict(remote.errors)
     known = {usage.model for state in states.values() for usage in state.models}
     known |= {s.model for state in states.values() for seen in state.engines for s in seen.engine.spaces}
-    if errors or any(wire.names_model(model, name) for name in known):
+    if errors or any(names_model(model, name) for name in known):
         return
-    known |= set(_preview_redis(remote, _admin.Rule(0, model=model), states, errors).models)
+    known |= set(_preview_redis(remote, admin_messages.Rule(0, model=model), states, errors).models)
     # A purge may be repeated, as after a backup of Redis has been restored.
     purged = {rule.model for rule in _rules(remote)}
-    if errors or remote.errors or any(wire.names_model(model, name) for name in known | purged):
+    if errors or remote.errors or any(names_model(model, name) for name in known | purged):
         return
     raise Failure(
         printable(
@@ -141,11 +150,11 @@ def _check_model(remote: Remote, model: str, states: dict[str, _admin.NodeState]
     )
 
 
-def _rules(remote: Remote) -> set[_admin.Rule]:
-    rules: set[_admin.Rule] = set()
+def _rules(remote: Remote) -> set[admin_messages.Rule]:
+    rules: set[admin_messages.Rule] = set()
     for peer in remote.ask(wire.Ping(), wire.Pong):
         try:
-            rules.update(_purging.rules_of(peer)[0])
+            rules.update(rules_of(peer)[0])
         except OSError as error:
             remote.errors[str(peer.address)] = str(error)
     return rules

@@ -11,10 +11,10 @@ from typing import Annotated
 import msgspec
 import typer
 
-from kvcairn import _admin
+from kvcairn.protocol import admin_messages
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, reach
-from kvcairn_cli.common import CaFile, CredentialFile, Failure, seconds_option
-from kvcairn_cli.signals import until_stopped
+from kvcairn_cli.common.options import CaFile, CredentialFile, Failure, seconds_option
+from kvcairn_cli.common.signals import until_stopped
 
 _PAUSE_SECONDS = 0.25
 
@@ -30,9 +30,9 @@ def record(
     count, dropped, missed = 0, 0, set[str]()
     if file.exists():
         raise Failure(f"cannot write {file}: it exists")
-    request = _admin.Record(secrets.token_hex(8))
+    request = admin_messages.Record(secrets.token_hex(8))
     with reach(cache, credential_file, ca_file) as remote, until_stopped() as stopped:
-        answers = remote.ask(request, _admin.Recorded)
+        answers = remote.ask(request, admin_messages.Recorded)
         print(f"Recording from {len(answers)} node(s) into {file}", file=sys.stderr, flush=True)
         end, over = time.monotonic() + seconds, False
         try:
@@ -42,7 +42,7 @@ def record(
                     over |= time.monotonic() > end
                     answers = {}
                     with contextlib.suppress(Failure):  # Nodes may restart meanwhile.
-                        answers = remote.ask(request, _admin.Recorded)
+                        answers = remote.ask(request, admin_messages.Recorded)
                     missed.update(remote.errors)
                     for answer in answers.values():
                         out.write(msgspec.json.Encoder().encode_lines(answer.uses))

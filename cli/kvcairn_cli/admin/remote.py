@@ -9,15 +9,14 @@ from typing import Annotated
 
 import typer
 
-from kvcairn import _admin
-from kvcairn import _protocol as wire
-from kvcairn._address import Address, parse_addresses
-from kvcairn._channel import M
-from kvcairn._client import dialer_for
-from kvcairn._cluster import Cluster
-from kvcairn._peer import Peer
+from kvcairn.interfaces.admin import Cluster, Peer
+from kvcairn.protocol import admin_messages
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import M
+from kvcairn.protocol.dialer import dialer_for
+from kvcairn.util.address import Address, parse_addresses
 from kvcairn_cli.admin.tunnels import Kubectl
-from kvcairn_cli.common import Failure, parsed
+from kvcairn_cli.common.options import Failure, parsed
 
 TIMEOUT_SECONDS = 3.0
 DEFAULT_CACHE = "127.0.0.1:7480"
@@ -58,8 +57,8 @@ class Remote:
         # A node with two addresses is known to be one only once both have answered.
         return dict({peer.incarnation: (peer, answer) for peer, answer in reversed(answers.items())}.values())
 
-    def states(self, models: bool = False) -> dict[str, _admin.NodeState]:
-        answers = self.ask(_admin.Inspect(models), _admin.NodeState)
+    def states(self, models: bool = False) -> dict[str, admin_messages.NodeState]:
+        answers = self.ask(admin_messages.Inspect(models), admin_messages.NodeState)
         return {str(peer.address): answers[peer] for peer in sorted(answers, key=lambda peer: peer.address)}
 
 

@@ -3,13 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from kvcairn._admin import ModelUsage, NodeState, Usage, hit_rates
-from kvcairn._savings import savings_of
-from kvcairn._sizes import format_size
-from kvcairn_cli.admin import misses, savings
+from kvcairn.protocol.admin_messages import ModelUsage, NodeState, Usage, hit_rates
+from kvcairn.protocol.savings import savings_of
+from kvcairn.util.sizes import format_size
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, reach
-from kvcairn_cli.common import CaFile, CredentialFile
-from kvcairn_cli.output import AsJson, print_json, printable, table, unreachable
+from kvcairn_cli.admin.views import misses, savings
+from kvcairn_cli.common.options import CaFile, CredentialFile
+from kvcairn_cli.common.output import AsJson, print_json, printable, table, unreachable
 
 _MISSES_SHOWN = 5
 _WORTH_GROWING = 0.05  # Of all prompt tokens.

@@ -10,14 +10,14 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from kvcairn._admin import NodeState
-from kvcairn._sizes import format_size
-from kvcairn_cli.admin import savings
+from kvcairn.protocol.admin_messages import NodeState
+from kvcairn.util.sizes import format_size
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, Remote, reach
 from kvcairn_cli.admin.status import fill
-from kvcairn_cli.common import CaFile, CredentialFile, Failure, seconds_option
-from kvcairn_cli.output import AsJson, print_json, printable, rate, table, unreachable, when
-from kvcairn_cli.signals import clean_up_on_sigterm, until_stopped
+from kvcairn_cli.admin.views import savings
+from kvcairn_cli.common.options import CaFile, CredentialFile, Failure, seconds_option
+from kvcairn_cli.common.output import AsJson, print_json, printable, rate, table, unreachable, when
+from kvcairn_cli.common.signals import clean_up_on_sigterm, until_stopped
 
 
 def _rates(now: NodeState, before: NodeState | None) -> dict[str, Any]:

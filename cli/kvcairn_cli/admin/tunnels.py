@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from kvcairn._address import DEFAULT_PORT, Address
-from kvcairn._dialer import Dialer, trusting
-from kvcairn_cli.common import Failure
-from kvcairn_operator.names import CLUSTER_LABEL, Key
+from kvcairn.protocol.dialer import Dialer, trusting
+from kvcairn.util.address import DEFAULT_PORT, Address
+from kvcairn_cli.common.options import Failure
+from kvcairn_operator.resources.names import CLUSTER_LABEL, Key
 
 _FORWARD_SECONDS = 30
 _GET_SECONDS = 120  # kubectl has no limit of its own, and may wait for a login in a browser.

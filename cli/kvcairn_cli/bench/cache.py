@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import kvcairn
-from kvcairn_cli.bench.crew import Crew, Team
+from kvcairn_cli.bench.client_pool import ClientPool, Team
 from kvcairn_cli.bench.rounds import Group, load_path, store_path
 from kvcairn_cli.bench.work import Bytes, Payload, Work
-from kvcairn_cli.bench.worker import Client, Problem
+from kvcairn_cli.bench.worker import BenchFailed, Client
 
 TIMEOUT_SECONDS = 60  # A busy machine is to show as slow, not as a miss.
 _SMALLER = "try fewer --tokens or --clients"
 
 
 @dataclass(frozen=True)
-class Target:
+class BenchTarget:
     """A cache, and the model name under which the benchmark stores in it."""
 
     address: str
@@ -38,7 +38,7 @@ def store(cache: kvcairn.Cache, space: kvcairn.Space, tokens: Any, kv: Any, stat
     if (stored := cache.store(space, tokens, kv, state or None, copy=False).result()) < len(tokens):
         why = ", ".join(name.split("_", 2)[2] for name in cache.stats() if name.startswith("stores_"))
         advice = f": it is too small, so {_SMALLER}" if "too_large" in why or "no_room" in why else ""
-        raise Problem(f"the cache took {stored:,} of {len(tokens):,} tokens ({why}){advice}")
+        raise BenchFailed(f"the cache took {stored:,} of {len(tokens):,} tokens ({why}){advice}")
 
 
 def restore(cache: kvcairn.Cache, space: kvcairn.Space, tokens: Any, kv: Any) -> dict[str, Bytes]:
@@ -46,17 +46,17 @@ def restore(cache: kvcairn.Cache, space: kvcairn.Space, tokens: Any, kv: Any) ->
     with cache.match(space, tokens) as hit:
         if hit.length < len(tokens):
             advice = "" if hit.reason == "unreachable" else f": it is too small or too busy, so {_SMALLER}"
-            raise Problem(
+            raise BenchFailed(
                 f"the cache has {hit.length:,} of {len(tokens):,} tokens left ({hit.reason}){advice}"
             )
         try:
             return hit.load(kv)[1]
         except kvcairn.LoadFailed as error:
-            raise Problem(str(error)) from error
+            raise BenchFailed(str(error)) from error
 
 
 class CacheClient(Client):
-    def __init__(self, payload: Payload, work: Work, target: Target, shared_memory: bool) -> None:
+    def __init__(self, payload: Payload, work: Work, target: BenchTarget, shared_memory: bool) -> None:
         super().__init__(payload)
         self._work, self._space = work, work.shape.space(target.model)
         self._cache = target.connect(shared_memory)
@@ -93,10 +93,10 @@ def only_shared_memory(team: Team) -> bool:
 
 
 def cache_paths(
-    crew: Crew, work: Work, target: Target, forget: Callable[[], object]
+    pool: ClientPool, work: Work, target: BenchTarget, forget: Callable[[], object]
 ) -> tuple[Group, Callable[[], bool]]:
     """Also returns whether every `shm_load` so far was what it says."""
-    tcp, shm = (crew.add(CacheClient, work, target, shared_memory) for shared_memory in (False, True))
+    tcp, shm = (pool.add(CacheClient, work, target, shared_memory) for shared_memory in (False, True))
     storing = store_path("tcp_store", tcp, forget, "raw_tcp")
     storing.after = lambda: shm.call("follow", tcp.call("tokens"))
     group = [storing, load_path("tcp_load", tcp, "raw_tcp"), load_path("shm_load", shm, "memcpy")]

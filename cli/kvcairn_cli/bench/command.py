@@ -7,16 +7,16 @@ from typing import Annotated
 
 import typer
 
-from kvcairn._sizes import format_size
+from kvcairn.util.sizes import format_size
 from kvcairn_cli.bench import limits, nodes
-from kvcairn_cli.bench.cache import Target, cache_paths
-from kvcairn_cli.bench.crew import Crew
+from kvcairn_cli.bench.cache import BenchTarget, cache_paths
+from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.rounds import Path, figures, measure, table
 from kvcairn_cli.bench.work import SHAPES, Work
-from kvcairn_cli.common import CaFile, CredentialFile, Failure
-from kvcairn_cli.output import AsJson, print_json
-from kvcairn_cli.processes import start_node
-from kvcairn_cli.signals import clean_up_on_sigterm
+from kvcairn_cli.common.options import CaFile, CredentialFile, Failure
+from kvcairn_cli.common.output import AsJson, print_json
+from kvcairn_cli.common.processes import start_node
+from kvcairn_cli.common.signals import clean_up_on_sigterm
 
 DEFAULT_BYTES = 384 << 20  # Of all clients together: well past a processor's caches.
 # The clients' source and target, and the raw sender's, which it has twice while it starts.
@@ -57,10 +57,10 @@ def bench(
         if cache is None:
             nodes.ignore_environment()
             node = stack.enter_context(start_node("--host-memory", nodes.host_bytes(work.total)))
-            target = Target(node.address, nodes.new_model())
+            target = BenchTarget(node.address, nodes.new_model())
             paths = _measure(work, target, rounds, partial(nodes.purge, target))
         else:
-            target = Target(
+            target = BenchTarget(
                 cache, nodes.new_model(), {"credential_file": credential_file, "ca_file": ca_file}
             )
             nodes.require_answer(target)
@@ -90,11 +90,11 @@ def _work(name: str, tokens: int | None, clients: int) -> Work:
     return Work(shape, tokens or max(64, fitting // 64 * 64), clients)
 
 
-def _measure(work: Work, target: Target, rounds: int, forget: Callable[[], object]) -> dict[str, Path]:
+def _measure(work: Work, target: BenchTarget, rounds: int, forget: Callable[[], object]) -> dict[str, Path]:
     with contextlib.ExitStack() as stack:
-        crew = stack.enter_context(Crew(work.clients, work.size))
-        own, used_shared_memory = cache_paths(crew, work, target, forget)
-        paths = measure([limits.memcpy(crew), *limits.raw_streams(stack, crew), own], rounds)
+        pool = stack.enter_context(ClientPool(work.clients, work.size))
+        own, used_shared_memory = cache_paths(pool, work, target, forget)
+        paths = measure([limits.memcpy(pool), *limits.raw_streams(stack, pool), own], rounds)
         if not used_shared_memory():
             del paths["shm_load"]
         return paths

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from kvcairn._channel import tune
-from kvcairn_cli.bench.crew import Crew
+from kvcairn.protocol.channel import tune
+from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.records import BatchedTls
 from kvcairn_cli.bench.rounds import Group, load_path
 from kvcairn_cli.bench.tuning import parallel_counts, tuned
 from kvcairn_cli.bench.work import Payload
-from kvcairn_cli.bench.worker import Client, Problem, Setting
+from kvcairn_cli.bench.worker import BenchFailed, Client, Setting
 from kvcairn_kernels.mapping import map_to_write, reserve
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -31,8 +31,8 @@ class Memcpy(Client):
         np.copyto(self.payload.target, self.payload.source)
 
 
-def memcpy(crew: Crew) -> Group:
-    return [load_path("memcpy", crew.add(Memcpy))]
+def memcpy(pool: ClientPool) -> Group:
+    return [load_path("memcpy", pool.add(Memcpy))]
 
 
 def _secured(stream: socket.socket, context: ssl.SSLContext | None, batched: int, server: bool) -> Stream:
@@ -43,7 +43,7 @@ def _secured(stream: socket.socket, context: ssl.SSLContext | None, batched: int
     return context.wrap_socket(stream, server, server_hostname=None if server else "127.0.0.1")
 
 
-class Sender(Client):
+class RawSender(Client):
     """Serves its payload to the receiver of the same number. `tls` is a folder with cert.pem and key.pem."""
 
     def __init__(self, payload: Payload, tls: Path | None) -> None:
@@ -113,15 +113,15 @@ class Receiver(Client):
         stream.send(_REQUEST.pack(at, end, chunk, setting.get("sendfile", 0)))
         while at < end:
             if not (received := stream.recv_into(target[at:end], min(chunk, end - at), flags)):
-                raise Problem("the sender closed the stream")
+                raise BenchFailed("the sender closed the stream")
             at += received
 
 
-def raw_streams(stack: contextlib.ExitStack, crew: Crew, tls: Path | None = None) -> list[Group]:
+def raw_streams(stack: contextlib.ExitStack, pool: ClientPool, tls: Path | None = None) -> list[Group]:
     """Each client reads all its bytes from a process of its own. Two ways to send run in every round."""
-    senders = stack.enter_context(Crew(crew.count, crew.size)).add(Sender, tls)
-    team = crew.add(Receiver, senders.call("port"), tls)
-    options = {"streams": parallel_counts(crew.count), "buffer": [0, 256 * KIB, MIB, 4 * MIB]}
+    senders = stack.enter_context(ClientPool(pool.count, pool.size)).add(RawSender, tls)
+    team = pool.add(Receiver, senders.call("port"), tls)
+    options = {"streams": parallel_counts(pool.count), "buffer": [0, 256 * KIB, MIB, 4 * MIB]}
     if tls:
         path = partial(load_path, "raw_tls", team)
         return [

@@ -5,11 +5,11 @@ import secrets
 import sys
 from pathlib import Path
 
-from kvcairn import _protocol as wire
-from kvcairn import _purging
+from kvcairn.interfaces.admin import purge_cluster
+from kvcairn.protocol import messages as wire
 from kvcairn_cli.admin.remote import reach
-from kvcairn_cli.bench.cache import Target
-from kvcairn_cli.common import Failure
+from kvcairn_cli.bench.cache import BenchTarget
+from kvcairn_cli.common.options import Failure
 
 
 def new_model() -> str:
@@ -32,22 +32,22 @@ def ignore_environment() -> None:
         os.environ.pop(f"KVCAIRN_{name}", None)
 
 
-def require_answer(target: Target) -> None:
+def require_answer(target: BenchTarget) -> None:
     """With a request that any tenant may make."""
     credential_file, ca_file = map(target.access.get, ("credential_file", "ca_file"))
     with reach(target.address, credential_file, ca_file, and_peers=False) as remote:
         remote.ask(wire.Ping(), wire.Pong)
 
 
-def purge(target: Target) -> None:
+def purge(target: BenchTarget) -> None:
     credential_file, ca_file = map(target.access.get, ("credential_file", "ca_file"))
     with reach(target.address, credential_file, ca_file) as remote:
-        done = _purging.purge(remote.cluster, model=target.model)
+        done = purge_cluster(remote.cluster, model=target.model)
     if errors := done.unreachable | done.warnings:
         raise Failure("; ".join(f"{node}: {why}" for node, why in errors.items()))
 
 
-def clean_up(target: Target) -> None:
+def clean_up(target: BenchTarget) -> None:
     try:
         purge(target)
     except Failure as error:

@@ -5,7 +5,7 @@ import ssl
 
 import numpy as np
 
-from kvcairn._channel import Channel
+from kvcairn.protocol.channel import Channel
 from kvcairn_kernels import tls
 from kvcairn_kernels.mover import span_of
 

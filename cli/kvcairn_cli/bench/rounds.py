@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvcairn_cli.bench.crew import Team
+from kvcairn_cli.bench.client_pool import Team
 from kvcairn_cli.bench.worker import Span
-from kvcairn_cli.common import Failure
+from kvcairn_cli.common.options import Failure
 
 
 @dataclass
@@ -50,7 +50,7 @@ Group = list[Path]
 
 def load_path(name: str, team: Team, limit: str = "") -> Path:
     """Into a wiped buffer. No client checks its bytes before all have finished."""
-    size = team.crew.count * team.crew.size
+    size = team.pool.count * team.pool.size
     return Path(
         name,
         size,
@@ -68,7 +68,7 @@ def store_path(name: str, team: Team, forget: Callable[[], object], limit: str =
         forget()
         team.call("renew")
 
-    return Path(name, team.crew.count * team.crew.size, lambda: team.timed("store"), before, limit=limit)
+    return Path(name, team.pool.count * team.pool.size, lambda: team.timed("store"), before, limit=limit)
 
 
 def measure(groups: Sequence[Group], rounds: int) -> dict[str, Path]:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from kvcairn._sizes import format_size
-from kvcairn_cli.bench.crew import Team
+from kvcairn.util.sizes import format_size
+from kvcairn_cli.bench.client_pool import Team
 from kvcairn_cli.bench.rounds import Group
 from kvcairn_cli.bench.worker import Setting
 
@@ -42,7 +42,7 @@ def tuned(
         trials = [[path.once()[1] for path in at(setting)] for _ in range(TRIALS)]
         return list(map(min, zip(*trials, strict=True)))
 
-    team.call("shorten", max(1, TRIAL_BYTES // team.crew.count >> 20) << 20)
+    team.call("shorten", max(1, TRIAL_BYTES // team.pool.count >> 20) << 20)
     first = {name: values[0] for name, values in options.items()}
     tried, times = [first], [seconds(first)]
     for name, values in options.items():
@@ -50,6 +50,6 @@ def tuned(
         for value in values[1:]:
             tried.append(best | {name: value})
             times.append(seconds(tried[-1]))
-    team.call("shorten", team.crew.size)
+    team.call("shorten", team.pool.size)
     # What is best for a store need not be best for a load, so each path has its own finalists.
     return [at(tried[number]) for number in np.unique(np.argsort(times, axis=0)[:finalists])]

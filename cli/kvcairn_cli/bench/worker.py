@@ -15,7 +15,7 @@ Setting = dict[str, int]
 MOST_THREADS = 64
 
 
-class Problem(Exception):
+class BenchFailed(Exception):
     """Ends the benchmark with this message."""
 
 
@@ -40,7 +40,7 @@ class Client:
 
     def check(self) -> None:
         if (at := self.payload.first_difference(self.size)) is not None:
-            raise Problem(f"byte {at:,} of {self.size:,} is not the one that was stored")
+            raise BenchFailed(f"byte {at:,} of {self.size:,} is not the one that was stored")
 
     def timed(self, method: str, *arguments: Any) -> Span:
         started = time.monotonic()
@@ -61,6 +61,6 @@ def serve(descriptor: int, number: int, size: int) -> None:
                     answer = getattr(clients[key], action)(*arguments)
                 else:
                     clients[key] = action(payload, *arguments)
-            except (Problem, OSError) as error:
+            except (BenchFailed, OSError) as error:
                 problem = str(error) or repr(error)
             parent.send((answer, problem))

@@ -16,15 +16,16 @@ from urllib.parse import unquote
 
 import typer
 
-from kvcairn import _admin
-from kvcairn._address import Address
-from kvcairn._savings import savings_of
-from kvcairn_cli.admin import explain, misses, savings, status
+from kvcairn.protocol import admin_messages
+from kvcairn.protocol.savings import savings_of
+from kvcairn.util.address import Address
+from kvcairn_cli.admin import explain, status
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, Remote, reach
-from kvcairn_cli.common import CaFile, CredentialFile, Failure
+from kvcairn_cli.admin.views import misses, savings
+from kvcairn_cli.common.options import CaFile, CredentialFile, Failure
+from kvcairn_cli.common.signals import until_stopped
 from kvcairn_cli.dashboard import panels
-from kvcairn_cli.signals import until_stopped
-from kvcairn_node.listener import Listener, at_most
+from kvcairn_node.server.listener import Listener, at_most
 
 _PAUSE_SECONDS = 2.0
 _POINTS = 150
@@ -50,7 +51,7 @@ class _Watch:
     def look(self) -> None:
         states, readings, (then, before) = {}, {}, self._last
         with contextlib.suppress(Failure):  # They may come back.
-            answers = self._remote.ask(_admin.Measure(), _admin.Measured)
+            answers = self._remote.ask(admin_messages.Measure(), admin_messages.Measured)
             readings = {peer.incarnation: panels.parse(answer.metrics) for peer, answer in answers.items()}
         self._last = time.monotonic(), readings
         self._points.append({"time": time.time()} | panels.point(before, readings, self._last[0] - then))

@@ -11,11 +11,11 @@ from typing import Annotated, NamedTuple
 import typer
 from rich.console import Console
 
-from kvcairn_cli.common import Failure, file_option, require_engine
+from kvcairn_cli.common.options import Failure, file_option, require_engine
+from kvcairn_cli.common.processes import Child, start_engine, start_node
+from kvcairn_cli.common.signals import clean_up_on_sigterm
+from kvcairn_cli.common.timing import EngineRefused, ask
 from kvcairn_cli.demo.dialogues import BUILT_IN, Dialogue, Message, read_dialogues
-from kvcairn_cli.processes import Child, start_engine, start_node
-from kvcairn_cli.signals import clean_up_on_sigterm
-from kvcairn_cli.timing import Refused, ask
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEDED = "seeded-qwen3.5"
@@ -42,7 +42,7 @@ class Result(NamedTuple):
         )
 
 
-class Report:
+class DemoReport:
     """Progress goes to standard error, and so does the table when standard output is for JSON."""
 
     def __init__(self, as_json: bool) -> None:
@@ -83,7 +83,7 @@ class Stage:
         self._start()
 
 
-def _play(name: str, stage: Stage, dialogues: list[Dialogue], turns: int, report: Report) -> list[Result]:
+def _play(name: str, stage: Stage, dialogues: list[Dialogue], turns: int, report: DemoReport) -> list[Result]:
     results: list[Result] = []
     restart_at = turns // 2 or None
     for dialogue in dialogues:
@@ -101,7 +101,7 @@ def _play(name: str, stage: Stage, dialogues: list[Dialogue], turns: int, report
                     f"turn {len(results) + 1} of {turns}, with the cache and without", brief=True
                 ):
                     cached, cold = ask(stage.cached.url, CHAT, body), ask(stage.cold.url, CHAT, body)
-            except Refused as why:
+            except EngineRefused as why:
                 if not results and dialogue is dialogues[-1]:
                     raise Failure(f"{name} cannot play dialogue {dialogue.number}: {why}") from why
                 report.say(f"      the rest of dialogue {dialogue.number} is skipped: {why}")
@@ -124,7 +124,7 @@ def _play(name: str, stage: Stage, dialogues: list[Dialogue], turns: int, report
 def _build_seeded(folder: Path) -> str:
     import transformers
 
-    from kvcairn_engine.seeded import save_small_qwen
+    from kvcairn_engine.model.seeded import save_small_qwen
 
     transformers.logging.disable_progress_bar()
     try:
@@ -151,7 +151,7 @@ def demo(
     script = read_dialogues(dialogues or BUILT_IN)
     require_engine("kvcairn demo")
     clean_up_on_sigterm()
-    report = Report(as_json)
+    report = DemoReport(as_json)
     available = sum(len(dialogue.turns) for dialogue in script)
     turns = min(turns or available, available)
     if turns < available:

@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvcairn_cli.common import Failure
-from kvcairn_cli.json_files import for_each_item, for_each_value
+from kvcairn_cli.common.json_files import for_each_item, for_each_value
+from kvcairn_cli.common.options import Failure
 
 log = logging.getLogger("kvcairn.demo")
 

@@ -6,16 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from kvcairn._sizes import parse_size
+from kvcairn.util.sizes import parse_size
 from kvcairn_cli.bench import nodes
-from kvcairn_cli.bench.cache import Target
-from kvcairn_cli.common import CaFile, CredentialFile, Failure, file_option, parsed
-from kvcairn_cli.output import AsJson, print_json, table
+from kvcairn_cli.bench.cache import BenchTarget
+from kvcairn_cli.common.options import CaFile, CredentialFile, Failure, file_option, parsed
+from kvcairn_cli.common.output import AsJson, print_json, table
+from kvcairn_cli.common.signals import clean_up_on_sigterm
 from kvcairn_cli.replay import live, offline, plot
 from kvcairn_cli.replay.traces import MOONCAKE_BLOCK_TOKENS, TimeUnit, Use, bytes_a_token, read_trace
-from kvcairn_cli.signals import clean_up_on_sigterm
 from kvcairn_node.config import Config, Eviction
-from kvcairn_node.index.extents import EXTENT_BYTES
+from kvcairn_node.index.allocation.extents import EXTENT_BYTES
 
 _MOST_BYTES = ((1 << 32) - 1) * EXTENT_BYTES  # What one index can address.
 _PLOTTED = (0.25, 0.5, 1, 2, 4)
@@ -76,7 +76,7 @@ def replay(
     uses = read_trace(trace, block_tokens if source and source.name == "COMMANDLINE" else None, time_unit)
     if cache is not None:
         access = {"credential_file": credential_file, "ca_file": ca_file}
-        target = Target(cache, f"kvcairn-replay@{secrets.token_hex(6)}", access)
+        target = BenchTarget(cache, f"kvcairn-replay@{secrets.token_hex(6)}", access)
         figures = _figures(_drive(uses, target, token_bytes, speed))
     else:
         if size and not any(use.tenant for use in uses):
@@ -88,14 +88,14 @@ def replay(
     (print_json if as_json else _print)(figures)
 
 
-def _replay(uses: list[Use], tokens: int, policy: Eviction) -> offline.Outcome:
+def _replay(uses: list[Use], tokens: int, policy: Eviction) -> offline.ReplayResult:
     each = bytes_a_token(uses)
     if tokens * each > _MOST_BYTES:
         raise Failure(f"one index holds at most {int(_MOST_BYTES / each):,} of these tokens, not {tokens:,}")
     return offline.replay(uses, round(tokens * each), policy)
 
 
-def _drive(uses: list[Use], target: Target, token_bytes: int, speed: float) -> offline.Outcome:
+def _drive(uses: list[Use], target: BenchTarget, token_bytes: int, speed: float) -> offline.ReplayResult:
     nodes.require_answer(target)
     clean_up_on_sigterm()
     if speed:
@@ -121,7 +121,7 @@ def _draw(uses: list[Use], tokens: int, file: Path) -> dict[str, Any]:
     return {"capacity_tokens": capacities, **rates}
 
 
-def _figures(outcome: offline.Outcome) -> dict[str, Any]:
+def _figures(outcome: offline.ReplayResult) -> dict[str, Any]:
     return {"hit_rate": outcome.hit_rate, **outcome._asdict()}
 
 

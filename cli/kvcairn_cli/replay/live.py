@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kvcairn
-from kvcairn._admin import Asked
-from kvcairn_cli.common import Failure
-from kvcairn_cli.replay.offline import Outcome
+from kvcairn.protocol.admin_messages import Asked
+from kvcairn_cli.common.options import Failure
+from kvcairn_cli.replay.offline import ReplayResult
 from kvcairn_cli.replay.traces import Use
 
 LEAST_TOKEN_BYTES = 8
@@ -25,7 +25,7 @@ def _kv(tokens: NDArray[np.uint32], token_bytes: int) -> NDArray[np.uint8]:
     return np.broadcast_to(tokens[:, None], shape).copy().view(np.uint8)
 
 
-def drive(uses: list[Use], cache: kvcairn.Cache, model: str, token_bytes: int, speed: float) -> Outcome:
+def drive(uses: list[Use], cache: kvcairn.Cache, model: str, token_bytes: int, speed: float) -> ReplayResult:
     """One request at a time. With a `speed`, each waits for its time, divided by that."""
     layout = kvcairn.Layout(1, 1, token_bytes // LEAST_TOKEN_BYTES * 4, "uint8")
     spaces = {size: kvcairn.Space(model, layout, size) for size in {use.page_tokens for use in uses}}
@@ -46,4 +46,4 @@ def drive(uses: list[Use], cache: kvcairn.Cache, model: str, token_bytes: int, s
         if not np.array_equal(loaded, _kv(tokens[: hit.length], token_bytes)):
             raise Failure(f"request {requests} was given other bytes than were stored")
         matched += hit.length
-    return Outcome(requests, asked, matched, {})
+    return ReplayResult(requests, asked, matched, {})

@@ -3,20 +3,21 @@
 import math
 from typing import NamedTuple
 
-from kvcairn import _protocol as wire
-from kvcairn._address import Address
-from kvcairn._admin import Asked, Wrote, rates_of
-from kvcairn._digests import DIGEST_BYTES
+from kvcairn.model.hashing import DIGEST_BYTES
+from kvcairn.model.identity import Origin, SpaceInfo
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.admin_messages import Asked, Wrote, rates_of
+from kvcairn.util.address import Address
 from kvcairn_cli.replay.traces import Use
 from kvcairn_node.config import Config, Eviction
 from kvcairn_node.index.index import Index
-from kvcairn_node.index.shares import scope_of, scoped
-from kvcairn_node.index.write import Write
+from kvcairn_node.index.quotas.shares import scope_of, scoped
+from kvcairn_node.index.write import IndexWrite
 
 _BLANK = bytes(DIGEST_BYTES)
 
 
-class Outcome(NamedTuple):
+class ReplayResult(NamedTuple):
     requests: int
     input_tokens: int
     matched_tokens: int
@@ -44,16 +45,16 @@ def look_up(index: Index, use: Asked) -> int:
 
 def store(index: Index, use: Wrote) -> None:
     request = wire.Prepare(
-        space=wire.SpaceInfo(use.chain[:DIGEST_BYTES], "trace", use.page_tokens, use.recurrent),
+        space=SpaceInfo(use.chain[:DIGEST_BYTES], "trace", use.page_tokens, use.recurrent),
         chain=use.chain,
         page_bytes=use.page_bytes,
-        origins=[(0, wire.Origin("", "", "", use.time))],
+        origins=[(0, Origin("", "", "", use.time))],
         checkpoint=use.checkpoint,
         earlier=use.earlier,
         prompt_tokens=use.prompt_tokens,
         generated=use.generated,
     )
-    write = Write(index, use.tenant, request)
+    write = IndexWrite(index, use.tenant, request)
     while write.next < write.end:
         if room := index.residency.reserve(write.size(write.next), write.share, write.alike(write.next)):
             write.publish(room, [_BLANK] * len(room))
@@ -63,7 +64,7 @@ def store(index: Index, use: Wrote) -> None:
     write.sample()
 
 
-def replay(uses: list[Use], capacity_bytes: int, policy: Eviction) -> Outcome:
+def replay(uses: list[Use], capacity_bytes: int, policy: Eviction) -> ReplayResult:
     index = Index(Config(Address("", 0), None, capacity_bytes, policy=policy))
     index.sizing.half_life = math.inf
     requests = asked = matched = 0
@@ -73,4 +74,4 @@ def replay(uses: list[Use], capacity_bytes: int, policy: Eviction) -> Outcome:
             store(index, use)
         else:
             requests, asked, matched = requests + 1, asked + use.length, matched + look_up(index, use)
-    return Outcome(requests, asked, matched, rates_of(index.sizing.recent_tokens()))
+    return ReplayResult(requests, asked, matched, rates_of(index.sizing.recent_tokens()))

@@ -10,16 +10,17 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 import numpy as np
 
-from kvcairn import _digests
-from kvcairn import _protocol as wire
-from kvcairn._admin import Asked, Wrote
-from kvcairn_cli.common import Failure
-from kvcairn_cli.json_files import for_each_item, for_each_value
-from kvcairn_node.index.extents import EXTENT_BYTES
+from kvcairn.model import hashing
+from kvcairn.model.identity import MAX_PAGES
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.admin_messages import Asked, Wrote
+from kvcairn_cli.common.json_files import for_each_item, for_each_value
+from kvcairn_cli.common.options import Failure
+from kvcairn_node.index.allocation.extents import EXTENT_BYTES
 
 Use: TypeAlias = Asked | Wrote
 _Time: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e13)]
-_Ids: TypeAlias = Annotated[list[int | str], msgspec.Meta(max_length=wire.MAX_PAGES)]
+_Ids: TypeAlias = Annotated[list[int | str], msgspec.Meta(max_length=MAX_PAGES)]
 _BlockTokens: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
 
 MOONCAKE_BLOCK_TOKENS = 512
@@ -61,16 +62,16 @@ class _AgentRequest(msgspec.Struct):
     requests: "list[_AgentRequest] | None" = None  # A subagent's, with times from its own start.
 
 
-class _Agent(msgspec.Struct):
+class _AgentTrace(msgspec.Struct):
     block_size: _BlockTokens
     requests: list[_AgentRequest]
 
 
-class _Prompts:
+class _TracePrompts:
     """Requests whose blocks have ids, within one name space. Only prompts are stored: outputs have no ids."""
 
     def __init__(self, name: str, block_tokens: int) -> None:
-        self._space, self._block = _digests.digest(f"{name}/{block_tokens}".encode()), block_tokens
+        self._space, self._block = hashing.digest(f"{name}/{block_tokens}".encode()), block_tokens
         self._tails: defaultdict[bytes, set[int]] = defaultdict(set)  # Lengths, by unfinished block.
 
     def uses(self, time: float, ids: list[int | str], length: int, generated: int) -> list[Use]:
@@ -78,12 +79,12 @@ class _Prompts:
         if not pages <= len(ids) <= pages + bool(tail):
             raise ValueError(f"{len(ids)} hashes do not fit {length} tokens in blocks of {self._block}")
         numbers = np.array(list(map(_number, ids)), "<u8")
-        keys = _digests.page_keys(self._space, numbers.tobytes(), numbers.itemsize)
+        keys = hashing.page_keys(self._space, numbers.tobytes(), numbers.itemsize)
         checkpoint = None
         if len(ids) > pages:
             self._tails[keys[-1]].add(length)
             key = _checkpoint_key(keys[-1], length)
-            checkpoint = wire.Checkpoint(key, length, tail * _TOKEN_BYTES, bytes(_digests.DIGEST_BYTES))
+            checkpoint = wire.Checkpoint(key, length, tail * _TOKEN_BYTES, bytes(hashing.DIGEST_BYTES))
         fitting = {
             end: _checkpoint_key(key, end)
             for key in filter(self._tails.__contains__, keys)
@@ -99,15 +100,15 @@ class _Prompts:
 
 def _number(block: int | str) -> int:
     if isinstance(block, str) and not block.removeprefix("-").isdecimal():
-        block = int.from_bytes(_digests.digest(block.encode()))
+        block = int.from_bytes(hashing.digest(block.encode()))
     return int(block) & (1 << 64) - 1
 
 
 def _checkpoint_key(block: bytes, length: int) -> bytes:
-    return _digests.digest(block + b"%d" % length)
+    return hashing.digest(block + b"%d" % length)
 
 
-def _agent_uses(prompts: _Prompts, requests: list[_AgentRequest], start: float) -> Iterator[Use]:
+def _agent_uses(prompts: _TracePrompts, requests: list[_AgentRequest], start: float) -> Iterator[Use]:
     for number, request in enumerate(requests, 1):
         try:
             if request.requests is not None:
@@ -121,7 +122,7 @@ def _agent_uses(prompts: _Prompts, requests: list[_AgentRequest], start: float) 
 
 
 def _checked(use: Use) -> Use:
-    keys, rest = divmod(len(use.chain), _digests.DIGEST_BYTES)
+    keys, rest = divmod(len(use.chain), hashing.DIGEST_BYTES)
     end = use.length if isinstance(use, Asked) else use.checkpoint.length if use.checkpoint else None
     if rest or (end is not None and end // use.page_tokens != keys - 1) or keys * use.page_tokens >= 1 << 32:
         raise ValueError("its chain does not fit its length")
@@ -133,7 +134,7 @@ class _Reader:
         self.uses: list[Use] = []
         self.assumed_milliseconds: list[float] = []
         self._block_tokens, self._time_unit = block_tokens, time_unit
-        self._prompts = functools.cache(_Prompts)
+        self._prompts = functools.cache(_TracePrompts)
 
     def take(self, value: Any) -> None:
         if isinstance(value, list):
@@ -156,8 +157,8 @@ class _Reader:
             case {"event": _}:
                 return [_checked(msgspec.convert(item, Use, str_keys=True))]
             case {"requests": _}:
-                agent = msgspec.convert(item, _Agent, strict=False)
-                prompts = _Prompts(f"agent {len(self.uses)}", agent.block_size)  # Its ids are its own.
+                agent = msgspec.convert(item, _AgentTrace, strict=False)
+                prompts = _TracePrompts(f"agent {len(self.uses)}", agent.block_size)  # Its ids are its own.
                 return list(_agent_uses(prompts, agent.requests, 0))
             case {"chunk_hashes": _}:
                 lookup = msgspec.convert(item, _LmcacheLookup, strict=False)

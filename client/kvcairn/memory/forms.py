@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from kvcairn import _arrays
-from kvcairn._space import NVFP4, Group, _count
+from kvcairn.model.layout import NVFP4, Group, whole_number
+from kvcairn.util import tensors
 
 Form = Literal["packed", "split", "split-kv-first", "latent", "planar", "nvfp4", "nvfp4-split", "state"]
 _AXES = {
@@ -21,7 +21,7 @@ _AXES = {
     "nvfp4-split": "blocks, 2, block, heads, head/2 + head/16",
     "state": "blocks, ...",
 }
-_WOVEN_ROWS = 4
+_INTERLEAVED_ROWS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +37,8 @@ class Buffer:
     def __post_init__(self) -> None:
         if self.form not in _AXES:
             raise ValueError(f"form must be one of {', '.join(_AXES)}, not {self.form!r}")
-        object.__setattr__(self, "block", _count("block", self.block))
-        if self.swizzled_v_scales and (not self.form.startswith(NVFP4) or self.block % _WOVEN_ROWS):
+        object.__setattr__(self, "block", whole_number("block", self.block))
+        if self.swizzled_v_scales and (not self.form.startswith(NVFP4) or self.block % _INTERLEAVED_ROWS):
             raise ValueError("swizzled_v_scales needs an nvfp4 form, and a block that is a multiple of 4")
 
 
@@ -58,7 +58,7 @@ class Memory(NamedTuple):
 
 
 def memory_of(tensor: Any) -> Memory:
-    if _arrays.is_torch(tensor):
+    if tensors.is_torch(tensor):
         if tensor.device.type not in ("cpu", "cuda"):
             raise ValueError(f"it is on {tensor.device}, and only host and CUDA memory can be moved")
         item = tensor.element_size()
@@ -77,7 +77,7 @@ def memory_of(tensor: Any) -> Memory:
     return Memory(address, tuple(tensor.shape), tuple(tensor.strides), tensor.dtype.itemsize, on_gpu)
 
 
-class Part(NamedTuple):
+class TensorPart(NamedTuple):
     """K, V or their scales: where head 0's row 0 lies in block 0, and the steps from there."""
 
     offset: int
@@ -86,11 +86,11 @@ class Part(NamedTuple):
     row_bytes: int
     item_bytes: int
     item_stride: int
-    weave: int = 1
+    interleave: int = 1
 
 
 def _shape(buffer: Buffer, group: Group, heads: int, blocks: int) -> tuple[int, ...]:
-    form, block, sizes = buffer.form, buffer.block, group._sizes
+    form, block, sizes = buffer.form, buffer.block, group.part_sizes
     if (form == "state") != (group.kind == "state") or form.startswith(NVFP4) != (group.dtype == NVFP4):
         raise ValueError(f"the form {form} is not for a {group.kind} group of {group.dtype}")
     if form.startswith("split") and sizes != (group.head_size,) * 2:
@@ -126,11 +126,11 @@ def _check(buffer: Buffer, memory: Memory, group: Group, shape: tuple[int, ...])
             )
     elif memory.shape != shape:
         raise ValueError(f"it has the shape {memory.shape}, but ({_AXES[buffer.form]}) is {shape} here")
-    elif not _arrays.can_hold(buffer.tensor, group._items):
+    elif not tensors.can_hold(buffer.tensor, group.item_dtype):
         raise ValueError(f"it has dtype {buffer.tensor.dtype}, but the layout says {group.dtype}")
 
 
-def _nvfp4_parts(buffer: Buffer, memory: Memory, group: Group, heads: int) -> Iterator[Part]:
+def _nvfp4_parts(buffer: Buffer, memory: Memory, group: Group, heads: int) -> Iterator[TensorPart]:
     """The shape is only a size: a block is K's data, K's scales, V's data and V's scales, each whole."""
     block, offset = buffer.block, 0
     by_head, by_token = ([1, 2, 3], [2, 1, 3]) if buffer.form == "nvfp4" else ([1, 3, 2, 4], [1, 2, 3, 4])
@@ -141,34 +141,39 @@ def _nvfp4_parts(buffer: Buffer, memory: Memory, group: Group, heads: int) -> It
         )
     if buffer.swizzled_v_scales and not head_major:
         raise ValueError("swizzled_v_scales needs head-major strides")
-    for number, size in enumerate(group._sizes):
+    for number, size in enumerate(group.part_sizes):
         steps = (block * size, size) if head_major else (size, heads * size)
-        woven = number == 3 and buffer.swizzled_v_scales
-        yield Part(offset, *steps, size, *((1, _WOVEN_ROWS, _WOVEN_ROWS) if woven else (size, size, 1)))
+        interleaved = number == 3 and buffer.swizzled_v_scales
+        yield TensorPart(
+            offset,
+            *steps,
+            size,
+            *((1, _INTERLEAVED_ROWS, _INTERLEAVED_ROWS) if interleaved else (size, size, 1)),
+        )
         offset += heads * block * size
 
 
-def _planar_parts(buffer: Buffer, memory: Memory, group: Group) -> Iterator[Part]:
+def _planar_parts(buffer: Buffer, memory: Memory, group: Group) -> Iterator[TensorPart]:
     """The shape is only a size: a block is all its slots' K, and then all their V."""
     if not memory.is_dense([1, 2]):
         raise ValueError(f"a planar block must be dense, and the strides are {memory.strides}")
-    for number, size in enumerate(group._sizes):
-        yield Part(number * buffer.block * group.head_size * memory.item, 0, *[size * memory.item] * 4)
+    for number, size in enumerate(group.part_sizes):
+        yield TensorPart(number * buffer.block * group.head_size * memory.item, 0, *[size * memory.item] * 4)
 
 
-def _plain_parts(buffer: Buffer, memory: Memory, group: Group) -> Iterator[Part]:
+def _plain_parts(buffer: Buffer, memory: Memory, group: Group) -> Iterator[TensorPart]:
     strides, form = memory.strides, buffer.form
     to_values = {"split": strides[1], "split-kv-first": strides[0]}.get(form, group.head_size * strides[-1])
     head_axis, row_axis = {"packed": (1, 2), "latent": (0, 1)}.get(form, (3, 2))
-    for number, size in enumerate(group._sizes):
+    for number, size in enumerate(group.part_sizes):
         row_bytes = size * memory.item
         item_bytes = row_bytes if strides[-1] == memory.item else memory.item
-        yield Part(
+        yield TensorPart(
             number * to_values, strides[head_axis], strides[row_axis], row_bytes, item_bytes, strides[-1]
         )
 
 
-def parts_of(buffer: Buffer, memory: Memory, group: Group, heads: int) -> tuple[int, int, list[Part]]:
+def parts_of(buffer: Buffer, memory: Memory, group: Group, heads: int) -> tuple[int, int, list[TensorPart]]:
     """The number of blocks, their stride, and the parts. Raises ValueError if the tensor does not fit."""
     axis = 1 if buffer.form == "split-kv-first" else 0
     blocks = memory.shape[axis] if len(memory.shape) > axis else 0
@@ -176,7 +181,7 @@ def parts_of(buffer: Buffer, memory: Memory, group: Group, heads: int) -> tuple[
     if not blocks:
         raise ValueError("it has no blocks")
     if buffer.form == "state":
-        parts = [Part(0, 0, *[group.head_size] * 4)]
+        parts = [TensorPart(0, 0, *[group.head_size] * 4)]
     elif group.dtype == NVFP4:
         parts = list(_nvfp4_parts(buffer, memory, group, heads))
     elif buffer.form == "planar":

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcairn._pages import SUM_BYTES
+from kvcairn.model.page_format import SUM_BYTES
 from kvcairn_kernels.mover import Piece, Spans, range_bytes
 
 

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcairn import _pages
-from kvcairn._arrays import ITEM_BYTES, is_torch
-from kvcairn._space import Group, Space, _count
 from kvcairn.memory.forms import Buffer, memory_of, parts_of
 from kvcairn.memory.selection import Selection
+from kvcairn.model import page_format
+from kvcairn.model.layout import Group, whole_number
+from kvcairn.model.space import Space
+from kvcairn.util.tensors import ITEM_BYTES, is_torch
 from kvcairn_kernels.mover import PAGED_SLICE, Piece, Slices, Spans
 
 _KEPT_PLANS = 1024
 
 
-class Tables(NamedTuple):
+class BlockIds(NamedTuple):
     """One sequence's block ids."""
 
     ids: NDArray[np.int32]
@@ -27,7 +28,7 @@ class Tables(NamedTuple):
     checkpoint_bytes: int  # As it is stored, with any named state. 0 if there is none.
 
 
-class _Own(NamedTuple):
+class _OwnSlices(NamedTuple):
     """Of each of a rank's slices."""
 
     slices: Slices
@@ -36,7 +37,7 @@ class _Own(NamedTuple):
     is_written: NDArray[np.int64]
 
 
-class _Stored(NamedTuple):
+class _StoredSlices(NamedTuple):
     """Of every slice in a stored checkpoint, but for the named state."""
 
     group: NDArray[np.int64]
@@ -63,8 +64,8 @@ def _ranges_of(starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Spans:
 
 
 def _plan(
-    own: _Own,
-    stored: _Stored,
+    own: _OwnSlices,
+    stored: _StoredSlices,
     layers: tuple[int, ...],
     rows: tuple[int, ...],
     checkpoint: bool,
@@ -82,7 +83,7 @@ def _plan(
     ):  # The empty named state goes with the slice before it.
         slices, numbers = np.append(slices, slices[-1:]), np.append(numbers, count - 1)
         slices["rows"][-1], groups = 0, np.append(groups, groups[-1])
-    entry = int(sizes.sum()) + count * _pages.SUM_BYTES, count
+    entry = int(sizes.sum()) + count * page_format.SUM_BYTES, count
     return _Plan(entry, slices, groups, numbers.astype(np.uint32), _ranges_of(starts[at], sizes[at]))
 
 
@@ -116,10 +117,10 @@ class Shard:
     def __init__(
         self, space: Space, layers: Mapping[int, Buffer] | Sequence[Buffer], rank: int, ranks: int
     ) -> None:
-        if _count("rank", rank, 0) >= _count("ranks", ranks):
+        if whole_number("rank", rank, 0) >= whole_number("ranks", ranks):
             raise ValueError(f"rank must be below ranks, {ranks}, and is {rank}")
         self.space, groups = space, space.layout.groups
-        if space.layout.recurrent and all(group._is_paged for group in groups):
+        if space.layout.recurrent and all(group.is_paged for group in groups):
             raise ValueError(
                 "buffers cannot hold named state: declare it with kvcairn.Group.state or as a window"
             )
@@ -131,13 +132,16 @@ class Shard:
         if not layers or not set(layers) <= set(range(len(group_of))):
             raise ValueError(f"give some of the layers from 0 to {len(group_of) - 1}, not {list(layers)}")
         self.buffers = dict(sorted(layers.items()))  # It also keeps their memory alive.
-        in_group = np.repeat(np.arange(len(groups)), [group._slices for group in groups])
+        in_group = np.repeat(np.arange(len(groups)), [group.slices for group in groups])
         row_bytes = np.concatenate(
-            [np.tile(np.repeat(g._sizes, g.kv_heads), g.layers) * ITEM_BYTES[g._items] for g in groups]
+            [
+                np.tile(np.repeat(g.part_sizes, g.kv_heads), g.layers) * ITEM_BYTES[g.item_dtype]
+                for g in groups
+            ]
         )
-        stored = _Stored(in_group, row_bytes, np.array([group._is_paged for group in groups])[in_group])
+        stored = _StoredSlices(in_group, row_bytes, np.array([group.is_paged for group in groups])[in_group])
         self._blocks: dict[int, tuple[int, int]] = {}  # By group: slots in a block, and how many blocks.
-        firsts = np.cumsum([0, *(groups[number]._slices // groups[number].layers for number in group_of)])
+        firsts = np.cumsum([0, *(groups[number].slices // groups[number].layers for number in group_of)])
         rows = []
         # Groups have block ids of their own, so only layers of different groups may share memory.
         owners: dict[tuple[int, int], int] = {}
@@ -149,7 +153,9 @@ class Shard:
             other = owners.setdefault((group_of[layer], memory_of(buffer.tensor).address), layer)
             if other != layer:
                 raise ValueError(f"layers {other} and {layer} are the same memory: give each its own")
-        own = _Own(np.array([row[3:] for row in rows], PAGED_SLICE), *np.array([row[:3] for row in rows]).T)
+        own = _OwnSlices(
+            np.array([row[3:] for row in rows], PAGED_SLICE), *np.array([row[:3] for row in rows]).T
+        )
         # A transfer then does no work for each slice in Python. There is a plan for each length of tail.
         self._plans = functools.lru_cache(_KEPT_PLANS)(functools.partial(_plan, own, stored))
 
@@ -176,7 +182,7 @@ class Shard:
                     part.row_bytes,
                     part.row_stride,
                 ),
-                *(block, block_stride, 0, part.item_bytes, part.item_stride, part.weave),
+                *(block, block_stride, 0, part.item_bytes, part.item_stride, part.interleave),
             )
             for at, part in enumerate(parts)
             for own, head in enumerate(heads)
@@ -186,12 +192,12 @@ class Shard:
         """Of the first page, or of the checkpoint at `length`."""
         if group.kind == "state":
             return 0
-        rows = 0 if length is None else _pages.checkpoint_slots(self.space, group, length)
+        rows = 0 if length is None else page_format.checkpoint_slots(self.space, group, length)
         slots = (length or 0) // group.tokens_per_slot
         # A draft slot depends on the token after it, so it is stored with that token.
         return slots - rows - (group.kind == "draft")
 
-    def tables(self, blocks: Any, length: int, checkpoint: int, stored_from: int | None) -> Tables:
+    def tables(self, blocks: Any, length: int, checkpoint: int, stored_from: int | None) -> BlockIds:
         """Check the ids, since the kernels trust them.
 
         `checkpoint` is its bytes, and `stored_from` a store's first page.
@@ -205,16 +211,16 @@ class Shard:
             raise ValueError(f"give one list of block ids, or one for each of the {len(groups)} groups")
         tables, first_page = [], length // space.page_tokens
         for number, (group, given) in enumerate(zip(groups, blocks, strict=True)):
-            if number not in self._blocks or not (checkpoint or group._is_paged):
+            if number not in self._blocks or not (checkpoint or group.is_paged):
                 tables.append(np.empty(0, np.int32))
                 continue
             ids = np.asarray(given.cpu() if is_torch(given) else given)
             if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
                 raise ValueError(f"the block ids of group {number} must be a flat list of integers")
             block, count = self._blocks[number]
-            per_page, end = _pages.page_slots(space, group), self._first_row(group, length)
+            per_page, end = page_format.page_slots(space, group), self._first_row(group, length)
             start = self._first_row(group, None) + (stored_from or 0) * per_page if per_page else end
-            end += _pages.checkpoint_slots(space, group, length) if checkpoint else 0
+            end += page_format.checkpoint_slots(space, group, length) if checkpoint else 0
             needed = -(-max(0, end) // block)
             if len(ids) < needed or (group.kind == "state" and len(ids) > 1):
                 raise ValueError(
@@ -229,16 +235,18 @@ class Shard:
             tables.append(ids[:needed].astype(np.int32))
         starts = list(itertools.accumulate(map(len, tables[:-1]), initial=0))
         first_page = first_page if stored_from is None else stored_from
-        return Tables(np.concatenate(tables), starts, first_page, checkpoint)
+        return BlockIds(np.concatenate(tables), starts, first_page, checkpoint)
 
-    def select(self, tables: Tables, layers: tuple[int, ...], length: int, to_store: bool) -> list[Selection]:
+    def select(
+        self, tables: BlockIds, layers: tuple[int, ...], length: int, to_store: bool
+    ) -> list[Selection]:
         """Those layers' slices in the pages of `length` tokens and in their checkpoint, if either moves."""
         space, groups, chosen = self.space, self.space.layout.groups, []
         pages = length // space.page_tokens
         kinds = [(None, tables.first_page, pages), (length, pages, pages + bool(tables.checkpoint_bytes))]
         for at, first, end in (kind for kind in kinds if kind[1] < kind[2]):
             rows = tuple(
-                _pages.page_slots(space, g) if at is None else _pages.checkpoint_slots(space, g, at)
+                page_format.page_slots(space, g) if at is None else page_format.checkpoint_slots(space, g, at)
                 for g in groups
             )
             plan = self._plans(layers, rows, at is not None, to_store)

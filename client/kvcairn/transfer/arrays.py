@@ -7,38 +7,39 @@ import msgspec
 import numpy as np
 
 import kvcairn_kernels as kernels
-from kvcairn import _arrays, _digests, _pages
-from kvcairn import _protocol as wire
-from kvcairn._channel import ProtocolError
-from kvcairn._counters import Counters
-from kvcairn._keys import Keys
-from kvcairn._peer import Peer
-from kvcairn._space import Space
+from kvcairn.cluster.peer import Peer
 from kvcairn.memory.arrays import PagedArrays, allocate
 from kvcairn.memory.selection import Selection
-from kvcairn.memory.state import State, unpack
+from kvcairn.memory.state import NamedState, unpack
+from kvcairn.model import hashing, page_format
+from kvcairn.model.keys import Keys
+from kvcairn.model.space import Space
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import ProtocolError
 from kvcairn.transfer.load import run_alone
 from kvcairn.transfer.store import prepare_for, store_alone
 from kvcairn.transfer.ticket import LoadFailed, Ticket
 from kvcairn.transfer.transports.base import Worker
+from kvcairn.util import tensors
+from kvcairn.util.counters import Counters
 from kvcairn_kernels.mover import UNSTAGED, Pieces, Sums, memory, piece_of, span_of
 
 
 def load_arrays(
     peer: Peer, space: Space, ticket: Ticket, out: Any, as_torch: bool, counters: Counters
 ) -> tuple[Any, dict[str, Any], list[bytes]]:
-    """The KV, the state, and the seals of the whole pages."""
-    ticket._check(space, for_store=False)
+    """The KV, the state, and the content hashes of the whole pages."""
+    ticket.check(space, for_store=False)
     kv = allocate(space.layout, ticket.length, as_torch) if out is None else out
-    arrays, size = PagedArrays(space, kv, ticket.length, writable=True), ticket._checkpoint_bytes
-    stateless_bytes = _pages.checkpoint_bytes(space, ticket.length, 0)
+    arrays, size = PagedArrays(space, kv, ticket.length, writable=True), ticket.checkpoint_bytes
+    stateless_bytes = page_format.checkpoint_bytes(space, ticket.length, 0)
     try:
-        state = _arrays.empty_bytes(max(0, size - stateless_bytes))
+        state = tensors.empty_bytes(max(0, size - stateless_bytes))
     except MemoryError as error:
         raise LoadFailed(f"no memory for a checkpoint of {size} bytes") from error
     pages, selections = ticket.length // space.page_tokens, []
     if pages:
-        selections.append(Selection.whole(0, False, _pages.page_bytes(space), arrays.pages(0, pages)))
+        selections.append(Selection.whole(0, False, page_format.page_bytes(space), arrays.pages(0, pages)))
     if size:
         selections.append(
             Selection.whole(pages, True, stateless_bytes + state.size, arrays.checkpoint(state))
@@ -49,15 +50,15 @@ def load_arrays(
         message = f"loading {ticket.length} tokens from {ticket.node} failed after {good}: {loaded.error}"
         raise LoadFailed(message, good)
     try:
-        return kv, unpack(state, as_torch), loaded.seals[:pages].tolist()
+        return kv, unpack(state, as_torch), loaded.content_hashes[:pages].tolist()
     except (KeyError, ValueError, msgspec.DecodeError) as error:
         raise LoadFailed(f"the state was stored in a form that this release cannot read: {error}") from error
 
 
-class Store:
+class ArrayStore:
     """Created and copied on the caller's thread, then sent from the background.
 
-    `known_seals` are those of the leading pages that were loaded from the cache, which need no copy.
+    `known_hashes` are those of the leading pages that were loaded from the cache, which need no copy.
     """
 
     def __init__(
@@ -66,32 +67,34 @@ class Store:
         keys: Keys,
         kv: Any,
         state: Mapping[str, Any] | None,
-        known_seals: list[bytes],
+        known_hashes: list[bytes],
         origins: wire.Origins,
         copy: bool,
     ) -> None:
-        self.keys, self._space, self._origins, self._known_seals = keys, space, origins, known_seals
+        self.keys, self._space, self._origins, self._known_hashes = keys, space, origins, known_hashes
         self._arrays = PagedArrays(space, kv, keys.length)
-        self._state: State | None = State(state)
-        self._page_bytes = _pages.page_bytes(space)
-        self._first_copied = len(self._known_seals) if copy else keys.pages
-        needed = _pages.has_checkpoint(space, keys.length, self._state.size)
+        self._state: NamedState | None = NamedState(state)
+        self._page_bytes = page_format.page_bytes(space)
+        self._first_copied = len(self._known_hashes) if copy else keys.pages
+        needed = page_format.has_checkpoint(space, keys.length, self._state.size)
         self._checkpoint_bytes = (
-            _pages.checkpoint_bytes(space, keys.length, self._state.size) if needed else 0
+            page_format.checkpoint_bytes(space, keys.length, self._state.size) if needed else 0
         )
         self.copied_bytes = (keys.pages - self._first_copied) * self._page_bytes + self._checkpoint_bytes
 
     def copy(self) -> None:
         """Take the new pages, unless they are borrowed, and the checkpoint, in their packed form."""
         pages = self._arrays.pages(self._first_copied, self.keys.pages - self._first_copied)
-        self._copied_sums, size = pages.sums, self._page_bytes - len(pages.slices) * _pages.SUM_BYTES
-        self._copied_pages = _arrays.empty_bytes(len(pages.sums) * size).reshape(len(pages.sums), size)
+        self._copied_sums, size = pages.sums, self._page_bytes - len(pages.slices) * page_format.SUM_BYTES
+        self._copied_pages = tensors.empty_bytes(len(pages.sums) * size).reshape(len(pages.sums), size)
         UNSTAGED.move([pages], memory(self._copied_pages), gather=True)
         state, self._state = self._state, None
         if not (state and self._checkpoint_bytes):
             return
         tail = self._arrays.checkpoint()
-        self._checkpoint = _arrays.empty_bytes(self._checkpoint_bytes - tail.sums.nbytes - _pages.SUM_BYTES)
+        self._checkpoint = tensors.empty_bytes(
+            self._checkpoint_bytes - tail.sums.nbytes - page_format.SUM_BYTES
+        )
         of_tail, of_state = np.split(self._checkpoint, [self._checkpoint.size - state.size])
         UNSTAGED.move([tail], memory(of_tail), gather=True)
         state.copy_to(of_state)
@@ -101,20 +104,22 @@ class Store:
     def send(self, peer: Peer, found: wire.Found, worker: Worker) -> wire.Stored:
         keys, checkpoint = self.keys, None
         if self._checkpoint_bytes:
-            (seal,) = _digests.seals(self._checkpoint_sums)
+            (content_hash,) = hashing.content_hashes(self._checkpoint_sums)
             checkpoint = wire.Checkpoint(
-                keys.checkpoint(keys.length), keys.length, self._checkpoint_bytes, seal
+                keys.checkpoint(keys.length), keys.length, self._checkpoint_bytes, content_hash
             )
-        seals = b"".join(self._leading_seals(found.pages)) if keys.space.strict else b""
-        request = prepare_for(self._space, keys, found, self._origins, checkpoint, seals=seals)
+        content_hashes = b"".join(self._leading_hashes(found.pages)) if keys.space.strict else b""
+        request = prepare_for(
+            self._space, keys, found, self._origins, checkpoint, content_hashes=content_hashes
+        )
         return store_alone(peer, request, self._send_entries, worker)
 
-    def _leading_seals(self, pages: int) -> list[bytes]:
-        seals = self._known_seals[:pages]
-        if borrowed := min(pages, self._first_copied) - len(seals):
-            kernels.checksum(piece := self._arrays.pages(len(seals), borrowed))
-            seals += _digests.seals(piece.sums)
-        return seals + _digests.seals(self._copied_sums[: pages - len(seals)])
+    def _leading_hashes(self, pages: int) -> list[bytes]:
+        content_hashes = self._known_hashes[:pages]
+        if borrowed := min(pages, self._first_copied) - len(content_hashes):
+            kernels.checksum(piece := self._arrays.pages(len(content_hashes), borrowed))
+            content_hashes += hashing.content_hashes(piece.sums)
+        return content_hashes + hashing.content_hashes(self._copied_sums[: pages - len(content_hashes)])
 
     def _send_entries(self, entries: range, move: Callable[[Pieces], None]) -> list[Sums]:
         first, end = entries.start, min(entries.stop, self.keys.pages)
@@ -128,7 +133,7 @@ class Store:
             sums.append(self._checkpoint_sums)
         move(pieces)
         # The node has lost the hit's pages, which were not copied; the caller may have reused them since.
-        known = self._known_seals[first:split]
-        if _digests.seals(borrowed.sums[: len(known)]) != known:
+        known = self._known_hashes[first:split]
+        if hashing.content_hashes(borrowed.sums[: len(known)]) != known:
             raise ProtocolError("the pages of the continued hit have changed in the caller's arrays")
         return sums

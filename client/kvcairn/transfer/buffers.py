@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from kvcairn import _pages
-from kvcairn._arrays import is_torch
-from kvcairn._cluster import Cluster
-from kvcairn._counters import Counters
-from kvcairn._fork import fails_after_fork
-from kvcairn._peer import Peer
+from kvcairn.cluster.cluster import Cluster
+from kvcairn.cluster.peer import Peer
 from kvcairn.memory.forms import memory_of
 from kvcairn.memory.selection import Selection
 from kvcairn.memory.shard import Shard
+from kvcairn.model import page_format
 from kvcairn.transfer.load import Load, run
-from kvcairn.transfer.pool import Job, Pool
-from kvcairn.transfer.store import Part, store_parts
+from kvcairn.transfer.pool import Job, WorkerPool
+from kvcairn.transfer.store import RankPart, store_parts
 from kvcairn.transfer.ticket import LoadFailed, Ticket
 from kvcairn.transfer.transports.base import Worker
+from kvcairn.util.counters import Counters
+from kvcairn.util.fork import fails_after_fork
+from kvcairn.util.tensors import is_torch
 from kvcairn_kernels import cuda
 from kvcairn_kernels.gpu_mover import GpuMover
 from kvcairn_kernels.mover import Mover, memory
@@ -69,7 +69,7 @@ def _device_of(shard: Shard) -> cuda.Gpu | None:
     return None if (number := places.pop()) is None else cuda.gpu(number)
 
 
-class _Jobs:
+class _JobRunner:
     """What the pools do. It is apart from `Buffers`, so that dropping those frees their memory at once."""
 
     def __init__(self, shard: Shard, cluster: Cluster, counters: Counters, on_loaded: OnLoaded) -> None:
@@ -105,7 +105,7 @@ class _Jobs:
         for job in jobs:
             if selections := [each for each in self._passes(job, True)[0] if len(each.numbers)]:
                 sending.append(job)
-                parts.append(Part(job.ticket, selections))
+                parts.append(RankPart(job.ticket, selections))
             else:  # Other ranks hold the same bytes, and it is their turn.
                 job.end()
 
@@ -127,8 +127,12 @@ class Buffers:
     """From `Cache.register`. Calls return at once, and threads may share it."""
 
     def __init__(self, shard: Shard, cluster: Cluster, counters: Counters, on_loaded: OnLoaded) -> None:
-        self._shard, self._cluster, self._jobs = shard, cluster, _Jobs(shard, cluster, counters, on_loaded)
-        self._page_bytes = _pages.page_bytes(shard.space)
+        self._shard, self._cluster, self._jobs = (
+            shard,
+            cluster,
+            _JobRunner(shard, cluster, counters, on_loaded),
+        )
+        self._page_bytes = page_format.page_bytes(shard.space)
         try:
             self._device = device = _device_of(shard)
             workers = [[Worker(counters, device, lasts=True) for _ in range(_THREADS)] for _ in range(2)]
@@ -136,8 +140,8 @@ class Buffers:
             raise ValueError(f"these buffers are on a GPU that cannot be used: {error}") from error
         if device:
             cluster.watch_arenas(lambda arena: arena.register(device, counters))
-        self._loaders = Pool("load", workers[0], self._jobs.load, self._jobs.fail_load)
-        self._storers = Pool("part", workers[1], self._jobs.store, self._jobs.fail_store)
+        self._loaders = WorkerPool("load", workers[0], self._jobs.load, self._jobs.fail_load)
+        self._storers = WorkerPool("part", workers[1], self._jobs.store, self._jobs.fail_store)
 
     def load(
         self,
@@ -166,7 +170,9 @@ class Buffers:
         """
         self._cluster.check_process()
         shard, space = self._shard, self._shard.space
-        checkpoint = _pages.checkpoint_bytes(space, length, 0) * _pages.has_checkpoint(space, length, 0)
+        checkpoint = page_format.checkpoint_bytes(space, length, 0) * page_format.has_checkpoint(
+            space, length, 0
+        )
         chosen = tuple(shard.buffers if layers is None else layers)
         gathered, scattered = (
             shard.select(shard.tables(blocks, length, checkpoint, None), chosen, length, False)
@@ -188,19 +194,19 @@ class Buffers:
             raise TypeError(f"ticket must be a kvcairn.Ticket, not {type(ticket).__name__}")
         self._cluster.check_process()
         shard = self._shard
-        ticket._check(shard.space, for_store, any_variant=True)
+        ticket.check(shard.space, for_store, any_variant=True)
         chosen = tuple(dict.fromkeys(shard.buffers if layers is None else map(operator.index, layers)))
         if others := [layer for layer in chosen if layer not in shard.buffers]:
             raise ValueError(f"this rank has not registered the layers {others}")
-        tables = shard.tables(blocks, ticket.length, ticket._checkpoint_bytes, ticket._first)
+        tables = shard.tables(blocks, ticket.length, ticket.checkpoint_bytes, ticket.first)
         passes = {each: Future[None]() for each in ([(layer,) for layer in chosen] if by_layer else [chosen])}
         for future in passes.values():
             fails_after_fork(future).set_running_or_notify_cancel()
         pages = ticket.length // shard.space.page_tokens - tables.first_page
-        return Job(ticket, tables, passes, pages * self._page_bytes + ticket._checkpoint_bytes)
+        return Job(ticket, tables, passes, pages * self._page_bytes + ticket.checkpoint_bytes)
 
     def _start(
-        self, pool: Pool, job: Job, stream: int | None, fail: Callable[[Job, object], None]
+        self, pool: WorkerPool, job: Job, stream: int | None, fail: Callable[[Job, object], None]
     ) -> Transfer:
         try:
             if device := self._device:
@@ -212,6 +218,6 @@ class Buffers:
             pool.add(job)
         return Transfer(job.passes)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         for pool in (self._loaders, self._storers):
             pool.close()

@@ -13,19 +13,19 @@ from typing import NamedTuple
 import numpy as np
 
 import kvcairn_kernels as kernels
-from kvcairn import _protocol as wire
-from kvcairn._channel import ProtocolError, due
-from kvcairn._cluster import submit
-from kvcairn._counters import Counters
-from kvcairn._dialer import Connection
-from kvcairn._digests import DIGEST_BYTES
-from kvcairn._pages import SUM_BYTES
-from kvcairn._peer import Peer
+from kvcairn.cluster.peer import Peer
 from kvcairn.memory.selection import Selection
+from kvcairn.model.hashing import DIGEST_BYTES
+from kvcairn.model.page_format import SUM_BYTES
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import ProtocolError, due
+from kvcairn.protocol.dialer import Connection
 from kvcairn.transfer import transports
 from kvcairn.transfer.ticket import Ticket
 from kvcairn.transfer.transports import Transports
 from kvcairn.transfer.transports.base import Transport, TransportFailed, Worker
+from kvcairn.util.counters import Counters
+from kvcairn.util.threads import submit
 from kvcairn_kernels.mover import Pieces, Spans, Sums, range_bytes, spans_in
 
 # So many stored checksums take longer to fetch and hash than another thread takes to wake.
@@ -53,7 +53,7 @@ class Load:
         self._stored = {
             s.is_checkpoint: np.empty((s.end - s.first, s.entry_slices), np.uint32) for s in entries
         }
-        self.seals = np.empty(entries[-1].end if entries else 0, f"V{DIGEST_BYTES}")
+        self.content_hashes = np.empty(entries[-1].end if entries else 0, f"V{DIGEST_BYTES}")
         self.size = sum((s.end - s.first) * s.entry_bytes for s in entries)  # Of the whole entries.
 
     @property
@@ -76,24 +76,28 @@ class Load:
         size = 0 if self.next_pass else selection.entry_slices * SUM_BYTES
         return spans_in(selection.ranges.tobytes() + struct.pack("2q", selection.entry_bytes - size, size))
 
-    def stored_sums(self, taken: "_Taken") -> Sums:
+    def stored_sums(self, taken: "_BatchPart") -> Sums:
         return self._stored[taken.selection.is_checkpoint][taken.start : taken.start + len(taken.entries)]
 
-    def vouch(self, taken: "_Taken") -> int:
+    def authenticate(self, taken: "_BatchPart") -> int:
         """How many of the entries have the stored checksums that their versions stand for."""
         if self.next_pass:
             return len(taken.entries)
-        seals = self.seals[taken.first : taken.first + len(taken.entries)]
-        return kernels.count_vouched(self.stored_sums(taken), seals, taken.keys, taken.versions)
+        content_hashes = self.content_hashes[taken.first : taken.first + len(taken.entries)]
+        return kernels.count_authentic(self.stored_sums(taken), content_hashes, taken.keys, taken.versions)
 
-    def verify(self, taken: "_Taken", vouched: int) -> None:
+    def verify(self, taken: "_BatchPart", authentic: int) -> None:
         selection, first, count = taken.selection, taken.first, len(taken.entries)
         computed = selection.piece.sums[taken.start : taken.start + count]
-        good = min(vouched, kernels.count_equal(computed, selection.numbers, self.stored_sums(taken), count))
+        good = min(
+            authentic, kernels.count_equal(computed, selection.numbers, self.stored_sums(taken), count)
+        )
         if not self.next_pass:
             keys, versions = taken.keys, taken.versions
-            follows = versions.startswith(self._version if first else self.ticket._space)
-            if not follows or (first + count == len(self.seals) and not keys.endswith(self.ticket._key)):
+            follows = versions.startswith(self._version if first else self.ticket.space)
+            if not follows or (
+                first + count == len(self.content_hashes) and not keys.endswith(self.ticket.key)
+            ):
                 self.verified, self.error = 0, "the node sent another sequence"
                 return
             self.verified, self._version = first + good, versions[-DIGEST_BYTES:]
@@ -101,7 +105,7 @@ class Load:
             self.damaged, self.error = first + good, "the stored bytes do not match their checksum"
 
 
-class _Taken(NamedTuple):
+class _BatchPart(NamedTuple):
     """These `entries` of a batch are those of the selection from its `start` on."""
 
     load: Load
@@ -184,7 +188,7 @@ def _count(batch: wire.Batch) -> int:
     return count
 
 
-def _take(transport: Transport, all_taken: list[_Taken]) -> int:
+def _take(transport: Transport, all_taken: list[_BatchPart]) -> int:
     """Move and verify them, all in one call of the transport. Returns their bytes."""
     spans, sums, size = [], [], 0
     for taken in all_taken:
@@ -198,26 +202,26 @@ def _take(transport: Transport, all_taken: list[_Taken]) -> int:
         spans.append(transport.locate(*place, ranges[:-1]))
         size += len(entries) * range_bytes(wanted)
 
-    def vouch(unread: list[tuple[Sums, Spans]]) -> list[int]:
+    def authenticate(unread: list[tuple[Sums, Spans]]) -> list[int]:
         for each in unread:
             transport.read(*each)
-        return [taken.load.vouch(taken) for taken in all_taken]
+        return [taken.load.authenticate(taken) for taken in all_taken]
 
     pieces: Pieces = [taken.selection.piece.pages(taken.start, len(taken.entries)) for taken in all_taken]
     worker, places = transport.link.worker, spans[0] if len(spans) == 1 else np.concatenate(spans)
     if worker.helper and sum(stored.nbytes for stored, _ in sums) >= _HELPED_SUM_BYTES:
         while sums and not transport.reads_aside:
             transport.read(*sums.pop(0))
-        vouching = submit(worker.helper, vouch, sums)
+        checking = submit(worker.helper, authenticate, sums)
         try:
             transport.load(pieces, places)
         finally:
-            vouched = vouching.result()
+            authentic = checking.result()
     else:
-        vouched = vouch(sums)
+        authentic = authenticate(sums)
         transport.load(pieces, places)
     worker.counters.add(f"bytes_loaded_{transport.name}", size)
-    for taken, count in zip(all_taken, vouched, strict=True):
+    for taken, count in zip(all_taken, authentic, strict=True):
         if not taken.load.error:
             taken.load.verify(taken, count)
     return size
@@ -240,12 +244,12 @@ def _borrow(connection: Connection, usable: Transports, loads: list[Load], timeo
     connection.allow(timeout, sum(load.size for load, _ in lent))
     read = Counter[str]()
     while lent := [(load, batches) for load, batches in lent if load.goes_on]:
-        by_transport = defaultdict[str, list[_Taken]](list)
+        by_transport = defaultdict[str, list[_BatchPart]](list)
         for load, batches in lent:
             for selection in load.begin_pass():
                 batch = batches[-selection.is_checkpoint]
                 entries = range(1) if selection.is_checkpoint else range(selection.first, selection.end)
-                by_transport[batch.transport].append(_Taken(load, selection, 0, batch, entries))
+                by_transport[batch.transport].append(_BatchPart(load, selection, 0, batch, entries))
         for name, all_taken in by_transport.items():
             read[name] += _take(usable.chosen(name), all_taken)
         for load, _ in lent:
@@ -291,7 +295,7 @@ def _receive(
         batch = connection.receive(wire.Batch)
         if not 0 < (count := _count(batch)) <= left:
             raise ProtocolError(f"the node sent {count} entries where {left} were left")
-        _take(usable.chosen(batch.transport), [_Taken(load, selection, start, batch, range(count))])
+        _take(usable.chosen(batch.transport), [_BatchPart(load, selection, start, batch, range(count))])
         if load.error:
             # More batches are on their way, so the connection is of no further use.
             raise ProtocolError(load.error)

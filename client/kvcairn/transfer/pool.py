@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from kvcairn import _protocol as wire
-from kvcairn._cluster import submit
-from kvcairn.memory.shard import Tables
+from kvcairn.memory.shard import BlockIds
+from kvcairn.protocol import messages as wire
 from kvcairn.transfer.ticket import LoadFailed, Ticket
 from kvcairn.transfer.transports.base import Worker
+from kvcairn.util.threads import submit
 from kvcairn_kernels import cuda
 
 log = logging.getLogger("kvcairn")
@@ -25,7 +25,7 @@ _BATCH_BYTES = 128 << 20
 @dataclass(eq=False)
 class Job:
     ticket: Ticket
-    tables: Tables
+    tables: BlockIds
     passes: dict[tuple[int, ...], Future[None]]  # By their layers.
     size: int  # Of its entries, whole.
     ready: cuda.Event | None = None  # After this, the engine has left the blocks to us.
@@ -40,7 +40,7 @@ class Job:
             future.set_exception(error) if error else future.set_result(None)
 
 
-class Pool:
+class WorkerPool:
     """Small jobs for the same node are given to `run` as one batch. If it raises, they all `fail`.
 
     Those that it returns are given again one by one, so that they are spread over the threads.
@@ -76,7 +76,7 @@ class Pool:
                 if jobs[0].ready:
                     jobs[0].ready.wait()
                 if not jobs[0].alone:
-                    self._add_company(jobs)
+                    self._fill_batch(jobs)
                 self._put_back(self._run(jobs, worker))
             except Exception as error:  # Whatever it was, the engine must get its blocks back.
                 if not isinstance(error, OSError | LoadFailed):
@@ -99,7 +99,7 @@ class Pool:
             self._spare.append(worker)
             return []
 
-    def _add_company(self, jobs: list[Job]) -> None:
+    def _fill_batch(self, jobs: list[Job]) -> None:
         size, node = jobs[0].size, jobs[0].ticket.incarnation
         with self._lock:
             for job in list(itertools.islice(self._waiting, wire.MAX_TOGETHER - 1)):

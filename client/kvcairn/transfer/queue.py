@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from kvcairn._counters import Counters
-from kvcairn._fork import fails_after_fork
-from kvcairn.transfer.arrays import Store
+from kvcairn.transfer.arrays import ArrayStore
+from kvcairn.util.counters import Counters
+from kvcairn.util.fork import fails_after_fork
 
 log = logging.getLogger("kvcairn")
 
@@ -16,18 +16,18 @@ MAX_STORES = 256
 
 
 class StoreQueue:
-    def __init__(self, send: Callable[[Store], int], max_bytes: int, counters: Counters) -> None:
+    def __init__(self, send: Callable[[ArrayStore], int], max_bytes: int, counters: Counters) -> None:
         self._send = send
         self._max_bytes = max_bytes
         self._counters = counters
         self._changed = threading.Condition()
-        self._waiting: deque[tuple[Store, Future[int]]] = deque()
+        self._waiting: deque[tuple[ArrayStore, Future[int]]] = deque()
         self._stores = self._bytes = 0  # Admitted and not yet finished.
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="kvcairn-store", daemon=True)
         self._thread.start()
 
-    def submit(self, store: Store) -> Future[int]:
+    def submit(self, store: ArrayStore) -> Future[int]:
         future: Future[int] = fails_after_fork(Future())
         future.set_running_or_notify_cancel()  # Borrowed arrays are free only when it is really done.
         with self._changed:

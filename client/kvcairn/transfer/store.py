@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from kvcairn import _digests, _pages
-from kvcairn import _protocol as wire
-from kvcairn._channel import ProtocolError, frame
-from kvcairn._keys import Keys
-from kvcairn._peer import Peer
-from kvcairn._space import Space
+from kvcairn.cluster.peer import Peer
 from kvcairn.memory.selection import Selection
+from kvcairn.model import hashing, page_format
+from kvcairn.model.keys import Keys
+from kvcairn.model.space import Space
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import ProtocolError, frame
 from kvcairn.transfer import transports
 from kvcairn.transfer.ticket import Ticket
 from kvcairn.transfer.transports.base import Transport, Worker
@@ -31,7 +31,7 @@ REPLY_SECONDS = 2 * wire.NODE_WAIT_SECONDS
 Source: TypeAlias = Callable[[range, Callable[[Pieces], None]], list[Sums]]
 
 
-class Part(NamedTuple):
+class RankPart(NamedTuple):
     """A rank's slices of one write."""
 
     ticket: Ticket
@@ -58,12 +58,12 @@ def prepare_for(
     return wire.Prepare(
         space=keys.space,
         chain=b"".join(keys.chain),
-        page_bytes=_pages.page_bytes(space),
+        page_bytes=page_format.page_bytes(space),
         origins=origins,
         checkpoint=checkpoint,
         earlier=keys.checkpoints(found.lengths),
         opening=keys.opening,
-        slices=(_pages.page_slices(space.layout), _pages.checkpoint_slices(space.layout)),
+        slices=(page_format.page_slices(space.layout), page_format.checkpoint_slices(space.layout)),
         prompt_tokens=keys.prompt_tokens,
         generated=keys.generated,
         sent=time.monotonic(),
@@ -73,7 +73,7 @@ def prepare_for(
 
 @functools.lru_cache(64)
 def _everything(entry_bytes: int, slices: int) -> wire.Slices:
-    ranges = np.array([0, max(0, entry_bytes - slices * _pages.SUM_BYTES)], np.int64)
+    ranges = np.array([0, max(0, entry_bytes - slices * page_format.SUM_BYTES)], np.int64)
     return wire.Slices(np.arange(slices, dtype=np.uint32).tobytes(), ranges.tobytes())
 
 
@@ -84,7 +84,7 @@ def store_alone(
 
     With `may_lend`, the memory that `source` moves must stay as it is until this returns.
     """
-    pages, checkpoint = len(request.chain) // _digests.DIGEST_BYTES - 1, request.checkpoint
+    pages, checkpoint = len(request.chain) // hashing.DIGEST_BYTES - 1, request.checkpoint
     sizes = request.page_bytes, checkpoint.size if checkpoint else 0
     request.part = part = _everything(sizes[0], request.slices[0]), _everything(sizes[1], request.slices[1])
     with (
@@ -112,7 +112,7 @@ def store_alone(
 
 
 def store_parts(
-    peer: Peer, parts: Sequence[Part], worker: Worker, on_moved: Callable[[list[str]], None]
+    peer: Peer, parts: Sequence[RankPart], worker: Worker, on_moved: Callable[[list[str]], None]
 ) -> None:
     """As one rank. Once the node needs no more of it, `on_moved` is told why each part was refused, or ""."""
     with (
@@ -137,7 +137,7 @@ def store_parts(
         connection.receive(wire.Done)
 
 
-def _described(part: Part) -> wire.Part:
+def _described(part: RankPart) -> wire.Part:
     both = [wire.Slices(), wire.Slices()]
     for each in part.selections:
         both[each.is_checkpoint] = wire.Slices(each.numbers.tobytes(), each.ranges.tobytes())

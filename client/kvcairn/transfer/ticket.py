@@ -4,7 +4,7 @@ from typing import Self
 
 import msgspec
 
-from kvcairn._space import Space
+from kvcairn.model.space import Space
 
 
 class LoadFailed(Exception):
@@ -15,23 +15,27 @@ class LoadFailed(Exception):
         self.length = length
 
 
-class Ticket(msgspec.Struct, frozen=True):
+# Stored tickets have these names.
+_ENCODED = {name: f"_{name}" for name in ("space", "key", "checkpoint_bytes", "first", "base")}
+
+
+class Ticket(msgspec.Struct, frozen=True, rename=_ENCODED):
     """With this, any process can load a hit or add to a write, while that is open. It pickles, too."""
 
     node: str
     incarnation: str
     lease: int
     length: int
-    _space: bytes
-    _key: bytes
-    _checkpoint_bytes: int
-    _first: int | None = None  # Of a write: the first entry that is needed.
-    _base: bytes = b""  # Of its space, without the adapter and the salt.
+    space: bytes
+    key: bytes
+    checkpoint_bytes: int
+    first: int | None = None  # Of a write: the first entry that is needed.
+    base: bytes = b""  # Of its space, without the adapter and the salt.
 
-    def _check(self, space: Space, for_store: bool, any_variant: bool = False) -> None:
-        if self._space != space.digest and not (any_variant and self._base == space._base):
+    def check(self, space: Space, for_store: bool, any_variant: bool = False) -> None:
+        if self.space != space.digest and not (any_variant and self.base == space.base):
             raise ValueError("this ticket was issued for another space")
-        if for_store != (self._first is not None):
+        if for_store != (self.first is not None):
             raise ValueError("a hit's ticket is for loads, and a write's for stores")
 
     def to_bytes(self) -> bytes:

@@ -6,17 +6,18 @@ import socket
 import threading
 from concurrent.futures import Future
 
-from kvcairn import _pages
-from kvcairn import _protocol as wire
-from kvcairn._channel import ProtocolError
-from kvcairn._dialer import Connection
-from kvcairn._fork import fails_after_fork
-from kvcairn._hit import Hit
-from kvcairn._keys import Keys
-from kvcairn._peer import Peer
-from kvcairn._space import Space
+from kvcairn.cluster.peer import Peer
+from kvcairn.model import page_format
+from kvcairn.model.identity import Origin
+from kvcairn.model.keys import Keys
+from kvcairn.model.space import Space
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import ProtocolError
+from kvcairn.protocol.dialer import Connection
+from kvcairn.transfer.hit import Hit
 from kvcairn.transfer.store import REPLY_SECONDS, prepare_for
 from kvcairn.transfer.ticket import Ticket
+from kvcairn.util.fork import fails_after_fork
 
 
 class Write:
@@ -27,27 +28,27 @@ class Write:
     """
 
     def __init__(
-        self, space: Space, keys: Keys, checkpoint: bool, after: "Hit | Write | None", origin: wire.Origin
+        self, space: Space, keys: Keys, checkpoint: bool, after: "Hit | Write | None", origin: Origin
     ) -> None:
         self.ticket: Future[Ticket | None] = fails_after_fork(Future())
         self.stored: Future[int] = fails_after_fork(Future())
         for future in (self.ticket, self.stored):
             future.set_running_or_notify_cancel()
-        self._space, self._keys = space, keys
-        self._has_checkpoint = checkpoint and _pages.has_checkpoint(space, keys.length, 0)
-        self._origins: wire.Origins = [(keys.length, origin)]
-        self._history = wire.History()  # Of the pages that it continues, and in the end of its own.
+        self._space, self.keys = space, keys
+        self._has_checkpoint = checkpoint and page_format.has_checkpoint(space, keys.length, 0)
+        self.origins: wire.Origins = [(keys.length, origin)]
+        self.history = wire.History()  # Of the pages that it continues, and in the end of its own.
         self._lock, self._cancelled = threading.Lock(), False
         self._connection: Connection | None = None
         self._process = os.getpid()
         if after is not None:
             if not isinstance(after, Hit | Write):
                 raise TypeError(f"after must be a hit or an earlier write, not {type(after).__name__}")
-            length = after.length if isinstance(after, Hit) else after._keys.length
-            if not keys.extends(after._keys, length):
+            length = after.length if isinstance(after, Hit) else after.keys.length
+            if not keys.extends(after.keys, length):
                 raise ValueError(f"these tokens do not continue the {length} tokens of `after` in its space")
-            self._history = after._history
-            self._origins[:0] = after.origins if isinstance(after, Hit) else after._origins
+            self.history = after.history
+            self.origins[:0] = after.origins
 
     def cancel(self) -> None:
         """Give the node its room back now, as when a request is aborted. It would expire otherwise."""
@@ -59,11 +60,11 @@ class Write:
                 socket.socket.shutdown(self._connection.socket, socket.SHUT_RDWR)
 
     def _request(self, found: wire.Found) -> wire.Prepare:
-        keys, space, checkpoint = self._keys, self._space, None
+        keys, space, checkpoint = self.keys, self._space, None
         if self._has_checkpoint:
-            size = _pages.checkpoint_bytes(space, keys.length, 0)
+            size = page_format.checkpoint_bytes(space, keys.length, 0)
             checkpoint = wire.Checkpoint(keys.checkpoint(keys.length), keys.length, size, bytes(16))
-        return prepare_for(space, keys, found, self._origins, checkpoint, continues=self._history)
+        return prepare_for(space, keys, found, self.origins, checkpoint, continues=self.history)
 
     def _watch(self, connection: Connection | None) -> None:
         with self._lock:
@@ -71,7 +72,7 @@ class Write:
             if self._cancelled:
                 raise ConnectionAbortedError("the write was cancelled")
 
-    def _send(self, peer: Peer, found: wire.Found) -> wire.Stored:
+    def send(self, peer: Peer, found: wire.Found) -> wire.Stored:
         try:
             with peer.connection(REPLY_SECONDS) as connection:
                 self._watch(connection)
@@ -83,7 +84,7 @@ class Write:
             if self._cancelled or self.ticket.done():  # The ranks cannot be sent to another node.
                 return wire.Stored(0, "abandoned")
             raise
-        self._history = stored.history or self._history
+        self.history = stored.history or self.history
         return stored
 
     def _hold_open(self, peer: Peer, connection: Connection, request: wire.Prepare) -> wire.Stored:
@@ -92,7 +93,7 @@ class Write:
         if isinstance(opened, wire.Stored):
             return opened
         assert isinstance(opened, wire.Opened)
-        keys, checkpoint = self._keys, request.checkpoint
+        keys, checkpoint = self.keys, request.checkpoint
         if not opened.first < opened.end <= keys.pages + bool(checkpoint):
             raise ProtocolError("the node asked for pages that were not offered")
         whole = checkpoint and opened.end > keys.pages
@@ -100,7 +101,7 @@ class Write:
         size = checkpoint.size if checkpoint and whole else 0
         node = str(peer.address), connection.welcome.incarnation
         self.ticket.set_result(
-            Ticket(*node, opened.write, length, keys.space.digest, b"", size, opened.first, self._space._base)
+            Ticket(*node, opened.write, length, keys.space.digest, b"", size, opened.first, self._space.base)
         )
         connection.allow(opened.seconds + REPLY_SECONDS)
         stored = connection.receive(wire.Stored)
@@ -109,7 +110,7 @@ class Write:
             stored if stored.length or stored.cut != "no_room" else wire.Stored(0, "partial", stored.history)
         )
 
-    def _end(self, length: int) -> None:
+    def end(self, length: int) -> None:
         if not self.ticket.done():
             self.ticket.set_result(None)
         self.stored.set_result(length)

@@ -1,5 +1,5 @@
 """kvcairn as an L2 tier of `lmcache server`. docs/lmcache.md is the manual."""
 
-from kvcairn_connectors.lmcache._adapter import KvcairnAdapter
+from kvcairn_connectors.lmcache.adapter import KvcairnAdapter
 
 __all__ = ["KvcairnAdapter"]

@@ -4,7 +4,7 @@ import contextlib
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-from kvcairn_connectors.vllm._connector import KvcairnConnector
+from kvcairn_connectors.vllm.connector import KvcairnConnector
 
 __all__ = ["KvcairnConnector"]
 

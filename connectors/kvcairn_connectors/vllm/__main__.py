@@ -21,13 +21,15 @@ _SAVE_SECONDS = 60
 _TOLERANCE = 0.1
 
 
-class _Reply(NamedTuple):
+class _Completion(NamedTuple):
     tokens: list[int]
     likeliest: list[dict[int, float]]
     cached: int
 
 
-def _generate(llm: Any, prompt: list[int], count: int, salt: str, stop: list[int] | None = None) -> _Reply:
+def _generate(
+    llm: Any, prompt: list[int], count: int, salt: str, stop: list[int] | None = None
+) -> _Completion:
     settings = vllm.SamplingParams(
         temperature=0, max_tokens=count, ignore_eos=True, stop_token_ids=stop, logprobs=10, detokenize=False
     )
@@ -37,10 +39,10 @@ def _generate(llm: Any, prompt: list[int], count: int, salt: str, stop: list[int
     deadline = time.monotonic() + _SAVE_SECONDS
     while not llm.reset_prefix_cache() and time.monotonic() < deadline:  # Refused while a save has blocks.
         time.sleep(0.05)
-    return _Reply(list(reply.token_ids), likeliest, output.num_cached_tokens or 0)
+    return _Completion(list(reply.token_ids), likeliest, output.num_cached_tokens or 0)
 
 
-def _distance(reply: _Reply, whole: _Reply, start: int) -> float:
+def _distance(reply: _Completion, whole: _Completion, start: int) -> float:
     """In log-probability, until they part. Rounding alone can part them, where two tokens are nearly tied."""
     distance = 0.0
     for token, own, expected, theirs in zip(

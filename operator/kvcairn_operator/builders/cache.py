@@ -4,9 +4,16 @@ import hashlib
 import json
 from dataclasses import dataclass, field, replace
 
-from kvcairn_operator.models import ClusterSpec, Object, TenantSpec
-from kvcairn_operator.names import CREDENTIAL_REVISION, DEFAULT_TENANT, GROUP, HOME_LABEL, VERSION, Key
-from kvcairn_operator.settings import Settings
+from kvcairn_operator.resources.models import ClusterSpec, Object, TenantSpec
+from kvcairn_operator.resources.names import (
+    CREDENTIAL_REVISION,
+    DEFAULT_TENANT,
+    GROUP,
+    HOME_LABEL,
+    VERSION,
+    Key,
+)
+from kvcairn_operator.resources.settings import Settings
 
 API_VERSIONS = {
     "CacheCluster": f"{GROUP}/{VERSION}",
@@ -64,7 +71,7 @@ class Tenant:
 
 
 @dataclass(frozen=True)
-class Cache:
+class DesiredCache:
     key: Key
     uid: str
     spec: ClusterSpec

@@ -2,23 +2,23 @@
 
 import json
 
-from kvcairn._address import DEFAULT_PORT
-from kvcairn_operator.builders.cache import Cache
+from kvcairn.util.address import DEFAULT_PORT
+from kvcairn_operator.builders.cache import DesiredCache
+from kvcairn_operator.builders.certificates import Files
 from kvcairn_operator.builders.pods import DISK_VOLUME, node_template
-from kvcairn_operator.certificates import Files
-from kvcairn_operator.models import Object
-from kvcairn_operator.names import GROUP, HTTP_PORT, NAMED_CLASS, OPERATOR_LABELS
+from kvcairn_operator.resources.models import Object
+from kvcairn_operator.resources.names import GROUP, HTTP_PORT, NAMED_CLASS, OPERATOR_LABELS
 
 # Time for engines to find a node that has come back, before the next one stops.
 _NODE_LOCAL_SETTLE_SECONDS = 15
 _ENGINES_TOLERATIONS = f"{GROUP}/engines-tolerations"
 
 
-def _selector(cache: Cache) -> Object:
+def _selector(cache: DesiredCache) -> Object:
     return {"matchLabels": cache.key.labels("node")}
 
 
-def claim_templates(cache: Cache) -> list[Object]:
+def claim_templates(cache: DesiredCache) -> list[Object]:
     if not (disk := cache.spec.tiers.disk):
         return []
     spec: Object = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": disk.size}}}
@@ -28,7 +28,7 @@ def claim_templates(cache: Cache) -> list[Object]:
     return [{"metadata": metadata, "spec": spec}]
 
 
-def stateful_set(cache: Cache, files: Files, replicas: int) -> Object:
+def stateful_set(cache: DesiredCache, files: Files, replicas: int) -> Object:
     retention = cache.spec.volume_retention
     scaled = retention if cache.spec.replicas else "Retain"  # At 0, no node has taken their sequences over.
     spec = {
@@ -44,7 +44,7 @@ def stateful_set(cache: Cache, files: Files, replicas: int) -> Object:
     return cache.child("StatefulSet", cache.key.name, "node", spec=spec)
 
 
-def daemon_set(cache: Cache, files: Files, live: Object | None, needed: list[Object]) -> Object:
+def daemon_set(cache: DesiredCache, files: Files, live: Object | None, needed: list[Object]) -> Object:
     """A toleration that engines have once `needed` stays, since each change restarts the nodes."""
     kept = json.loads(live["metadata"].get("annotations", {}).get(_ENGINES_TOLERATIONS, "[]")) if live else []
     kept += [toleration for toleration in needed if toleration not in kept]
@@ -59,7 +59,7 @@ def daemon_set(cache: Cache, files: Files, live: Object | None, needed: list[Obj
     return made
 
 
-def service(cache: Cache) -> Object:
+def service(cache: DesiredCache) -> Object:
     spec = {
         "clusterIP": "None",
         # Only where the nodes listen on both.
@@ -72,7 +72,7 @@ def service(cache: Cache) -> Object:
     return cache.child("Service", cache.key.name, "node", spec=spec)
 
 
-def disruption_budget(cache: Cache) -> Object | None:
+def disruption_budget(cache: DesiredCache) -> Object | None:
     if cache.node_local:  # `kubectl drain` leaves a DaemonSet's pods alone.
         return None
     spec = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": _selector(cache)}
@@ -84,7 +84,7 @@ def _in_namespaces(names: set[str]) -> Object:
     return {"namespaceSelector": {"matchExpressions": [named]}}
 
 
-def network_policy(cache: Cache) -> Object | None:
+def network_policy(cache: DesiredCache) -> Object | None:
     if not cache.spec.network_policy.enabled:
         return None
     engines = _in_namespaces(

@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from kvcairn_operator import certificates
-from kvcairn_operator.certificates import Files
+from kvcairn_operator.builders import certificates
+from kvcairn_operator.builders.certificates import Files
 
 # A node that has not taken up its Secret by then must not keep an old credential valid.
 NODES_TIME = timedelta(minutes=2)

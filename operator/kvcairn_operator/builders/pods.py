@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from kvcairn._address import DEFAULT_PORT, Address
-from kvcairn_operator.builders.cache import Blocked, Cache, digest
+from kvcairn.util.address import DEFAULT_PORT, Address
+from kvcairn_operator.builders.cache import Blocked, DesiredCache, digest
+from kvcairn_operator.builders.certificates import Files
 from kvcairn_operator.builders.overlap import ALLOW_PLAIN
 from kvcairn_operator.builders.templates import laid_over
-from kvcairn_operator.certificates import Files
-from kvcairn_operator.models import DiskTier, Object
-from kvcairn_operator.names import HTTP_PORT, USER, ZONE
+from kvcairn_operator.resources.models import DiskTier, Object
+from kvcairn_operator.resources.names import HTTP_PORT, USER, ZONE
 
 GPU = "nvidia.com/gpu"
 DISK_VOLUME = "disk"
@@ -34,21 +34,21 @@ def from_field(name: str, path: str) -> Object:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
-def memory_bytes(cache: Cache) -> int:
+def memory_bytes(cache: DesiredCache) -> int:
     """The host tier, the process and its buffers, an index of all that it can hold, and a CUDA context."""
     tiers = cache.spec.tiers
     indexed = sum(tier.bytes for tier in (tiers.device, tiers.host, tiers.disk) if tier)
     return tiers.host.bytes + 256 * _MIB + indexed // 128 + (1024 * _MIB if tiers.device else 0)
 
 
-def _resources(cache: Cache) -> Object:
+def _resources(cache: DesiredCache) -> Object:
     derived = {"memory": f"{-(-memory_bytes(cache) // _MIB)}Mi"} | (
         {GPU: 1} if cache.spec.tiers.device else {}
     )
     return {"requests": {"cpu": "500m"} | derived, "limits": derived}
 
 
-def check_all_is_used(cache: Cache) -> None:
+def check_all_is_used(cache: DesiredCache) -> None:
     """What a pod is given and leaves unused is lost to others, and looks as if it helped."""
     given = cache.spec.pod_template
     asked = [*given.resources.requests, *given.resources.limits]
@@ -70,7 +70,7 @@ def _disk_flags(disk: DiskTier) -> list[str]:
     return [f"--disk={_DISK}", f"--disk-size={usable // _MIB}Mi", "--shrink-disk"]
 
 
-def _flags(cache: Cache, files: Files) -> list[str]:
+def _flags(cache: DesiredCache, files: Files) -> list[str]:
     spec, tiers = cache.spec, cache.spec.tiers
     flags = [
         f"--listen={Address(cache.settings.host, DEFAULT_PORT)}",
@@ -100,7 +100,7 @@ def _flags(cache: Cache, files: Files) -> list[str]:
     return flags
 
 
-def _variables(cache: Cache) -> list[Object]:
+def _variables(cache: DesiredCache) -> list[Object]:
     """A pinned image ignores a variable that it does not know, and would stop at such a flag."""
     values = {
         "KEPT_PURGES": "1",
@@ -118,7 +118,7 @@ def _variables(cache: Cache) -> list[Object]:
     ]
 
 
-def _container(cache: Cache, files: Files) -> Object:
+def _container(cache: DesiredCache, files: Files) -> Object:
     images, tiers = cache.settings.images, cache.spec.tiers
 
     def probe(path: str, period: int, failures: int) -> Object:
@@ -157,7 +157,7 @@ def _tolerate_gpus(pod: Object, taints: Sequence[str]) -> None:
     pod["tolerations"] += [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints]
 
 
-def _spread(cache: Cache, pod: Object) -> None:
+def _spread(cache: DesiredCache, pod: Object) -> None:
     """A constraint on zones would undo the one on machines where they have no zone."""
     nodes = {"labelSelector": {"matchLabels": cache.key.labels("node")}}
     spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
@@ -169,7 +169,7 @@ def _spread(cache: Cache, pod: Object) -> None:
     pod["containers"][0]["volumeMounts"].append({"name": "machine", "mountPath": _MACHINE, "readOnly": True})
 
 
-def _use_the_machine(cache: Cache, pod: Object) -> None:
+def _use_the_machine(cache: DesiredCache, pod: Object) -> None:
     """The kubelet makes a machine's directories for root, so a first container gives them to the node."""
     key, (node,) = cache.key, pod["containers"]
     paths = {"sockets": key.socket_directory}
@@ -199,7 +199,7 @@ def _use_the_machine(cache: Cache, pod: Object) -> None:
     ]
 
 
-def common_spec(cache: Cache, user: int) -> Object:
+def common_spec(cache: DesiredCache, user: int) -> Object:
     """What nodes and a managed Redis have alike."""
     given = cache.spec.pod_template
     own = {"runAsUser": user, "runAsGroup": user, "fsGroup": user, "fsGroupChangePolicy": "OnRootMismatch"}
@@ -213,7 +213,7 @@ def common_spec(cache: Cache, user: int) -> Object:
     }
 
 
-def node_template(cache: Cache, files: Files, engines_tolerations: Sequence[Object] = ()) -> Object:
+def node_template(cache: DesiredCache, files: Files, engines_tolerations: Sequence[Object] = ()) -> Object:
     spec = cache.spec
     pod: Object = common_spec(cache, USER) | {
         "containers": [_container(cache, files)],

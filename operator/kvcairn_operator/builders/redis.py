@@ -1,12 +1,12 @@
 """The Redis that the operator runs: one process, in memory only, under TLS and a password."""
 
-from kvcairn._sizes import parse_size
-from kvcairn_operator.builders.cache import Cache, digest
+from kvcairn.util.sizes import parse_size
+from kvcairn_operator.builders.cache import DesiredCache, digest
+from kvcairn_operator.builders.certificates import Files
 from kvcairn_operator.builders.pods import RESTRICTED, common_spec
 from kvcairn_operator.builders.secrets import encoded
 from kvcairn_operator.builders.templates import laid_over
-from kvcairn_operator.certificates import Files
-from kvcairn_operator.models import Object, PodTemplate
+from kvcairn_operator.resources.models import Object, PodTemplate
 
 KINDS = ("Secret", "Service", "Deployment", "NetworkPolicy")
 _PORT = 6379
@@ -14,7 +14,7 @@ _USER = 999  # The official image's.
 _CONFIG = "/etc/redis-kvcairn"
 
 
-def objects(cache: Cache, files: Files) -> dict[str, Object]:
+def objects(cache: DesiredCache, files: Files) -> dict[str, Object]:
     """By kind."""
     tier, name, labels = cache.spec.tiers.redis, cache.key.redis.name, cache.key.labels("redis")
     if not (tier and tier.size):

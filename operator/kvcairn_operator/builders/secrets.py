@@ -13,15 +13,14 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from kvcairn._admin import NodeState
-from kvcairn._sizes import parse_duration, parse_size
-from kvcairn_operator import certificates
-from kvcairn_operator.builders import overlap
-from kvcairn_operator.builders.cache import Blocked, Cache, Tenant
+from kvcairn.protocol.admin_messages import NodeState
+from kvcairn.util.sizes import parse_duration, parse_size
+from kvcairn_operator.builders import certificates, overlap
+from kvcairn_operator.builders.cache import Blocked, DesiredCache, Tenant
+from kvcairn_operator.builders.certificates import Files
 from kvcairn_operator.builders.overlap import Credentials
-from kvcairn_operator.certificates import Files
-from kvcairn_operator.models import Object
-from kvcairn_operator.names import DEFAULT_TENANT
+from kvcairn_operator.resources.models import Object
+from kvcairn_operator.resources.names import DEFAULT_TENANT
 
 # Redis reads its certificate only at start, and a restart empties it.
 _REDIS_LIFETIME = timedelta(days=3650)
@@ -49,7 +48,7 @@ def credentials_in(files: Files) -> dict[str, Credentials]:
     return msgspec.json.decode(files.get("credentials.json", "{}"), type=dict[str, Credentials])
 
 
-def roster_digest(files: Files) -> str:
+def tenants_digest(files: Files) -> str:
     return hashlib.sha256(files.get("tenants.toml", "").encode()).hexdigest()
 
 
@@ -65,7 +64,7 @@ class NodeFiles:
     A Secret of the user's that cannot be used leaves its part as it was, and holds up no other.
     """
 
-    cache: Cache
+    cache: DesiredCache
     old: Files
     now: datetime
     given: Mapping[str, Files] = field(default_factory=dict)  # Those of the user's that exist, by name.
@@ -80,7 +79,7 @@ class NodeFiles:
         files |= {purpose: _derived(files, purpose) for purpose in ("admin", "viewer")}
         files["tenants.json"] = json.dumps(self._owners(), sort_keys=True)
         files["credentials.json"] = msgspec.json.encode(self._credentials()).decode()
-        files["tenants.toml"] = self._roster()
+        files["tenants.toml"] = self._tenant_table()
         files |= self._tls() | self._redis()
         files["trusted.crt"] = f"{overlap.trusted(files)}\n{files.get('redis.ca.crt', '')}"
 
@@ -103,7 +102,7 @@ class NodeFiles:
         with contextlib.suppress(msgspec.DecodeError):
             before = credentials_in(self.old)
         found = {t.name: before[t.name] for t in tenants if t.name in before and before[t.name].uid == t.uid}
-        nodes_know = all(state.roster_digest == roster_digest(self.old) for state in self.states)
+        nodes_know = all(state.tenants_digest == tenants_digest(self.old) for state in self.states)
         for tenant in tenants:
             secret, revision = tenant.credential_secret, tenant.credential_revision
             source, own = f"secret {secret}" if secret else f"revision {revision}", found.get(tenant.name)
@@ -135,7 +134,7 @@ class NodeFiles:
         self.bad_credentials[tenant.name] = f"the Secret {tenant.credential_secret} {flaw}"
         return ""
 
-    def _roster(self) -> str:
+    def _tenant_table(self) -> str:
         lines = ["[admin]", f'credentials = ["{self.files["admin"]}"]']
         barred, credentials = leaving(self.files), credentials_in(self.files)
         for tenant in (tenant for tenant in self.cache.tenants if tenant.name not in barred):
@@ -188,20 +187,20 @@ class NodeFiles:
         return {f"redis.{name}": text for name, text in own.items()}
 
 
-def nodes_secret(cache: Cache, files: Files) -> Object:
+def nodes_secret(cache: DesiredCache, files: Files) -> Object:
     return cache.child("Secret", cache.key.nodes_secret, "node", data=encoded(files))
 
 
-def _connection(cache: Cache, files: Files, credential: str) -> dict[str, str]:
+def _connection(cache: DesiredCache, files: Files, credential: str) -> dict[str, str]:
     return encoded({"address": cache.key.address, "credential": credential, "ca.crt": files["ca.crt"]})
 
 
-def viewer_secret(cache: Cache, files: Files) -> Object:
+def viewer_secret(cache: DesiredCache, files: Files) -> Object:
     data = _connection(cache, files, files["viewer"])
     return cache.child("Secret", cache.key.viewer_secret, "viewer", data=data)
 
 
-def connection_secrets(cache: Cache, files: Files) -> list[Object]:
+def connection_secrets(cache: DesiredCache, files: Files) -> list[Object]:
     key, credentials = cache.key, credentials_in(files)
     return [
         cache.child(

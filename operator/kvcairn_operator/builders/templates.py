@@ -1,6 +1,6 @@
 """Laying a user's podTemplate over a pod of ours."""
 
-from kvcairn_operator.models import Object, PodTemplate
+from kvcairn_operator.resources.models import Object, PodTemplate
 
 _ADDED_TO_THE_CONTAINER = ("args", "env", "envFrom", "volumeMounts")
 _ADDED_TO_THE_POD = ("containers", "initContainers", "volumes")

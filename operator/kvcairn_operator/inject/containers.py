@@ -2,7 +2,7 @@
 
 import re
 
-from kvcairn_operator.models import Object
+from kvcairn_operator.resources.models import Object
 
 _ACCELERATOR = re.compile(r"/.*(gpu|tpu|npu|xpu|mig-|gaudi|neuron|ascend)", re.IGNORECASE)
 _STARTS_VLLM = re.compile(r"\bvllm\s+serve\b|\bvllm\.entrypoints\.|\bray\s+start\b")

@@ -2,8 +2,8 @@
 
 from importlib.resources import files
 
-from kvcairn_operator.models import Object
-from kvcairn_operator.settings import Images
+from kvcairn_operator.resources.models import Object
+from kvcairn_operator.resources.settings import Images
 
 NAME = "kvcairn-package"  # Of the volume, and of the init container that fills it.
 FOLDER = "/var/run/kvcairn/package"

@@ -6,12 +6,12 @@ import re
 from collections import Counter
 from pathlib import PurePosixPath
 
-from kvcairn_operator.builders.cache import Cache
+from kvcairn_operator.builders.cache import DesiredCache
 from kvcairn_operator.builders.pods import from_field
 from kvcairn_operator.inject import package
 from kvcairn_operator.inject.containers import likely_engines
-from kvcairn_operator.models import Object
-from kvcairn_operator.names import (
+from kvcairn_operator.resources.models import Object
+from kvcairn_operator.resources.names import (
     CACHE_LABEL,
     DEFAULT_TENANT,
     DNS_LABEL,
@@ -21,7 +21,7 @@ from kvcairn_operator.names import (
     ZONE,
     Key,
 )
-from kvcairn_operator.settings import Images
+from kvcairn_operator.resources.settings import Images
 
 # Annotations that users may set,
 CONTAINER = f"{GROUP}/container"
@@ -63,7 +63,7 @@ def has_connection(container: Object) -> bool:
     return any(mount["name"] == _CONNECTION for mount in container.get("volumeMounts", []))
 
 
-def why_not_let_in(pod: Object, namespace: str, cache: Cache | None) -> str:
+def why_not_let_in(pod: Object, namespace: str, cache: DesiredCache | None) -> str:
     key, name = target_of(pod, namespace)
     if not cache:
         return f"there is no CacheCluster {key}; the engine runs uncached until there is"
@@ -144,7 +144,7 @@ def _let_the_autoscaler_evict(pod: Object) -> None:
 
 
 def _connect(
-    pod: Object, engines: list[Object], namespace: str, cache: Cache | None, host_paths: bool
+    pod: Object, engines: list[Object], namespace: str, cache: DesiredCache | None, host_paths: bool
 ) -> None:
     key, tenant = target_of(pod, namespace)
     if not all(re.fullmatch(DNS_LABEL, name) for name in (*key, tenant)):
@@ -189,7 +189,7 @@ def _equip(pod: Object, engines: list[Object], images: Images, storage_class: st
 def injected(
     pod: Object,
     namespace: str,
-    cache: Cache | None,
+    cache: DesiredCache | None,
     images: Images,
     host_paths: bool = True,
     storage_class: str = "",

@@ -1,4 +1,4 @@
-# Written by `make crds` from operator/kvcairn_operator/models.py.
+# Written by `make crds` from operator/kvcairn_operator/resources/models.py.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

@@ -6,9 +6,9 @@ A client names those that it can open, and the node chooses by where the bytes l
 import contextlib
 from collections.abc import Iterator
 
-from kvcairn._channel import ProtocolError
-from kvcairn._dialer import Connection
-from kvcairn._peer import Peer
+from kvcairn.cluster.peer import Peer
+from kvcairn.protocol.channel import ProtocolError
+from kvcairn.protocol.dialer import Connection
 from kvcairn.transfer.transports.base import Link, Transport, Worker
 from kvcairn.transfer.transports.ipc import Ipc
 from kvcairn.transfer.transports.mapped import Mapped

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Self
 
 from numpy.typing import NDArray
 
-from kvcairn._channel import ProtocolError
-from kvcairn._counters import Counters
-from kvcairn._dialer import Connection
-from kvcairn._peer import Peer
-from kvcairn._shared import SharedArena
-from kvcairn.transfer.transports.nixl_agent import Agent, abandon
+from kvcairn.cluster.peer import Peer
+from kvcairn.cluster.shared_arena import SharedArena
+from kvcairn.protocol.channel import ProtocolError
+from kvcairn.protocol.dialer import Connection
+from kvcairn.transfer.transports.nixl_agent import NixlAgent, abandon
+from kvcairn.util.counters import Counters
 from kvcairn_kernels.cuda import Gpu
 from kvcairn_kernels.gpu_mover import GpuMover
 from kvcairn_kernels.mover import Mover, Packed, Pieces, Spans, locate
@@ -29,17 +29,19 @@ class Worker:
 
     def __init__(self, counters: Counters, device: Gpu | None = None, lasts: bool = False) -> None:
         self.counters, self.device, self.lasts = counters, device, lasts
-        self.helper = ThreadPoolExecutor(1, "kvcairn-vouch") if device else None  # While the GPU moves bytes.
+        self.helper = (
+            ThreadPoolExecutor(1, "kvcairn-verify") if device else None
+        )  # While the GPU moves bytes.
         self._renew()
 
     def _renew(self) -> None:
         # A read through NIXL is a round trip, so it takes more at once than a socket does.
         self.mover = GpuMover(self.device) if self.device else Mover(4 if self.lasts else 1)
-        self._agent: Agent | None = None
+        self._agent: NixlAgent | None = None
 
     @property
-    def agent(self) -> Agent:
-        self._agent = self._agent or Agent()
+    def agent(self) -> NixlAgent:
+        self._agent = self._agent or NixlAgent()
         return self._agent
 
     def give_up_staging(self) -> None:

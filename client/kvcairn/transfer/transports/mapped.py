@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from kvcairn._shared import SharedArena
+from kvcairn.cluster.shared_arena import SharedArena
 from kvcairn.transfer.transports.base import Link, Transport
 from kvcairn_kernels.mover import UNSTAGED, Packed, Pieces, Reach, Spans
 

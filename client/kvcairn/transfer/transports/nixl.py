@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcairn import _protocol as wire
-from kvcairn._sizes import MOST_TIER_BYTES
+from kvcairn.protocol import messages as wire
 from kvcairn.transfer.transports.base import Link, Transport, TransportFailed
-from kvcairn.transfer.transports.nixl_agent import NixlError, Target
+from kvcairn.transfer.transports.nixl_agent import NixlError, NixlTarget
+from kvcairn.util.sizes import MOST_TIER_BYTES
 from kvcairn_kernels.gpu_mover import GpuMover
 from kvcairn_kernels.mover import Packed, Pieces, Reach, Spans
 
@@ -22,16 +22,16 @@ class Nixl(Transport):
         possible = link.worker.lasts and link.connection.welcome.offer.nixl and not link.arena
         return cls(link, MOST_TIER_BYTES) if possible else None
 
-    def _fetch(self, target: Target, spans: Spans, until: float) -> None:
+    def _fetch(self, target: NixlTarget, spans: Spans, until: float) -> None:
         offer = self.link.connection.welcome.offer
         self.link.worker.agent.read_memory(target, offer.nixl, offer.nixl_base, spans, until)
 
-    def _staging_of(self, mover: GpuMover) -> Target:
-        return Target(0, (mover.pinned.ctypes.data, mover.pinned.size))
+    def _staging_of(self, mover: GpuMover) -> NixlTarget:
+        return NixlTarget(0, (mover.pinned.ctypes.data, mover.pinned.size))
 
-    def _host_staging(self) -> Target:
+    def _host_staging(self) -> NixlTarget:
         staging = self.link.worker.mover.staging
-        return Target(0, (staging.ctypes.data, staging.size))
+        return NixlTarget(0, (staging.ctypes.data, staging.size))
 
     def read(self, sums: NDArray[Any], spans: Spans) -> None:
         self.link.worker.mover.read(sums, self._into(self._host_staging(), spans))
@@ -41,7 +41,7 @@ class Nixl(Transport):
         staging = self._staging_of(mover) if isinstance(mover, GpuMover) else self._host_staging()
         mover.move(pieces, self._into(staging, spans), gather=False)
 
-    def _into(self, staging: Target, spans: Spans) -> Packed:
+    def _into(self, staging: NixlTarget, spans: Spans) -> Packed:
         """The mover asks for the spans' bytes in order, a slot at a time."""
         link, ends, done = self.link, np.cumsum(spans[:, 1]), 0
 
@@ -70,9 +70,9 @@ class NixlFile(Nixl):
     def open(cls, link: Link) -> Self | None:
         return cls(link, MOST_TIER_BYTES) if link.worker.lasts and link.arena and link.arena.file else None
 
-    def _fetch(self, target: Target, spans: Spans, until: float) -> None:
+    def _fetch(self, target: NixlTarget, spans: Spans, until: float) -> None:
         assert self.link.arena and self.link.arena.file
         self.link.worker.agent.read_file(target, self.link.arena.file.fileno(), spans, until)
 
-    def _staging_of(self, mover: GpuMover) -> Target:
-        return Target(0, mover.on_device, mover.device.number)
+    def _staging_of(self, mover: GpuMover) -> NixlTarget:
+        return NixlTarget(0, mover.on_device, mover.device.number)

@@ -19,7 +19,7 @@ class NixlError(OSError):
     pass
 
 
-class Target(NamedTuple):
+class NixlTarget(NamedTuple):
     """Where the spans of a read are packed."""
 
     address: int
@@ -36,7 +36,7 @@ def _bindings() -> Any:
     raise NixlError("NIXL is not installed; kvcairn's nixl extra has it")
 
 
-class Agent:
+class NixlAgent:
     """For one thread. Any call may raise NixlError."""
 
     def __init__(self, serving: bool = False) -> None:
@@ -75,7 +75,7 @@ class Agent:
             self._register("UCX", self._nixl.DRAM_SEG, address, size, 0)
             return bytes(self._agent.getLocalMD())
 
-    def read_memory(self, target: Target, metadata: bytes, base: int, spans: Spans, until: float) -> None:
+    def read_memory(self, target: NixlTarget, metadata: bytes, base: int, spans: Spans, until: float) -> None:
         with self._calling():
             self._register("UCX", self._nixl.DRAM_SEG, *target.staging, 0)
             if metadata not in self._remotes:
@@ -83,7 +83,7 @@ class Agent:
             own, source = (self._nixl.DRAM_SEG, target.address, 0), (self._nixl.DRAM_SEG, base, 0)
             self._read("UCX", own, source, self._remotes[metadata], spans, until)
 
-    def read_file(self, target: Target, fd: int, spans: Spans, until: float) -> None:
+    def read_file(self, target: NixlTarget, fd: int, spans: Spans, until: float) -> None:
         """Into a GPU's memory with GPUDirect Storage, or else into host memory."""
         gpu = target.gpu
         backend, kind = ("POSIX", self._nixl.DRAM_SEG) if gpu is None else ("GDS", self._nixl.VRAM_SEG)

@@ -1,0 +1,151 @@
+"""What the hit rate would be with another capacity, from a sample of the entries.
+
+A policy's order does not depend on the capacity, so a smaller cache holds a part of what a larger one does.
+The sample is kept in four segments, which together stand for caches of half, once, twice and four times this
+one. Only the differences between those are taken from it, and added to the true loads: so it does not matter
+whether a hot system prompt is in the sample, and the figures of a cluster's nodes add up.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+
+from kvcairn.protocol.admin_messages import CAPACITIES
+from kvcairn_node.index.eviction.policy import Policy
+from kvcairn_node.index.eviction.turns import Fingerprints
+
+HALF_LIFE_SECONDS = 3600.0
+_SAMPLES_A_CAPACITY = 1024
+_TRUE_SEGMENT = CAPACITIES.index(1)
+
+
+class _SampledEntry(msgspec.Struct, gc=False):
+    """It stands for the entries that were not taken, too."""
+
+    extents: float
+    tokens: float
+    grade: int
+    tick: int
+    segment: int = 0
+
+
+class SizingEstimator:
+    def __init__(self, policy: Policy, capacity: int, clock: Callable[[], float]) -> None:
+        self.half_life = HALF_LIFE_SECONDS
+        self._policy, self._clock = policy, clock
+        self._least_extents = capacity / _SAMPLES_A_CAPACITY
+        self._room = (np.diff([0, *CAPACITIES]) * capacity).tolist()
+        self._samples: dict[int, _SampledEntry] = {}
+        self._segments: list[dict[int, OrderedDict[int, None]]] = [{} for _ in CAPACITIES]  # By grade.
+        self._true = np.zeros(3)  # Tokens in prompts; hit beyond the engine's own; loaded.
+        self._gains = np.zeros(len(CAPACITIES))  # What each capacity would have hit besides.
+        self._counted_at = 0.0
+
+    def _fade(self) -> None:
+        now = self._clock()
+        kept = 0.5 ** (max(0.0, now - self._counted_at) / self.half_life)
+        self._true *= kept
+        self._gains *= kept
+        self._counted_at = now
+
+    def recent_tokens(self) -> list[float]:
+        """Those in prompts, and those loaded at each capacity. Older ones count for less."""
+        self._fade()
+        asked, hit, loaded = self._true.tolist()
+        taken = min(1.0, loaded / hit) if hit else 1.0  # Engines would decline further hits as they do these.
+        return [asked, *(loaded + taken * self._gains).tolist()]
+
+    def count(self, asked: int, hit: int, loaded: int | None = None) -> None:
+        """A request's true outcome, of which one node hears. By default all that was hit was loaded."""
+        self._fade()
+        self._true += [asked, hit, hit if loaded is None else loaded]
+
+    def looked_up(self, fingerprints: Fingerprints, own_pages: int = 0) -> None:
+        self._fade()
+        by_segment, segment = [0.0] * len(CAPACITIES), len(CAPACITIES)
+        own = set(fingerprints[:own_pages].tolist())
+        names = list(filter(self._samples.__contains__, fingerprints[::-1].tolist()))
+        names = list(dict.fromkeys(names))  # A client may repeat a key.
+        for tick, name in enumerate(names, self._policy.now_tick(len(names)) + 1 - len(names)):
+            sample = self._samples[name]
+            segment = min(segment, sample.segment)  # A page outlives its descendants.
+            by_segment[segment] += 0 if name in own else sample.tokens
+            sample.tick = tick
+            if not sample.segment:
+                self._segments[0][sample.grade].move_to_end(name)
+                continue
+            self.forget(name)
+            # What is truly gone may be stored again on another node, and must not count here a second time.
+            if segment <= _TRUE_SEGMENT:
+                self._put(name, sample, 0)
+        hits = np.cumsum(by_segment)
+        self._gains += hits - hits[_TRUE_SEGMENT]
+
+    def stored(self, fingerprints: Fingerprints, entries: list[int], extents: int, tokens: int) -> None:
+        """Entries of one size. The larger they are, the more of them are taken.
+
+        There may be more fingerprints than entries. Those rank just below the last.
+        """
+        scale = max(1.0, self._least_extents / extents)
+        taken = np.flatnonzero(fingerprints >> np.uint64(32) < (1 << 32) / scale)[::-1]
+        for at, name in zip(taken.tolist(), fingerprints[taken].tolist(), strict=True):
+            beyond = max(0, at + 1 - len(entries))
+            entry = entries[at - beyond]
+            self.forget(name)
+            grade, tick = self._policy.grades[entry], self._policy.ticks[entry] - beyond
+            sample = _SampledEntry(extents * scale, tokens * scale, grade, tick)
+            self._put(name, sample, 0)
+        for segment in range(len(CAPACITIES)):
+            self._spill(segment)
+
+    def forget(self, name: int) -> None:
+        if sample := self._samples.pop(name, None):
+            grades = self._segments[sample.segment]
+            del grades[sample.grade][name]
+            if not grades[sample.grade]:
+                del grades[sample.grade]
+            self._room[sample.segment] += sample.extents
+
+    def _put(self, name: int, sample: _SampledEntry, segment: int) -> None:
+        self._samples[name], sample.segment = sample, segment
+        self._segments[segment].setdefault(sample.grade, OrderedDict())[name] = None
+        self._room[segment] -= sample.extents
+
+    def _spill(self, segment: int) -> None:
+        grades, samples, rank_of = self._segments[segment], self._samples, self._policy.rank_of
+
+        def rank(grade: int) -> tuple[float, int]:
+            return rank_of(grade, samples[next(iter(grades[grade]))].tick)
+
+        ranks = {grade: rank(grade) for grade in grades} if self._room[segment] < 0 else {}
+        while self._room[segment] < 0 and ranks:
+            grade = min(ranks, key=ranks.__getitem__)
+            self._move_down(segment, grade)
+            if grade in grades:
+                ranks[grade] = rank(grade)
+            else:
+                del ranks[grade]
+
+    def _move_down(self, segment: int, grade: int) -> None:
+        """The grade's oldest, and while room is short, those of its sequence: they have the next ticks."""
+        names, samples, moved = self._segments[segment][grade], self._samples, []
+        tick, extents = samples[next(iter(names))].tick, 0.0
+        for name in names:
+            sample = samples[name]
+            if self._room[segment] + extents >= 0 or not 0 <= sample.tick - tick <= 1:
+                break
+            sample.segment, tick, extents = segment + 1, sample.tick, extents + sample.extents
+            moved.append(name)
+        self._room[segment] += extents
+        for name in moved:
+            del names[name]
+        if not names:
+            del self._segments[segment][grade]
+        if segment + 1 < len(CAPACITIES):
+            self._room[segment + 1] -= extents
+            self._segments[segment + 1].setdefault(grade, OrderedDict()).update(dict.fromkeys(moved))
+        else:
+            for name in moved:
+                del samples[name]

@@ -1,0 +1,73 @@
+"""A node's Prometheus metrics; docs/node.md explains each."""
+
+from collections import defaultdict
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from kvcairn_node.observe.refusals import Refusals
+from kvcairn_node.observe.savings import SavingsCounter
+
+REASONS = ("complete", "not_stored", "no_state", "timeout", "unreachable")
+TIERS = ("device", "host", "disk", "redis")
+_SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
+
+
+class NodeMetrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.savings = SavingsCounter(self.registry)
+        self.lookups = self._counter(
+            "lookups", "Lookups, by why the hit went no further", reason=" ".join(REASONS)
+        )
+        self.asked_tokens = self._counter("asked_tokens", "Tokens in the prompts looked up", tenant="")
+        self.hit_tokens = self._counter("hit_tokens", "Tokens that lookups could resume", tenant="", tier="")
+        self.stores = self._counter(
+            "stores",
+            "Stores, by outcome",
+            outcome="stored too_large no_room damaged abandoned draining purged",
+        )
+        self.redis_bytes = self._counter(
+            "redis_bytes", "Bytes of entries from and to Redis", direction="read written"
+        )
+        self.received_bytes = self._counter("received_bytes", "Bytes of pages and checkpoints received")
+        self.loaded_bytes = self._counter("loaded_bytes", "Bytes given to clients", transport="tcp shm")
+        self.disk_bytes = self._counter(
+            "disk_bytes", "Bytes read from and written to disk", direction="read written"
+        )
+        self.device_bytes = self._counter(
+            "device_bytes", "Bytes from and to the device tier", direction="read written"
+        )
+        self.errors = self._counter(
+            "errors",
+            "Faults, by kind",
+            kind="checksum disk_read disk_write header device lease_expired protocol redis unauthorized",
+        )
+        refused = self._counter(
+            "refusals",
+            "Refusals, by the limit that was met",
+            limit="connections open_files threads requests open_writes",
+        )
+        self.refusals = Refusals(lambda limit: refused.labels(limit).inc())
+        self.request_seconds = Histogram(
+            "kvcairn_request_seconds",
+            "Time to answer a request",
+            ["request"],
+            registry=self.registry,
+            buckets=_SECONDS,
+        )
+
+    def _counter(self, name: str, text: str, **labels: str) -> Counter:
+        counter = Counter(f"kvcairn_{name}", text, list(labels), registry=self.registry)
+        for values in labels.values():
+            for value in values.split():  # A series that starts at 0 shows its first increase.
+                counter.labels(value)
+        return counter
+
+    def totals(self, counter: Counter, label: str = "") -> dict[str, float]:
+        """The counter's sum for each value of `label`."""
+        sums: dict[str, float] = defaultdict(float)
+        for family in counter.collect():
+            for sample in family.samples:
+                if sample.name.endswith("_total"):
+                    sums[sample.labels.get(label, "")] += sample.value
+        return dict(sums)

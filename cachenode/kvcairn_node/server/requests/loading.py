@@ -1,0 +1,175 @@
+"""Giving a client the bytes of its lease."""
+
+import contextlib
+import logging
+import ssl
+import time
+from collections import deque
+
+from kvcairn.model.hashing import DIGEST_BYTES
+from kvcairn.protocol import messages as wire
+from kvcairn_kernels.mover import locate, spans_in
+from kvcairn_node.index.leases import Gone
+from kvcairn_node.index.quotas.shares import SCOPE_BYTES
+from kvcairn_node.server.caller import Caller
+from kvcairn_node.storage.transfers.reading import OtherSize, ReadBatch, Reading, WantedRanges
+from kvcairn_node.tiers.redis.entries import Entry
+from kvcairn_node.tiers.redis.link import RedisFailed
+
+log = logging.getLogger("kvcairn.node")
+
+# Below these, a copy is cheaper than a round trip for the batch and a system call for each span.
+_UNCOPIED_BATCH_BYTES, _UNCOPIED_SPAN_BYTES = 2 << 20, 64 << 10
+
+
+def _in_redis(client: Caller, lease: int) -> list[Entry] | None:
+    redis = client.node.redis
+    with client.node.storage.locked():
+        return (
+            redis.leases.renew(client.lease_owner, lease, time.monotonic())
+            if redis and lease in redis.leases
+            else None
+        )
+
+
+def lend(client: Caller, request: wire.Borrow) -> None:
+    node = client.node
+    loans = node.loans.take(
+        client.lease_owner, request.leases, node.transports.intersection(request.transports)
+    )
+    try:
+        size = sum(loan.size for loan in loans if loan)
+        client.reply(wire.Lent([loan.batches if loan else [] for loan in loans]), size)
+        read = client.channel.receive(wire.Return).read_bytes if any(loans) else {}
+        for transport in read.keys() & node.transports:
+            client.metrics.loaded_bytes.labels(transport).inc(read[transport])
+    finally:
+        node.loans.give_back(loans)
+
+
+def read(client: Caller, request: wire.Read) -> None:
+    portions = list(map(WantedRanges, request.ranges, request.entry_bytes))
+    if entries := _in_redis(client, request.lease):
+        _read_redis(client, request.lease, entries[: request.end], request.first, portions)
+        return
+    node = client.node
+    with node.storage.locked() as index:
+        end = min(request.end, len(index.renew(client.lease_owner, request.lease, time.monotonic())))
+    transports = [name for name in request.transports if name in node.transports]
+    # A reader that stalls past its time would get whatever that memory holds next, maybe another tenant's.
+    may_hold = not node.tenants.required and not isinstance(client.channel.socket, ssl.SSLSocket)
+    reading = Reading(node.storage, request.lease, end, portions, transports)
+    _read_local(client, reading, request.first, end, transports, may_hold)
+
+
+def _transport(batch: ReadBatch, transports: list[str]) -> str:
+    if batch.source in ("device", "file"):
+        return "ipc" if batch.source == "device" else "file"
+    return next((name for name in transports if name in ("shm", "nixl") and batch.portion.size), "")
+
+
+def _read_local(
+    client: Caller, reading: Reading, position: int, end: int, transports: list[str], may_hold: bool
+) -> None:
+    """Keep one batch ahead of the client, so that neither it nor the disk waits for a round trip."""
+    attached, sent = deque[ReadBatch](), 0
+    try:
+        while position < end or attached:
+            ahead = position < end and len(attached) < 2
+            if ahead and (batch := reading.attach(position, wait=not attached)):
+                attached.append(batch)
+                position += len(batch.entries)
+                if sent == len(attached) - 1 and _transport(batch, transports):
+                    _send_batch(client, reading, batch, _transport(batch, transports))
+                    sent += 1
+                continue
+            if sent or _send_batch(
+                client, reading, attached[0], _transport(attached[0], transports), may_hold
+            ):
+                client.channel.receive(wire.Done)
+            reading.detach(attached.popleft())
+            sent = max(0, sent - 1)
+    except Gone as gone:
+        if isinstance(gone, OtherSize):
+            _drop(client, reading.lease, gone.position)
+        # The client may still be reading in the arena. It closes the connection once it hears of this.
+        client.reply(wire.Refused(str(gone)), wire.BATCH_BYTES)
+        while True:
+            client.channel.receive(wire.Done)
+    finally:
+        for batch in attached:
+            reading.detach(batch)
+
+
+def _send_batch(
+    client: Caller, reading: Reading, batch: ReadBatch, transport: str, may_hold: bool = False
+) -> bool:
+    """Returns whether the client will say when it is done with the bytes."""
+    described = reading.describe(batch)
+    count = len(described.keys) // DIGEST_BYTES if described else 0
+    if described:
+        size = count * batch.portion.size
+        client.metrics.loaded_bytes.labels(transport or "tcp").inc(size)
+        if transport:
+            described.transport, described.held = transport, True
+            client.reply(described, size)
+        else:
+            _send_bytes(client, described, count, batch.portion, may_hold)
+    if not described or count < len(batch.entries):
+        raise Gone("the disk or the device could not deliver it")
+    return described.held
+
+
+def _send_bytes(client: Caller, batch: wire.Batch, count: int, portion: WantedRanges, may_hold: bool) -> None:
+    arena, size = client.node.storage.arena, count * portion.size
+    wanted = spans_in(batch.ranges) if batch.ranges else portion.ranges
+    sums, spans = (
+        locate(batch.extents, batch.entry_bytes, range(count), some, arena.size)
+        for some in (wanted[-1:], wanted[:-1])
+    )
+    batch.extents = batch.ranges = b""
+    batch.held = may_hold and size >= max(_UNCOPIED_BATCH_BYTES, _UNCOPIED_SPAN_BYTES * len(spans))
+    client.reply(batch, size)
+    client.channel.send_bulk([arena.addresses(each) for each in ([sums] if batch.held else [sums, spans])])
+    if batch.held:
+        client.channel.send_file(arena.file, spans)
+
+
+def _read_redis(
+    client: Caller, lease: int, entries: list[Entry], first: int, portions: list[WantedRanges]
+) -> None:
+    """It only passes through. The engine's next store brings the conversation back to a node."""
+    assert client.node.redis
+    if any(map(client.node.redis.tier.is_purged, entries[first:])):
+        raise Gone("it has been purged")
+    for position, entry in enumerate(entries[first:], first):
+        if entry.header.size != (portion := portions[entry.header.is_checkpoint]).entry_bytes:
+            _drop(client, lease, position)
+            raise OtherSize(position, entry.header.size, portion)
+    wanted = [portion.ranges.tolist() for portion in portions]
+    for batch, sums, chunks in client.node.redis.tier.batches(entries[first:], wanted):
+        size, header = len(sums) + sum(map(len, chunks)), batch[0].header
+        client.metrics.loaded_bytes.labels("tcp").inc(size)
+        keys, versions = b"".join(e.key[SCOPE_BYTES:] for e in batch), b"".join(e.version for e in batch)
+        client.reply(wire.Batch(keys, header.parent_version + versions, header.size), size)
+        for chunk in (sums, *chunks):
+            client.channel.write(memoryview(chunk))
+
+
+def discard(client: Caller, request: wire.Discard) -> None:
+    _drop(client, request.lease, request.entry)
+    client.reply(wire.Done())
+
+
+def _drop(client: Caller, lease: int, position: int) -> None:
+    """A late reader's word does not count: it may have read memory that was reused."""
+    with contextlib.suppress(Gone, IndexError, RedisFailed):
+        if client.node.redis and (entries := _in_redis(client, lease)):
+            client.node.redis.tier.remove([entries[position]])
+        else:
+            with client.node.storage.locked() as index:
+                entry = index.renew(client.lease_owner, lease, time.monotonic())[position]
+                index.residency.remove(entry, "damaged")
+        if not client.is_probe:
+            client.metrics.errors.labels("checksum").inc()
+            log.error("dropped an entry that failed its checksum, with all that followed it")

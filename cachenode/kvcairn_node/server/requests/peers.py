@@ -1,0 +1,20 @@
+"""What nodes ask of one another, and the operator of them, to share their room."""
+
+import time
+
+from kvcairn.protocol import messages as wire
+from kvcairn.protocol.peer_messages import Hold, NodeUsage
+from kvcairn_node.cluster.neighbours import HOLD_SECONDS
+from kvcairn_node.server.caller import Caller
+
+
+def exchange(client: Caller, request: NodeUsage) -> None:
+    client.node.neighbours.hear(request)
+    client.reply(client.node.neighbours.own())
+
+
+def hold(client: Caller, request: Hold) -> None:
+    client.node.neighbours.held_until = time.monotonic() + HOLD_SECONDS
+    if request.room:
+        client.node.handover.expect_room(request.room == "coming")
+    client.reply(wire.Done())

@@ -1,0 +1,39 @@
+"""Setting and ending pins."""
+
+import time
+
+from kvcairn.protocol import messages as wire
+from kvcairn_node.index.leases import Gone
+from kvcairn_node.server.caller import Caller
+
+
+def pin(client: Caller, request: wire.Pin) -> None:
+    storage = client.node.storage
+    with storage.locked() as index:
+        if client.node.redis and request.lease in client.node.redis.leases:
+            raise Gone("it is only in Redis, which may evict it: store it again first")
+        if client.node.handover.draining:
+            raise Gone("its node is draining")
+        entry = index.renew(client.lease_owner, request.lease, time.monotonic())[-1]
+        generation = index.tree.generation[entry]
+        index.pins.check_room(entry)
+        index.pins.pin(entry, time.monotonic() + request.seconds)
+    storage.save_pin(entry, generation)
+    client.reply(wire.Done())
+
+
+def unpin(client: Caller, request: wire.Unpin) -> None:
+    storage, keys, length = client.node.storage, client.keys(request, request.keys), 0
+    with storage.locked() as index:
+        ends = [
+            (entry, index.tree.generation[entry])
+            for key in keys
+            for entry in index.tree.versions(key)
+            if entry in index.pins.until
+        ]
+        for entry, _ in ends:
+            length = index.tree.length[entry]
+            index.pins.unpin(entry)
+    for end in ends:
+        storage.save_pin(*end)
+    client.reply(wire.Stored(length))

@@ -1,0 +1,84 @@
+"""The parts of a running node that its requests use."""
+
+import time
+from dataclasses import dataclass, field
+
+from kvcairn.interfaces.node import Cluster
+from kvcairn.protocol import messages as wire
+from kvcairn_node.cluster.balancing import Balancer
+from kvcairn_node.cluster.handover import Handover
+from kvcairn_node.cluster.neighbours import Neighbours
+from kvcairn_node.cluster.shared_redis import SharedRedis
+from kvcairn_node.cluster.shared_rules import SharedRules
+from kvcairn_node.config import Config
+from kvcairn_node.observe.engines import ConnectedEngines
+from kvcairn_node.observe.lookups import Lookups
+from kvcairn_node.observe.metrics import NodeMetrics
+from kvcairn_node.observe.misses import Misses
+from kvcairn_node.observe.recorder import Recorder
+from kvcairn_node.server.admission import Admission
+from kvcairn_node.server.tenants import Tenants
+from kvcairn_node.server.tls import ServerTls
+from kvcairn_node.storage.purging import Purging
+from kvcairn_node.storage.storage import Storage
+from kvcairn_node.storage.transfers.loans import Loans
+from kvcairn_node.storage.transfers.writing import Writing
+from kvcairn_node.tiers.redis.tier import RedisTier
+
+
+@dataclass
+class Services:
+    config: Config
+    incarnation: str
+    loopback_only: bool
+    metrics: NodeMetrics
+    storage: Storage
+    tenants: Tenants
+    tls: ServerTls
+    redis: SharedRedis | None
+    purging: Purging
+    rules: SharedRules | None
+    cluster: Cluster  # This node first, and its peers.
+    neighbours: Neighbours
+    handover: Handover
+    transports: set[str] = field(default_factory=set)  # By which clients may move bytes themselves.
+    offer: wire.Offer = field(default_factory=wire.Offer)
+    started: bool = False  # Until it has learnt its peers' purges, it answers administrators only.
+    engines: ConnectedEngines = field(default_factory=ConnectedEngines)
+    lookups: Lookups = field(default_factory=Lookups)
+    misses: Misses = field(default_factory=Misses)
+    recorder: Recorder = field(default_factory=Recorder)
+    start_time: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.loans, self.writing = Loans(self.storage), Writing(self.storage)
+        self.admission = Admission(self.storage.shares, self.metrics.refusals, bool(self.redis))
+        self.balancer = Balancer(self.storage, self.neighbours, self.config.rebalance)
+        self.neighbours.takes_writes = lambda: self.started and not self.handover.draining
+
+    @property
+    def redis_tier(self) -> RedisTier | None:
+        """To read from. Redis may have gone back in time, so every rule must be known first."""
+        knows_all = (
+            self.rules and self.rules.are_known and (self.purging.has_kept or not self.config.kept_purges)
+        )
+        return self.redis.tier if self.redis and knows_all else None
+
+    def status(self) -> wire.Pong:
+        with self.storage.locked() as index:
+            used = sum(share.used for share in index.shares.by_tenant.values())
+            # Fill counts in tenths, so that among full nodes the busier one has the higher load.
+            load = round(min(1.0, used / max(1, index.capacity)), 1) + min(len(index.leases), 99) / 1000
+            churn = round(index.churn.at(index.now), 3) if self.config.rebalance else 0.0
+        return wire.Pong(
+            zone=self.cluster.zone,
+            load=load,
+            churn=churn,
+            draining=not self.neighbours.takes_writes(),
+            redis=bool(self.redis and self.redis.link.up and self.started),
+            listed=self.redis.directory.listed if self.redis else "",
+            rules=self.storage.purges.serial,
+            has_kept=self.purging.has_kept,
+            recording=self.recorder.is_on,
+            ping_seconds=self.admission.ping_seconds,
+        )

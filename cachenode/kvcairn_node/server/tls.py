@@ -1,0 +1,65 @@
+"""A node's certificate, taken up again whenever its files change."""
+
+import contextlib
+import socket
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvcairn.util.files import Reloading
+from kvcairn_kernels import tls
+from kvcairn_node.config import StartError
+
+HANDSHAKE_SECONDS = 10.0
+_TLS_HANDSHAKE = b"\x16"
+
+
+class ServerTls:
+    def __init__(self, cert: Path | None, key: Path | None, allow_plain_file: Path | None = None) -> None:
+        if (cert is None) != (key is None):
+            raise StartError("--tls-cert and --tls-key go together")
+
+        def load() -> ssl.SSLContext:
+            assert cert
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.minimum_version = ssl.TLSVersion.TLSv1_2
+            context.num_tickets = 0
+            try:
+                context.load_cert_chain(cert, key, password=lambda: "")
+            except OSError as error:
+                raise ValueError(
+                    f"cannot use the certificate {cert} with the key {key}: {error.strerror}"
+                ) from error
+            return context
+
+        try:
+            self._context = Reloading(load, cert, key) if cert and key else None
+        except ValueError as error:
+            raise StartError(str(error)) from error
+        self.offered = self.required = self._context is not None
+        self._allow_plain_file = allow_plain_file
+        self.refresh()
+
+    @property
+    def error(self) -> str:
+        return self._context.error if self._context else ""
+
+    def refresh(self) -> None:
+        if self._context:
+            self._context.refresh()
+            self.required = not (self._allow_plain_file and self._allow_plain_file.exists())
+
+    @contextlib.contextmanager
+    def accept(self, connection: socket.socket) -> Iterator[socket.socket]:
+        """The connection with TLS if the client starts it. A plain client is told later what is wrong."""
+        connection.settimeout(HANDSHAKE_SECONDS)
+        if self._context and connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+            connection = tls.wrap(self._context.value, connection, server_side=True)
+        with connection:
+            yield connection
+
+
+def unchecked() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context

@@ -1,0 +1,209 @@
+"""Making a lease's bytes ready for its reader, a batch at a time."""
+
+import functools
+import threading
+import time
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from kvcairn.protocol import messages as wire
+from kvcairn.util.sizes import MOST_TIER_BYTES
+from kvcairn_kernels.mover import Spans, locate
+from kvcairn_node.index.allocation.extents import EXTENT_BYTES, RUN, Runs, extents_for, spans
+from kvcairn_node.index.index import Index
+from kvcairn_node.index.leases import Gone
+from kvcairn_node.index.residency import states
+from kvcairn_node.index.tree import CHECKPOINT
+from kvcairn_node.storage.storage import Storage
+from kvcairn_node.storage.transfers import ranges
+
+# A batch of parts from the disk is small, so that the next is read while this one is sent.
+_DISK_BATCH_BYTES = 8 << 20
+_DISK_BATCH_ENTRIES = 256  # Each is a read of its own, and the client hears nothing until the last is in.
+_MOST_SPANS = 1 << 14
+
+
+class WantedRanges:
+    """What is wanted of each page, or of the checkpoint."""
+
+    def __init__(self, packed: bytes, entry_bytes: int) -> None:
+        self.entry_bytes, (self.ranges, self.size) = entry_bytes, ranges.parse(packed, entry_bytes)
+        # All but the checksums is as good as all, and brings the entry into the host tier.
+        self.is_most = 16 * self.size >= 15 * entry_bytes
+
+    @functools.cached_property
+    def widened(self) -> tuple[Spans, Spans, int]:
+        """The whole extents that hold the ranges, where the ranges lie in those, and their bytes."""
+        extents, within = ranges.widen(self.ranges)
+        return extents, within, int(extents[:, 1].sum())
+
+
+class OtherSize(Gone):
+    """This entry has not the size that its space gives it."""
+
+    def __init__(self, position: int, size: int, portion: WantedRanges) -> None:
+        super().__init__(f"the node has {size} bytes where {portion.entry_bytes} belong")
+        self.position = position
+
+
+@dataclass
+class ReadBatch:
+    source: str  # "host", "device", "file", or "staging" for parts that are read into borrowed room.
+    portion: WantedRanges
+    entries: list[int] = field(default_factory=list)
+    staging: list[Runs] = field(default_factory=list)
+    delivered: list[threading.Event] = field(default_factory=list)
+    failed: set[int] = field(default_factory=set)
+    counted: int = 0  # Extents, against its tenant's part of the host tier.
+    holder: tuple[str, str] = ("", "")
+    users: int = 1  # Its reader, and each disk read that is under way.
+
+
+def _without_listing(runs: Runs, size: int) -> Runs:
+    """On the disk, an entry in many runs has one more extent, which lists them."""
+    return b"".join(RUN.pack(at // EXTENT_BYTES, extents_for(n)) for at, n in spans(runs, max(1, size)) if n)
+
+
+class Reading:
+    """For a reader who has shown that the lease is theirs."""
+
+    def __init__(
+        self, storage: Storage, lease: int, end: int, portions: list[WantedRanges], transports: list[str]
+    ) -> None:
+        """`portions` are that of a page and that of the checkpoint."""
+        self._storage, self.lease, self._end = storage, lease, end
+        self._portions, self._transports = portions, transports
+
+    def attach(self, first: int, wait: bool) -> ReadBatch | None:
+        """The next batch, for `describe` and then `detach`. Without `wait`, None if there is no room now."""
+        with self._storage.locked() as index:
+            deadline = time.monotonic() + wire.NODE_WAIT_SECONDS * wait
+            batches = self._storage.with_room(lambda: self._attach(index, first), deadline)
+        if wait and not batches:
+            raise Gone("the host tier has no room to stage it")
+        return batches[0] if batches else None
+
+    def _source(self, index: Index, entry: int, portion: WantedRanges) -> str:
+        residency = index.residency
+        if residency.on_device[entry]:
+            return "device" if "ipc" in self._transports else "host"
+        if residency.state[entry] != states.DISK:
+            return "host"
+        if "file" in self._transports:
+            return "file"
+        return "host" if portion.is_most else "staging"
+
+    def _attach(self, index: Index, first: int) -> list[ReadBatch]:
+        storage, tree = self._storage, index.tree
+        chain = index.renew(None, self.lease, time.monotonic())
+        kind = tree.kind[chain[first]]
+        portion = self._portions[kind == CHECKPOINT]
+        if tree.size[chain[first]] != portion.entry_bytes:
+            raise OtherSize(first, tree.size[chain[first]], portion)
+        batch = ReadBatch(self._source(index, chain[first], portion), portion)
+        # No batch takes so much of the host tier that it starves the others.
+        most, each = wire.BATCH_BYTES, portion.widened[2] if batch.source == "staging" else portion.size
+        held = tree.size[chain[first]] if batch.source == "host" else each
+        most = min(_DISK_BATCH_BYTES, _DISK_BATCH_ENTRIES * each) if batch.source == "staging" else most
+        count = min(
+            most // max(1, each),
+            storage.host_bytes // 4 // max(1, held),
+            _MOST_SPANS // max(1, len(portion.ranges)),
+        )
+        shares, batch.holder = index.shares, (index.shares.of(chain[first]).tenant, "read")
+        if shares.several:  # Or one tenant's stalled readers could keep all of it in place.
+            room = shares.in_transfer.room(batch.holder) // extents_for(held)
+            if room <= 0 and shares.in_transfer.held[batch.holder]:
+                return []
+            count = min(count, room)
+        for entry in chain[first : min(self._end, first + max(1, count))]:
+            alike = (tree.kind[entry], tree.size[entry]) == (kind, portion.entry_bytes)
+            if not (
+                alike
+                and self._source(index, entry, portion) == batch.source
+                and self._bring(index, batch, entry)
+            ):
+                break
+            index.residency.attach(entry)
+            batch.entries.append(entry)
+        batch.counted = len(batch.entries) * extents_for(held) * shares.several
+        shares.in_transfer.add(batch.holder, batch.counted)
+        if batch.source in ("staging", "file"):
+            index.streamed.add(chain[-1])
+        return [batch] if batch.entries else []
+
+    def _bring(self, index: Index, batch: ReadBatch, entry: int) -> bool:
+        """Start on whatever the entry needs. False if the host tier has no room for that."""
+        residency, storage = index.residency, self._storage
+        if batch.source == "host" and residency.state[entry] in states.NOT_IN_HOST:
+            return storage.load(entry)
+        if batch.source != "staging":
+            return True
+        extents, _, size = batch.portion.widened
+        if (room := residency.borrow(size, index.shares.of(entry))) is None:
+            return False
+        assert storage.disk_io
+        runs, delivered = residency.disk_runs[entry], threading.Event()
+        batch.staging.append(room)
+        batch.delivered.append(delivered)
+        batch.users += 1
+
+        def arrived(index: Index, was_read: bool | None) -> None:
+            # If it has left the disk meanwhile, these may be another's bytes.
+            if not was_read or residency.disk_runs[entry] is not runs:
+                batch.failed.add(entry)
+            if was_read is False and residency.state[entry] == states.DISK:
+                residency.remove(entry, "damaged")
+            delivered.set()
+            self._let_go(index, batch)
+
+        source = locate(runs, batch.portion.entry_bytes, range(1), extents, MOST_TIER_BYTES)
+        storage.disk_io.read(source.tolist(), list(spans(room, size)), arrived)
+        return True
+
+    def describe(self, batch: ReadBatch) -> wire.Batch | None:
+        """Where the leading entries' bytes lie: of those that are delivered in time, if any."""
+        storage, portion = self._storage, batch.portion
+        deadline = time.monotonic() + wire.NODE_WAIT_SECONDS
+        arrivals = map(storage.arrivals.get, batch.entries) if batch.source == "host" else batch.delivered
+        for arrival in filter(None, arrivals):
+            arrival.wait(deadline - time.monotonic())
+        with storage.locked() as index:
+            residency = index.residency
+            if batch.source == "staging":
+                good = [
+                    done.is_set() and e not in batch.failed
+                    for e, done in zip(batch.entries, batch.delivered, strict=True)
+                ]
+                places = batch.staging
+            else:
+                column = {
+                    "host": residency.host_runs,
+                    "device": residency.device_runs,
+                    "file": residency.disk_runs,
+                }[batch.source]
+                usable = states.READABLE if batch.source == "host" else states.LIVE
+                good = [residency.state[entry] in usable and bool(column[entry]) for entry in batch.entries]
+                places = [column[entry] for entry in batch.entries]
+            if not (count := len(list(takewhile(bool, good)))):
+                return None
+            described = wire.Batch(*index.names(batch.entries[:count]), portion.entry_bytes)
+        if batch.source == "staging":
+            _, within, described.entry_bytes = portion.widened
+            described.ranges = within.tobytes()
+        elif batch.source == "file":
+            places = [_without_listing(runs, portion.entry_bytes) for runs in places]
+        described.extents = b"".join(places[:count])
+        return described
+
+    def detach(self, batch: ReadBatch) -> None:
+        with self._storage.locked() as index:
+            self._let_go(index, batch)
+
+    def _let_go(self, index: Index, batch: ReadBatch) -> None:
+        batch.users -= 1
+        if not batch.users:
+            index.shares.in_transfer.add(batch.holder, -batch.counted)
+            for room in batch.staging:
+                index.residency.give_back(room)
+            index.residency.detach_all(batch.entries)

@@ -1,0 +1,54 @@
+"""Files of JSON values, as people and their editors save them."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kvcairn_cli.common.options import Failure
+
+_SPACE = re.compile(r"[\s\ufeff]*")  # With byte-order marks, which joined files have in the middle too.
+
+
+def for_each_value(path: Path, take: Callable[[Any], object]) -> None:
+    """A value may span lines. A ValueError from `take` ends the command, naming the value's first line."""
+    text, decoder, at, line = _read_text(path), json.JSONDecoder(), 0, 1
+    if text.startswith("version https://git-lfs"):  # What a plain clone of a public trace holds.
+        raise Failure(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    while (space := _SPACE.match(text, at)) and (start := space.end()) < len(text):
+        line += text.count("\n", at, start)
+        try:
+            value, at = decoder.raw_decode(text, start)
+            take(value)
+        except json.JSONDecodeError as error:
+            raise Failure(f"{path}, line {line}: not JSON: {error}") from error
+        except (ValueError, RecursionError) as error:
+            raise Failure(f"{path}, line {line}: {error}") from error
+        line += text.count("\n", start, at)
+
+
+def for_each_item(items: list[Any], take: Callable[[Any], object]) -> None:
+    """A whole file may be one list, and then the line says little."""
+    for number, item in enumerate(items, 1):
+        try:
+            take(item)
+        except ValueError as error:
+            raise ValueError(f"item {number}: {error}") from error
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.decompress(data)
+        return re.sub("\r\n?", "\n", data.decode())
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Failure(
+            f"{path}, line {line}: not UTF-8 text; give JSON or JSON lines, saved as UTF-8"
+        ) from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise Failure(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error

@@ -1,0 +1,142 @@
+"""From a search to the best lease."""
+
+import time
+
+import msgspec
+
+from kvcairn.cluster.cluster import Cluster
+from kvcairn.cluster.peer import Peer
+from kvcairn.cluster.placement import failure_reason, writable_peers
+from kvcairn.cluster.search import Search, near
+from kvcairn.model.identity import MAX_CANDIDATES, as_text
+from kvcairn.model.keys import Keys
+from kvcairn.protocol import messages as wire
+from kvcairn.transfer.ticket import Ticket
+
+MAX_LEASE_ATTEMPTS = 3
+_GONE_REPORTED = 64
+
+
+class Lookup:
+    """Making one leases the longest hit. With `peek` it only finds it, and counts as no use."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        keys: Keys,
+        deadline: float,
+        tenant: str = "",
+        peek: bool = False,
+        own_tokens: int = 0,
+    ) -> None:
+        self.peer: Peer | None = None
+        self.leased = wire.Leased()
+        self._keys = keys
+        self._peek = peek
+        self._own_tokens = own_tokens
+        own_pages = own_tokens // keys.space.page_tokens
+        self._search = search = Search(cluster, keys, deadline, tenant, is_use=not peek, own_pages=own_pages)
+        nearby = near(writable_peers(list(search.answers)), search.zone)
+        ranked = sorted(
+            search.answers.items(),
+            key=lambda a: (search.longest_hit(a[1]), a[0] in nearby, bool(writable_peers([a[0]]))),
+            reverse=True,
+        )
+        for peer, found in ranked[:MAX_LEASE_ATTEMPTS]:
+            self._try(peer, found, redis=False)
+        self._answers = list(search.answers.values())
+        if (in_redis := search.ask_redis(self.leased.length)) and search.locator:
+            self._answers.append(in_redis)
+            self._try(search.locator, in_redis, redis=True)
+        self.paged_tokens = max((found.pages for found in self._answers), default=0) * keys.space.page_tokens
+        self._unreachable = search.unreachable(self.leased.length)
+        self.reason = self._reason()
+        self.requests = search.requests
+        self.reporting_peer = self.peer or next(iter(search.answers), search.locator)  # It gets the report.
+
+    def _try(self, peer: Peer, found: wire.Found, redis: bool) -> None:
+        search, keys = self._search, self._keys
+        if search.longest_hit(found) <= self.leased.length:
+            return
+        request = wire.Acquire(
+            keys.checkpoints(found.lengths),
+            keys.chain[found.pages],
+            keys.space.recurrent,
+            b"".join(keys.chain[: found.pages + 1]) if redis else None,
+            self._peek,
+            tenant=search.tenant,
+        )
+        leased = search.request([peer], request, wire.Leased, 0.9 * search.seconds_left(), redis).get(peer)
+        search.note_answer(peer, leased)
+        if leased is None:
+            return
+        loser, lease = peer, leased.lease
+        # Checksums vouch only for what is sent, so a tail or a state must not simply be left out.
+        is_whole = leased.checkpoint_bytes or not (
+            keys.space.recurrent or leased.length % keys.space.page_tokens
+        )
+        if is_whole and leased.origins and self.leased.length < leased.length <= keys.length:
+            loser, lease = self.peer or peer, self.leased.lease
+            self.peer, self.leased = peer, leased
+            peer.last_useful = time.monotonic()
+        if lease:
+            loser.tell(wire.Release(lease), search.seconds_left())
+
+    def _reason(self) -> str:
+        search, length = self._search, self.leased.length
+        if length < self._keys.length and search.timed_out and any(peer.status for peer in search.peers):
+            return "timeout"
+        if not search.answers and not search.locator:
+            return failure_reason(search.peers).replace("draining", "unreachable")
+        if length == self._keys.length:
+            return "complete"
+        if self._keys.space.recurrent and self.paged_tokens > length:
+            return "no_state"
+        return "unreachable" if self._unreachable else "not_stored"
+
+    def ticket(self, base: bytes = b"") -> Ticket | None:
+        keys, leased = self._keys, self.leased
+        if not self.peer:
+            return None
+        pages = leased.length // keys.space.page_tokens
+        key = keys.checkpoint(leased.length) if leased.checkpoint_bytes else keys.chain[pages]
+        node, size = (str(self.peer.address), self.peer.incarnation), leased.checkpoint_bytes
+        return Ticket(*node, leased.lease, leased.length, keys.space.digest, key, size, None, base)
+
+    def report(self, request_id: str) -> wire.Report:
+        keys, length = self._keys, self.leased.length
+        gone = sorted({n for found in self._answers for n in found.gone if n > length}, reverse=True)
+        next_page = self.paged_tokens // keys.space.page_tokens + 1
+        return wire.Report(
+            space=keys.space,
+            request_id=as_text(request_id),
+            asked_tokens=keys.length,
+            paged_tokens=self.paged_tokens,
+            reason=self.reason,
+            node=str(self.peer.address) if self.peer else "",
+            leased=msgspec.structs.replace(
+                self.leased, origins=self.leased.origins[-wire.MAX_REPORTED_ORIGINS :]
+            ),
+            unreachable=[str(peer.address) for peer in self._unreachable[:16]],
+            wanted=keys.checkpoints(gone[:_GONE_REPORTED]) + b"".join(keys.chain[next_page : next_page + 1]),
+            opening=keys.opening,
+            own_tokens=self._own_tokens,
+            tenant=self._search.tenant,
+        )
+
+    def send_report(self, request_id: str, has_outcome: bool) -> None:
+        search = self._search
+        if reporting_peer := self.reporting_peer:
+            report = self.report(request_id)
+            report.has_outcome = has_outcome
+            if (status := reporting_peer.status) and status.recording:
+                keys = self._keys
+                lengths = {
+                    n
+                    for found in self._answers
+                    for n in (*found.lengths, *found.recorded)
+                    if 0 < n <= keys.length
+                }
+                report.chain = b"".join(keys.chain)
+                report.checkpoints = {n: keys.checkpoint(n) for n in sorted(lengths)[-MAX_CANDIDATES:]}
+            reporting_peer.tell(report, search.seconds_left())

@@ -1,0 +1,38 @@
+"""For an engine that keeps copies of what it stored: whether a hit is the version that it has."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import kvcairn_kernels as kernels
+from kvcairn.memory.arrays import PagedArrays
+from kvcairn.model import hashing
+from kvcairn.model.identity import as_label
+from kvcairn.model.keys import Keys, Media
+from kvcairn.model.space import Space
+from kvcairn.transfer.hit import Hit
+
+
+def version_of_hit(hit: Hit) -> Hashable:
+    """The tokens, the bytes of their whole pages, and the run that computed the rest."""
+    return hit.keys.checkpoint(hit.length), hit.history.version, hit.origins[-1][1].run
+
+
+def version_of_own(
+    space: Space, tokens: Any, media: Media, kv: Any, after: Hit | None, run: str
+) -> tuple[Hashable, list[bytes]]:
+    """What `version_of_hit` gives for a hit on these very bytes, and the content hashes of their pages."""
+    keys, content_hashes = Keys(space.info, tokens, media), after.loaded_hashes if after else []
+    kernels.checksum(
+        pages := PagedArrays(space, kv, keys.length).pages(
+            len(content_hashes), keys.pages - len(content_hashes)
+        )
+    )
+    content_hashes, version = content_hashes + hashing.content_hashes(pages.sums), space.digest
+    for key, content_hash in zip(keys.chain[1:], content_hashes, strict=True):
+        version = hashing.version(version, key, content_hash)
+    return (keys.checkpoint(keys.length), version, as_label(run)), content_hashes
+
+
+def take_as_loaded(hit: Hit, content_hashes: list[bytes]) -> None:
+    """So that a store `after` it keeps its origins, and checks none of its pages again."""
+    hit.loaded_hashes = content_hashes

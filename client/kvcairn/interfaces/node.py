@@ -1,0 +1,11 @@
+# ruff: noqa: F401
+from kvcairn.cluster.cluster import PING_SECONDS, Cluster
+from kvcairn.cluster.lookup import Lookup
+from kvcairn.cluster.peer import Peer
+from kvcairn.cluster.placement import home_of, writable_peers
+from kvcairn.cluster.purging import rules_of
+from kvcairn.cluster.search import Search, near, rng
+from kvcairn.transfer.arrays import ArrayStore, load_arrays
+from kvcairn.transfer.store import store_alone
+from kvcairn.transfer.transports.base import Worker
+from kvcairn.transfer.transports.nixl_agent import NixlAgent, NixlError

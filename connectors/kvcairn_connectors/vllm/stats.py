@@ -1,0 +1,67 @@
+"""Counts from the scheduler and the workers, for vLLM's log and for Prometheus.
+
+A count's name is a metric's, and for one with a label, a colon and the label's value.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Self
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+_METRICS = {
+    "lookups": ("Lookups, by why the hit went no further.", ["reason"]),
+    "asked_tokens": ("Tokens looked up beyond vLLM's own hit.", []),
+    "loaded_tokens": ("Tokens restored from the cache.", []),
+    "loads": ("Hits that went beyond vLLM's own, by what came of them.", ["result"]),
+    "saves": ("Saves, by what came of them.", ["result"]),
+    "gated_requests": ("Requests that a gate held below the level exact.", ["gate"]),
+    "load_bytes": ("Bytes loaded by all ranks.", []),
+    "save_bytes": ("Bytes sent by all ranks.", []),
+    "staged_bytes": ("Of both, those that the CPU copied as the arena was not registered with CUDA.", []),
+    "load_seconds": ("Time that loads took, summed over the ranks.", []),
+    "save_seconds": ("Time that saves took, summed over the ranks.", []),
+}
+_RATES = {
+    "hit_rate": ("loaded_tokens", "asked_tokens", 1),
+    "load_gb_per_s": ("load_bytes", "load_seconds", 1e-9),
+    "save_gb_per_s": ("save_bytes", "save_seconds", 1e-9),
+}
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    def reset(self) -> None:
+        self.data: dict[str, float] = {}
+
+    def aggregate(self, other: Self) -> Self:
+        total = Counter(self.data)
+        total.update(other.data)
+        self.data = dict(total)
+        return self
+
+    def reduce(self) -> dict[str, float]:
+        """Rates come from the sums, as a mean of rates would weigh a small load like a large one."""
+        rates = {
+            name: scale * self.data.get(above, 0) / self.data[below]
+            for name, (above, below, scale) in _RATES.items()
+            if self.data.get(below)
+        }
+        return {name: round(value, 3) for name, value in sorted((self.data | rates).items())}
+
+    def is_empty(self) -> bool:
+        return not any(self.data.values())
+
+
+class ConnectorMetrics(KVConnectorPromMetrics):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._counters = {
+            name: self._counter_cls(f"vllm:kvcairn_{name}", help, [*self._labelnames, *labels])
+            for name, (help, labels) in _METRICS.items()
+        }
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        for key, amount in transfer_stats_data.items():
+            name, *label = key.split(":", 1)
+            self._counters[name].labels(*self.per_engine_labelvalues[engine_idx], *label).inc(amount)
