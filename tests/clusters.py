@@ -101,7 +101,9 @@ def settle(node):
 
     def is_settled():
         with node.storage.locked() as index:
-            return node.services.redis_tier and node.services.redis.directory.listed and not len(index.outbox)
+            return (
+                node.services.shared_tier and node.services.redis.directory.listed and not len(index.outbox)
+            )
 
     wait_for(is_settled)
 

@@ -96,7 +96,7 @@ def local_node(stack):
 
     def start(host_bytes=16 << 20, listen=None, **settings):
         anywhere = Address("127.0.0.1", 0)
-        node = stack.enter_context(Node(Config(listen or anywhere, anywhere, host_bytes, **settings)))
+        node = stack.enter_context(Node(Config(listen or anywhere, anywhere, host_bytes, **settings)).start())
         node.url = f"http://{node.http_address}"
         stack.callback(check_at_rest, node)
         return node

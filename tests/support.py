@@ -4,6 +4,7 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvcairn
+from benchmarks.rig import wait_for as wait_for
 from kvcairn_node.index.allocation.extents import RUN, extents_for
 from kvcairn_node.index.residency import states
 from kvcairn_node.index.tree import CHECKPOINT, PAGE, ROOT

@@ -25,11 +25,15 @@ class WritePolicy(enum.StrEnum):
 
 
 class Eviction(enum.StrEnum):
+    """The eviction policies."""
+
     LEARNED = "learned"
     LRU = "lru"
 
 
 class OnStop(enum.StrEnum):
+    """What a node does with its sequences when it is told to stop."""
+
     AUTO = "auto"
     HAND_OVER = "hand-over"
     FLUSH = "flush"
@@ -39,6 +43,8 @@ class OnStop(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Config:
+    """A node's settings. docs/configuration.md explains the flag behind each."""
+
     listen: Address
     http: Address | None
     host_bytes: int

@@ -12,7 +12,7 @@ from kvcairn_node.cluster.quotas import CacheWideQuotas
 from kvcairn_node.server.services import Services
 from kvcairn_node.server.tenants import DEFAULT_TENANT
 from kvcairn_node.storage.expiry import Expiry
-from kvcairn_node.tiers.redis.link import RedisFailed
+from kvcairn_node.tiers.shared import TierFailed
 
 log = logging.getLogger("kvcairn.node")
 
@@ -22,6 +22,8 @@ QUOTA_SECONDS = 0.05
 
 
 class Maintenance:
+    """The threads that do a node's periodic work."""
+
     def __init__(self, node: Services) -> None:
         self._node = node
         self._closed = threading.Event()
@@ -42,8 +44,11 @@ class Maintenance:
             self.share_rules()
             self._repeat(self.share_rules, REFRESH_SECONDS)
             self._repeat(redis.keep_connected, REFRESH_SECONDS)
-            self._repeat(lambda: redis.keep_true(self._closed.is_set), REFRESH_SECONDS)
-            self._repeat(lambda: redis.copy_next(REFRESH_SECONDS), 0)
+            self._repeat(lambda: redis.repair(self._closed.is_set), REFRESH_SECONDS)
+        if shared := node.shared:
+            shared.keep_time()
+            self._repeat(shared.keep_time, TICK_SECONDS)
+            self._repeat(lambda: shared.copy_next(REFRESH_SECONDS), 0)
         if node.tenants.required:
             owners = [share.tenant for share in list(node.storage.shares.by_tenant.values()) if share.used]
             # The default tenant's data is also an administrator's, and needs no entry in the file.
@@ -53,7 +58,7 @@ class Maintenance:
         self._repeat(node.storage.keep_time, TICK_SECONDS)
         self._repeat(self.reload_files, REFRESH_SECONDS)
         self._repeat(self.learn_purges, REFRESH_SECONDS)
-        self._repeat(Expiry(node.storage, node.redis).remove_expired, REFRESH_SECONDS)
+        self._repeat(Expiry(node.storage, shared.tier if shared else None).remove_expired, REFRESH_SECONDS)
         node.started = True
         if node.config.peers:
             self._repeat(self.exchange_usage, REFRESH_SECONDS)
@@ -96,7 +101,7 @@ class Maintenance:
             )
 
     def exchange_usage(self) -> None:
-        """The more nodes, the less often."""
+        """Exchange usage with the peers. The more there are, the less often."""
         if time.monotonic() > self._next_exchange:
             peers = len(self._node.neighbours.exchange())
             self._next_exchange = time.monotonic() + min(20, peers / 8)
@@ -118,9 +123,9 @@ class Maintenance:
         self._learnt = learnt
 
     def share_rules(self) -> None:
-        assert self._node.rules
-        with contextlib.suppress(RedisFailed):  # It is logged and counted, and a purge says so itself.
-            self._node.rules.share()
+        assert self._node.redis
+        with contextlib.suppress(TierFailed):  # It is logged and counted, and a purge says so itself.
+            self._node.redis.rules.share()
 
     def close(self) -> None:
         self._closed.set()

@@ -12,7 +12,7 @@ from typing import Self
 
 from prometheus_client import ProcessCollector
 
-from kvcairn.interfaces.node import PING_SECONDS, Cluster, NixlAgent, NixlError, Peer
+from kvcairn.interfaces.node import PING_SECONDS, TRANSPORTS, Cluster, NodeMemory, Peer
 from kvcairn.model.identity import as_label, as_text
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.admin_messages import NO_ROOM, Progress
@@ -22,8 +22,7 @@ from kvcairn.util.address import Address
 from kvcairn_node.cluster.directory import INCARNATION_CHARS
 from kvcairn_node.cluster.handover import Handover
 from kvcairn_node.cluster.neighbours import Neighbours
-from kvcairn_node.cluster.shared_redis import SharedRedis
-from kvcairn_node.cluster.shared_rules import SharedRules
+from kvcairn_node.cluster.redis_services import RedisServices
 from kvcairn_node.config import Config, OnStop, StartError
 from kvcairn_node.maintenance import Maintenance
 from kvcairn_node.observe.metrics import NodeMetrics
@@ -35,11 +34,14 @@ from kvcairn_node.server.state import StateCollector
 from kvcairn_node.server.tenants import Tenants
 from kvcairn_node.server.tls import ServerTls, unchecked
 from kvcairn_node.storage.purging import Purging
+from kvcairn_node.storage.shared_io import SharedIO
 from kvcairn_node.storage.storage import Storage
+from kvcairn_node.tiers import SHARED_TIERS
 from kvcairn_node.tiers.device import Device
 from kvcairn_node.tiers.disk.files import Disk
 from kvcairn_node.tiers.host import Arena, claim_directory
 from kvcairn_node.tiers.redis.link import RedisLink
+from kvcairn_node.tiers.shared import TierSetup
 
 log = logging.getLogger("kvcairn.node")
 
@@ -49,15 +51,19 @@ _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Node:
-    """Serves from background threads until it is closed. Raises StartError if it cannot start."""
+    """One cache node: its tiers, its index, its listeners and its background work."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._disk_seconds = 20.0  # For the writes that are queued when it closes.
+        self._shares_memory = not config.tenants if config.shared_memory is None else config.shared_memory
+
+    def start(self) -> Self:
+        """Serve from background threads, until `close`. Raises StartError, with nothing left running."""
+        config = self._config
         self._tenants = Tenants(
             config.tenants, bool(config.shared_memory or config.nixl), config.viewer_credential_file
-        )
-        self._shares_memory = not config.tenants if config.shared_memory is None else config.shared_memory
+        ).read()
         self._tls = ServerTls(config.tls_cert, config.tls_key, config.allow_plain_file)
         self._peer_dialer = in_zone(self._dialer_for_peers(), config.zone, config.zone_file)
         # A node's certificate is for its name, and it calls itself by its address.
@@ -66,11 +72,12 @@ class Node:
         with contextlib.ExitStack() as self._parts:
             self._start(config)
             self._parts = self._parts.pop_all()
+        return self
 
     def _start(self, config: Config) -> None:
         metrics, incarnation = NodeMetrics(), secrets.token_hex(INCARNATION_CHARS // 2)
         link = (
-            RedisLink(config.redis, config.redis_password_file, config.ca_file, metrics)
+            RedisLink.open(config.redis, config.redis_password_file, config.ca_file, metrics)
             if config.redis
             else None
         )
@@ -83,17 +90,23 @@ class Node:
         )[0]
         if config.shared_memory_dir and self._shares_memory:  # Likewise.
             claim_directory(config.shared_memory_dir)
-        arena = self._parts.enter_context(contextlib.closing(Arena(config.host_bytes)))
+        arena = self._parts.enter_context(contextlib.closing(Arena.create(config.host_bytes)))
         self.storage = self._open_storage(config, arena, metrics)
-        purging, redis, rules = Purging(self.storage), None, None
         if link:
             self._parts.callback(link.close)
-            redis = SharedRedis(link, self.storage, incarnation, config, metrics)
-            rules = SharedRules(link, redis.tier, self.storage.purges, purging)
+        purging = Purging(self.storage)
+        setup = TierSetup(config, self.storage.purges, metrics, self.storage.locked, incarnation, link)
+        tier = next(filter(None, (kind.open(setup) for kind in SHARED_TIERS)), None)
+        redis = RedisServices(link, tier, self.storage, purging, incarnation) if link and tier else None
+        shared = (
+            SharedIO(tier, self.storage, config, redis.directory.add_to_tier if redis else bool)
+            if tier
+            else None
+        )
         cluster = self._parts.enter_context(contextlib.closing(self._cluster_with([])))
         neighbours = Neighbours(self.storage, cluster, incarnation)
         handover = Handover(
-            self.storage, redis if config.redis_tier else None, neighbours, self._cluster_with
+            self.storage, shared if tier and tier.takes_writes else None, neighbours, self._cluster_with
         )
         self._parts.callback(handover.cancel)
         self.services = node = Services(
@@ -105,13 +118,13 @@ class Node:
             self._tenants,
             self._tls,
             redis,
+            shared,
             purging,
-            rules,
             cluster,
             neighbours,
             handover,
         )
-        self._share(node)
+        self._share(node.offer)
         metrics.registry.register(StateCollector(node))
         ProcessCollector(registry=metrics.registry)
         maintenance = self._parts.enter_context(contextlib.closing(Maintenance(node)))
@@ -121,33 +134,33 @@ class Node:
         if http:
             http.serve(functools.partial(routes.serve, node), at_most(MAX_HTTP_CONNECTIONS))
 
-    def _share(self, node: Services) -> None:
-        """Whoever moves bytes in one of these ways can reach all of them, so there must be one tenant."""
-        config, storage = self._config, self.storage
-        if config.nixl:
-            try:
-                self._nixl = NixlAgent(serving=True)
-                node.offer.nixl = self._nixl.expose(storage.arena.address, storage.arena.size)
-                node.offer.nixl_base = storage.arena.address
-                node.transports.add("nixl")
-            except NixlError as error:
-                log.warning("--nixl does not work here, so engines load over TCP: %s", error)
+    def _share(self, offer: wire.Offer) -> None:
+        """Offer clients the transports that reach into the node's memory. Each reaches all of it."""
+        config, storage, device = self._config, self.storage, self.storage.device
+        if config.tenants and not (config.shared_memory or config.nixl):  # With those, it has only one.
+            return
+        files: list[int] = []
         if self._shares_memory:
             name, token = f"kvcairn-{secrets.token_hex(16)}", secrets.token_bytes(16)
             files = [storage.disk.open_to_read()] if config.nixl and storage.disk else []
             if storage.arena.share(name, token, config.shared_memory_dir, files):
-                node.offer.arena_socket, node.offer.arena_token = name, token
-                node.transports |= {"shm", "ipc", *(["file"] if files else [])}
-                if storage.device:
-                    node.offer.device_handle, node.offer.device_bytes = (
-                        storage.device.export(),
-                        storage.device.size,
-                    )
+                offer.arena_socket, offer.arena_token = name, token
+        self._memory = NodeMemory(
+            storage.arena.address,
+            storage.arena.size,
+            is_mapped=bool(offer.arena_socket),
+            has_file=bool(files),
+            device_handle=device.export() if device and offer.arena_socket else b"",
+            device_bytes=config.device_bytes,
+            nixl=config.nixl,
+        )
+        offers = {kind.name: kind.offer(self._memory) for kind in TRANSPORTS}
+        offer.transports = {name: details for name, details in offers.items() if details is not None}
 
     def _listen(self, address: Address, flag: str, metrics: NodeMetrics) -> Listener:
         open_to_all = self._tenants.required or self._config.allow_anonymous
         return self._parts.enter_context(
-            contextlib.closing(Listener(address, flag, open_to_all, metrics.refusals))
+            contextlib.closing(Listener.open(address, flag, open_to_all, metrics.refusals))
         )
 
     def _open_storage(self, config: Config, arena: Arena, metrics: NodeMetrics) -> Storage:
@@ -156,9 +169,12 @@ class Node:
             device = None
             if config.device_bytes:
                 reserving.close()  # The device pins the arena's pages.
-                device = self._parts.enter_context(contextlib.closing(Device(config.device_bytes, arena)))
-            disk = Disk(config.disk, config.disk_bytes, config.shrink_disk) if config.disk else None
+                device = self._parts.enter_context(
+                    contextlib.closing(Device(config.device_bytes, arena).open())
+                )
+            disk = Disk(config.disk, config.disk_bytes).open(config.shrink_disk) if config.disk else None
             storage = Storage(config, arena, disk, device, metrics)
+            storage.start()
             self._parts.callback(lambda: storage.close(self._disk_seconds))
         if disk:
             log.info("recovered %d entries from %s", len(disk.recovered), config.disk)
@@ -193,7 +209,7 @@ class Node:
         itself = Peer(self._own_address, self._own_address.host, self._own_dialer, PEER_SECONDS, False)
         return Cluster(
             list(dict.fromkeys([*self._config.peers, *more])), self._peer_dialer, PEER_SECONDS, fixed=[itself]
-        )
+        ).start()
 
     def prepare_to_stop(self, how: OnStop, seconds: float) -> None:
         """Save the most valuable sequences that `seconds` allow, while reads go on."""
@@ -202,7 +218,7 @@ class Node:
         if how == OnStop.AUTO and config.disk:  # A node with a disk is expected back.
             how = OnStop.FLUSH
         elif how == OnStop.AUTO:
-            how = OnStop.HAND_OVER if config.peers or config.redis else OnStop.NOTHING
+            how = OnStop.HAND_OVER if config.peers or self.services.shared else OnStop.NOTHING
         noticed = time.monotonic() + 2 * max(PING_SECONDS, self.services.admission.ping_seconds)
         if how != OnStop.NOTHING:
             was_drained = handover.progress.state == "drained"
@@ -235,7 +251,7 @@ class Node:
         return progress
 
     def _report_stop(self, progress: Progress) -> None:
-        """Its peers pass that on to the operator."""
+        """Tell the peers what became of the node's sequences. They pass that on to the operator."""
         stop_report = StopReport(
             as_label(os.environ.get("POD_NAME") or socket.gethostname()),
             self.services.incarnation,

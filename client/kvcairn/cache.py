@@ -26,6 +26,7 @@ from kvcairn.memory.shard import Shard
 from kvcairn.model.identity import Origin, SpaceInfo, as_label, as_text
 from kvcairn.model.keys import Keys, Media, RecentPrompts
 from kvcairn.model.space import Space
+from kvcairn.model.ticket import Ticket
 from kvcairn.objects import Objects
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.dialer import Dialer, dialer_for, in_zone
@@ -33,7 +34,6 @@ from kvcairn.transfer.arrays import ArrayStore, load_arrays
 from kvcairn.transfer.buffers import Buffers, peer_for
 from kvcairn.transfer.hit import Hit
 from kvcairn.transfer.queue import StoreQueue
-from kvcairn.transfer.ticket import Ticket
 from kvcairn.transfer.transports.base import Worker
 from kvcairn.transfer.write import Write
 from kvcairn.util.address import Address, parse_addresses
@@ -266,6 +266,11 @@ class Cache:
         self.outcomes.send(self._cluster)
         self._cluster.close()
 
+    def start(self) -> Self:
+        """Begin to look for the nodes. `connect` does this."""
+        self._cluster.start()
+        return self
+
     def __enter__(self) -> Self:
         return self
 
@@ -288,7 +293,7 @@ class Cache:
         return Keys(space.info, tokens, media)
 
     def _before_pings(self, next_ping_seconds: float) -> wire.EngineInfo | None:
-        """Sends what has gathered since the last round, and returns what the pings say of this engine."""
+        """Send the queued outcomes, and return what the next pings say of this engine."""
         if self.outcomes and not (self._reporting and not self._reporting.done()):
             self._reporting = submit(self._reporter, self.outcomes.send, self._cluster)
         if not self._engine:
@@ -300,7 +305,7 @@ class Cache:
         )
 
     def _match(self, space: Space, keys: Keys, deadline: float, request_id: str, own_tokens: int) -> Hit:
-        lookup = Lookup(self._cluster, keys, deadline, own_tokens=own_tokens)
+        lookup = Lookup(self._cluster, keys, deadline, own_tokens=own_tokens).run()
         lookup.send_report(str(request_id), self.outcomes.by_engine)
         self._prompts.remember(keys)
         self._counters.add(f"matches_{lookup.reason}")
@@ -311,7 +316,7 @@ class Cache:
 
     def _place(self, keys: Keys, send: Callable[[Peer, wire.Found], wire.Stored]) -> int:
         keys.prompt_tokens = self._prompts.longest_in(keys)
-        stored = place(Search(self._cluster, keys, self._deadline()), send)
+        stored = place(Search(self._cluster, keys, self._deadline()).run(), send)
         if not stored.cut:
             self._counters.add("stores")
         elif stored.cut == "partial":  # No hit yet, but the next write goes on from there.
@@ -363,4 +368,4 @@ def connect(
     zone_file = os.environ.get("KVCAIRN_ZONE_FILE") if zone is None else None
     zone = os.environ.get("KVCAIRN_ZONE", "") if zone is None else zone
     dialer = in_zone(dialer, zone, Path(zone_file) if zone_file else None)
-    return Cache(parse_addresses(address), dialer, timeout, queue_bytes, shared_memory)
+    return Cache(parse_addresses(address), dialer, timeout, queue_bytes, shared_memory).start()

@@ -16,10 +16,10 @@ from kvcairn.cluster.search import rng
 from kvcairn.memory.selection import Selection
 from kvcairn.model import hashing, page_format
 from kvcairn.model.identity import MAX_CANDIDATES, Origin, SpaceInfo, as_text
+from kvcairn.model.ticket import Ticket
 from kvcairn.protocol import messages as wire
 from kvcairn.transfer.load import run_alone
 from kvcairn.transfer.store import store_alone
-from kvcairn.transfer.ticket import Ticket
 from kvcairn.transfer.transports.base import Worker
 from kvcairn.util.counters import Counters
 from kvcairn.util.threads import submit
@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 
 class _ObjectCopy(NamedTuple):
+    """One stored copy of an object."""
+
     time: float
     size: int
     peer: Peer
@@ -38,6 +40,8 @@ class _ObjectCopy(NamedTuple):
 
 
 class _FoundObjects(NamedTuple):
+    """What the nodes know of some objects."""
+
     copies: list[_ObjectCopy | None]  # The newest of each, wherever it is.
     order: int  # For a delete.
     is_sure: bool  # Every node has answered, and Redis.
@@ -71,7 +75,7 @@ class Objects:
         self._counters = counters
 
     def put(self, keys: Sequence[str | bytes], values: Sequence[Any]) -> list[bool]:
-        """Whether each value was stored. It replaces what its key held."""
+        """Store each value in place of what its key held. Returns whether each was stored."""
         digests = self._digests(keys, values)
         memories = [_memory(f"values[{number}]", value) for number, value in enumerate(values)]
         last = dict(zip(digests, memories, strict=True))  # Or two values of one key would race.
@@ -97,7 +101,10 @@ class Objects:
         return [copy is not None for copy in self._find(self._digests(keys, keys)).copies]
 
     def delete(self, keys: Sequence[str | bytes]) -> bool:
-        """Whether every node, and Redis, confirmed it. One that did not may still have the objects."""
+        """Delete the objects.
+
+        Returns whether every node and Redis confirmed it; one that did not may still have them.
+        """
         digests, cluster = self._digests(keys, keys), self._cluster
         peers = cluster.peers(cluster.timeout)
         nodes = cluster.ask(peers, wire.Find(b""), wire.Have, cluster.timeout)

@@ -41,7 +41,7 @@ def test_rates_come_from_summed_counters_and_a_restart_makes_no_spike():
 
 def test_a_body_is_never_read_and_a_client_that_dribbles_is_cut_off(monkeypatch):
     monkeypatch.setattr(command, "REQUEST_SECONDS", 0.5)
-    with contextlib.closing(Listener(Address("127.0.0.1", 0), "", False)) as listener:
+    with contextlib.closing(Listener.open(Address("127.0.0.1", 0), "", False)) as listener:
         listener.serve(functools.partial(command._serve, None), at_most(32))
         with socket.create_connection(listener.address, 60) as client:
             client.sendall(b"POST /data HTTP/1.0\r\nContent-Length: 9999999999\r\n\r\n")

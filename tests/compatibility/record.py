@@ -23,7 +23,9 @@ PURGE = admin_messages.Rule(9e10, samples.TENANT, "org/purged")
 
 def _node(scratch, **settings):
     (scratch / "tenants.toml").write_text(samples.TENANTS)
-    return Node(Config(Address("127.0.0.1", 0), None, 1 << 20, tenants=scratch / "tenants.toml", **settings))
+    return Node(
+        Config(Address("127.0.0.1", 0), None, 1 << 20, tenants=scratch / "tenants.toml", **settings)
+    ).start()
 
 
 def _connect(node):

@@ -114,7 +114,7 @@ def _families(collector: Collector):
 def metric():
     with tempfile.TemporaryDirectory() as folder:
         config = Config(Address("127.0.0.1", 0), None, 1 << 20, Path(folder), 1 << 20)
-        with Node(config) as node:
+        with Node(config).start() as node:
             for registry in (node.services.metrics.registry, engine_metrics.EngineMetrics().registry):
                 for collector in list(registry._collector_to_names):
                     yield from _families(collector)

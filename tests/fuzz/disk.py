@@ -41,7 +41,7 @@ def prepare(folder):
         headers.write_bytes(b"".join(body + crc32c(body).to_bytes(4, "little") for body in bodies))
         lines = [item.encode() if isinstance(item, str) else msgspec.json.encode(item) for item in items]
         notes.write_bytes(b"".join(b"\n%08x %b" % (crc32c(line), line) for line in lines if line[:1] != b"["))
-        with contextlib.suppress(StartError), contextlib.closing(Disk(folder, _SIZE)) as disk:
+        with contextlib.suppress(StartError), contextlib.closing(Disk(folder, _SIZE).open()) as disk:
             index = Index(
                 node.storage._index.config,
                 DiskContents(disk.extents, disk.slots, disk.recovered, disk.metadata.spaces),

@@ -10,7 +10,7 @@ from kvcairn.protocol.admin_messages import Rule
 from kvcairn_node.maintenance import Maintenance
 from kvcairn_node.server import session
 from kvcairn_node.tiers.redis import entries
-from kvcairn_node.tiers.redis.link import RedisFailed
+from kvcairn_node.tiers.shared import TierFailed
 from tests.fuzz import script
 
 
@@ -80,7 +80,7 @@ def prepare(folder):
         node.services.purging.drop([Rule(2.0, "another")])
         shared.keep_connected()
         node.services.rules._start_over()
-        with contextlib.suppress(RedisFailed):
+        with contextlib.suppress(TierFailed):
             node.services.rules.share()
         node.services.rules.are_known = True
         if crashes:

@@ -71,7 +71,7 @@ def prepare(folder):
         said.script = _Node(items[1:], has_ranks)
         with kvcairn.Cache(
             [kvcairn.util.address.Address("127.0.0.1", 1)], dialer, 30, 1 << 20, True
-        ) as cache:
+        ).start() as cache:
             cache._cluster.all_peers()[0].status = wire.Pong()
             _USES[has_ranks](cache)
         assert not unexpected, unexpected

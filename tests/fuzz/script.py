@@ -77,7 +77,7 @@ def start_node(**settings):
     tree._GROWTH, turns._MARK_SLOTS = 32, 1 << 8
     channel.ssl = SimpleNamespace(SSLSocket=(Script, socket.socket))  # Bulk bytes then pass through Python.
     Channel.has_read_ahead = lambda _: False
-    return Node(Config(Address("127.0.0.1", 0), None, 256 << 10, **settings))
+    return Node(Config(Address("127.0.0.1", 0), None, 256 << 10, **settings)).start()
 
 
 def answer(services, items):

@@ -71,5 +71,5 @@ def install(run):
             run.damages = True
             run.seen["late write"] += 1
 
-    Arena.share, peer.SharedArena = share, lambda name, *rest: shared[name]
+    Arena.share, peer.SharedArena = share, lambda: SimpleNamespace(attach=lambda name, *rest: shared[name])
     Channel.send, Channel.receive, parts.receive, Mapped.store = sending, receiving, taking_parts, storing

@@ -195,8 +195,8 @@ def install(world):
     dialer.has_input = storing.has_input = lambda fd: Socket.numbered[fd].is_readable()
     arenas, start = {}, Arena.__init__
 
-    def note(arena, size):
-        start(arena, size)
+    def note(arena, *memory):
+        start(arena, *memory)
         arenas[arena.file] = arena
 
     def send_file(fd, file, spans, seconds):

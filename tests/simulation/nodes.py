@@ -50,7 +50,7 @@ class Machine:
         node = None
         while not node:
             try:
-                node = Node(self.config)
+                node = Node(self.config).start()
             except StartError as error:
                 assert "--tenants" in str(error)
                 self._run.world.sleep(1)
@@ -91,7 +91,7 @@ class Machine:
         with self.node.storage.locked() as index:
             residency, services = index.residency, self.node.services
             counts = {
-                "leases": len(index.leases) + (len(services.redis.leases) if services.redis else 0),
+                "leases": len(index.leases) + (len(services.shared.leases) if services.shared else 0),
                 "holds": len(residency.held),
                 "attached entries": len(residency.attached),
                 "reserved extents": residency.incoming,

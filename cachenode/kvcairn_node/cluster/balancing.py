@@ -32,11 +32,13 @@ LINGER_SECONDS = 1.5
 
 
 def _after_a_rest(began: float) -> float:
-    """So that work which may be in vain takes at most a twentieth of the time."""
+    """When to try again, so that work which may be in vain takes at most a twentieth of the time."""
     return time.monotonic() + STEADY_SECONDS + 20 * (time.monotonic() - began)
 
 
 class Balancer:
+    """Returns copies to their owners, and moves sequences to emptier nodes."""
+
     def __init__(self, storage: Storage, neighbours: Neighbours, evens_out: bool) -> None:
         self._storage, self._neighbours, self._evens_out = storage, neighbours, evens_out
         self._sender = Sender(neighbours, neighbours.cluster)
@@ -118,7 +120,10 @@ class Balancer:
             self._drop_given()
 
     def _even_out(self, excess: float, stopping: Callable[[], bool]) -> int:
-        """The least valuable go, so that what engines are using stays where it is. Returns their bytes."""
+        """Move about `excess` bytes to emptier nodes.
+
+        The least valuable go, so that what engines are using stays where it is. Returns their bytes.
+        """
         own, moved, sender = self._neighbours.own(), 0, self._sender
         allowed: dict[str, int] = {}
         for end in reversed(ends(self._storage)):
@@ -139,7 +144,10 @@ class Balancer:
         return moved
 
     def _fits_its_quota(self, end: End, freed: int, peer: Peer, allowed: dict[str, int]) -> bool:
-        """A prefix that many share stays here too. `allowed` is what this pass may still add by that."""
+        """Whether moving a sequence keeps its tenant within its quota.
+
+        A prefix that many share stays here too. `allowed` is what this pass may still add by that.
+        """
         with contextlib.suppress(Gone, OSError), exporting(self._storage, end) as export:
             share = self._storage.shares.named(export.tenant)
             if not share.whole_quota:

@@ -21,6 +21,8 @@ _UNKNOWN = (0,)
 
 
 class Departures:
+    """Follows which tenants leave the tenants file and come back."""
+
     def __init__(self, purges: Purges, purging: Purging) -> None:
         self._purges, self._purging = purges, purging
         self._listed: dict[str, Credentials] = {}
@@ -29,7 +31,7 @@ class Departures:
         purging.on_departure = self._settle
 
     def start(self, listed: dict[str, Credentials], with_data: Iterable[str]) -> None:
-        """Those that have left while the node was off."""
+        """Record the tenants that have left while the node was off, and then `follow`."""
         known = {rule.tenant: rule.credentials for rule in self._purges.all() if rule.kind == "tenant"}
         absent = {
             name: own
@@ -46,7 +48,7 @@ class Departures:
         self.follow(listed)
 
     def follow(self, listed: dict[str, Credentials]) -> None:
-        """Before anyone is let in by a new file."""
+        """Record how a new tenants file differs from the last. Call it before that lets anyone in."""
         with self._lock:
             rules = []
             listed = {name: own or self._listed.get(name, ()) for name, own in listed.items()}
@@ -67,7 +69,7 @@ class Departures:
             self._settle()
 
     def _settle(self) -> None:
-        """For each name that has left and is here."""
+        """Decide for each name that has left and is back whether it keeps its data."""
         with self._lock:
             for name, own in self._listed.items():
                 left = self._purges.latest("departure", name)

@@ -6,7 +6,6 @@ under which epoch it has listed all that it holds, and they ask it directly unde
 """
 
 import contextlib
-import re
 import secrets
 import time
 from collections.abc import Callable
@@ -20,17 +19,15 @@ from kvcairn_node.index.quotas.shares import SCOPE_BYTES, scope_of
 from kvcairn_node.index.tree import CHECKPOINT
 from kvcairn_node.storage.export import End, ends
 from kvcairn_node.storage.storage import Storage
-from kvcairn_node.tiers.redis.entries import hash_name
-from kvcairn_node.tiers.redis.link import EPOCH, LOOKUP_SECONDS, PREFIX, RedisFailed, RedisLink, RedisSlow
+from kvcairn_node.tiers.redis.link import EPOCH, LOOKUP_SECONDS, PREFIX, RedisLink
 from kvcairn_node.tiers.redis.primary import Command
+from kvcairn_node.tiers.shared import TierFailed, TierSlow
 
 INCARNATION_CHARS = 16
 # Redis may evict hints, so a node lists everything again this often.
 RELIST_SECONDS = 600
 _EXPIRY_SECONDS = 7 * 86400
 _LISTINGS_AT_ONCE = 64
-_RETIRED_SECONDS = 3 * RELIST_SECONDS
-_HINT_NAME = re.compile(PREFIX + rb"d:\{([0-9a-f]{16})[0-9a-f]{32}\}:(.{16})", re.DOTALL)
 _TAILS_AT = 1 + wire.HINTED_NODES * INCARNATION_CHARS
 
 # ARGV: the node, or nothing for the Redis tier; the tail of a checkpoint on the first key's page, or nothing.
@@ -52,12 +49,15 @@ if ARGV[2] ~= '' then redis.call('SETBIT', KEYS[1], {8 * _TAILS_AT} + ARGV[2], 1
 
 
 def _prefix(root_key: bytes) -> bytes:
-    """One hash tag for a space, so that one command reaches all its keys in a cluster."""
+    """The start of a space's names. It is one hash tag, so that one command reaches them all in a Cluster."""
     return b"%bd:{%b}:" % (PREFIX, root_key.hex().encode())
 
 
 def listing(index: Index, end: End, node: str, fork: int = 0) -> list[Command]:
-    """What lists a sequence for `node`, or with "" for the Redis tier. `fork` is one more depth to list."""
+    """The commands that list a sequence for `node`, or with "" for the shared tier.
+
+    `fork` is one more depth to list.
+    """
     tree = index.tree
     if not tree.is_current(end.entry, end.generation) or not tree.length[end.entry]:
         return []
@@ -76,15 +76,6 @@ def listing(index: Index, end: End, node: str, fork: int = 0) -> list[Command]:
     return [("EVAL", _LIST, len(keys), *keys, node, tail)]
 
 
-def retire_hints(link: RedisLink, names: list[bytes]) -> None:
-    """A hint that does not lead into the Redis tier need last only until its node lists it again."""
-    hints = [found for found in map(_HINT_NAME.fullmatch, names) if found]
-    in_tier = link.run([("EXISTS", hash_name(bytes.fromhex(hint[1].decode()) + hint[2])) for hint in hints])
-    others = [hint[0] for hint, exists in zip(hints, in_tier, strict=True) if not exists]
-    lasting = zip(others, link.run([("TTL", name) for name in others]), strict=True)
-    link.run([("EXPIRE", name, _RETIRED_SECONDS) for name, seconds in lasting if seconds > _RETIRED_SECONDS])
-
-
 def _hint(position: int, value: bytes) -> wire.Hint:
     names = value[1:_TAILS_AT].rstrip(b"\0").decode("ascii", "replace")
     nodes = [names[at : at + INCARNATION_CHARS] for at in range(0, len(names), INCARNATION_CHARS)]
@@ -99,6 +90,8 @@ def _hint(position: int, value: bytes) -> wire.Hint:
 
 
 class Directory:
+    """A node's reads and writes of the directory in Redis."""
+
     def __init__(self, link: RedisLink, storage: Storage, incarnation: str) -> None:
         self.listed = ""
         self._link = link
@@ -112,29 +105,36 @@ class Directory:
         keys = [prefix + key for key in hashing.split(request.keys)] or [prefix]
         try:
             epoch, values = self._link.run([("GET", EPOCH), ("MGET", *keys)], LOOKUP_SECONDS)
-        except RedisFailed as error:
-            return wire.Located(timed_out=isinstance(error, RedisSlow))
+        except TierFailed as error:
+            return wire.Located(timed_out=isinstance(error, TierSlow))
         hints = [_hint(position, value) for position, value in enumerate(values) if value]
         return wire.Located(epoch.decode("ascii", "replace") if epoch else "", hints[:32])
 
     def add(self, end: End, fork: int) -> None:
-        """Before a store is answered, so that the next lookup finds it."""
+        """List a sequence for this node, before a store is answered, so that the next lookup finds it."""
         with self._storage.locked() as index:
             commands = listing(index, end, self._incarnation, fork)
         try:
             if commands:
                 self._link.run(commands, LOOKUP_SECONDS)
-        except RedisFailed as error:
+        except TierFailed as error:
             self._failures += 1
             self.listed = ""
-            if isinstance(error, RedisSlow):  # The listing is late, and most likely not lost.
+            if isinstance(error, TierSlow):  # The listing is late, and most likely not lost.
                 return
             # A full Redis still deletes, and that tells every client at once.
-            with contextlib.suppress(RedisFailed):
+            with contextlib.suppress(TierFailed):
                 self._link.run([("UNLINK", EPOCH)], LOOKUP_SECONDS)
 
+    def add_to_tier(self, end: End) -> None:
+        """List a sequence as being in the shared tier. Raises TierFailed."""
+        with self._storage.locked() as index:
+            commands = listing(index, end, "")
+        self._link.run(commands)
+
     def keep_listed(self, stopping: Callable[[], bool]) -> None:
-        with contextlib.suppress(RedisFailed):
+        """List all that the node holds, whenever Redis may have lost that."""
+        with contextlib.suppress(TierFailed):
             (epoch,) = self._link.run([("GET", EPOCH)])
             if epoch is None:
                 self.listed = ""

@@ -12,13 +12,13 @@ from kvcairn.protocol.admin_messages import NO_ROOM, Progress
 from kvcairn.util.address import Address
 from kvcairn_node.cluster.neighbours import Neighbours
 from kvcairn_node.cluster.sending import NO_WRITABLE_PEER, Sender
-from kvcairn_node.cluster.shared_redis import SharedRedis
 from kvcairn_node.index.allocation.extents import EXTENT_BYTES
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.residency import states
 from kvcairn_node.storage.export import End, ends, exporting, holding
+from kvcairn_node.storage.shared_io import SharedIO
 from kvcairn_node.storage.storage import Storage
-from kvcairn_node.tiers.redis.link import RedisFailed
+from kvcairn_node.tiers.shared import TierFailed
 
 log = logging.getLogger("kvcairn.node")
 
@@ -30,23 +30,23 @@ _LOG_SECONDS = 2.0
 
 
 class NotSaved(Exception):
-    pass
+    """A sequence could not be saved. The message says why."""
 
 
 class Handover:
-    """Reads go on throughout, so a sequence is never nowhere."""
+    """Saves a node's sequences before it stops. Reads go on throughout, so a sequence is never nowhere."""
 
     def __init__(
         self,
         storage: Storage,
-        redis: SharedRedis | None,
+        shared: SharedIO | None,
         neighbours: Neighbours,
         cluster_with: Callable[[Sequence[Address]], Cluster],
     ) -> None:
         self.progress = Progress()
         self.stopping = False
         self.writes_under_way = 0  # Guarded by the index's lock.
-        self._storage, self._redis = storage, redis
+        self._storage, self._shared = storage, shared
         self._neighbours, self._cluster_with = neighbours, cluster_with
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -61,7 +61,10 @@ class Handover:
     def start(
         self, flush: bool, peers: Sequence[Address] = (), and_copy: bool = False, patience: float = 0.0
     ) -> None:
-        """`and_copy` has peers serve what is in memory meanwhile. `patience` is for waiting for room."""
+        """Begin in the background.
+
+        `and_copy` has peers serve what is in memory meanwhile. `patience` is for waiting for room.
+        """
         with self._lock:
             if self.progress.state != "draining":
                 self.progress, self._cancelled = Progress("draining", stopping=self.stopping), False
@@ -99,7 +102,7 @@ class Handover:
             sender = Sender(self._neighbours, cluster)
             destinations: list[Callable[[End], None]] = [lambda end: self._move(end, sender, progress)]
             if flush:
-                destinations = [self._flush, *destinations] if storage.disk or self._redis else [self._flush]
+                destinations = [self._flush, *destinations] if storage.disk or self._shared else [self._flush]
             if and_copy and flush:  # Its disk is to evict nothing that a peer could have spared it.
                 destinations[:0] = [
                     self._flush_if_it_fits,
@@ -156,12 +159,12 @@ class Handover:
         self._flush(end)
 
     def _flush(self, end: End) -> None:
-        """To the disk if there is one, and else to Redis."""
+        """Save a sequence to the disk if there is one, and else to Redis."""
         storage = self._storage
         if not storage.disk:
-            if not self._redis:
+            if not self._shared:
                 raise NotSaved("there is no disk and no Redis to flush to")
-            self._redis.copy(end)
+            self._shared.copy(end)
             return
         with storage.locked() as index:
             if index.tree.is_current(end.entry, end.generation):
@@ -181,8 +184,8 @@ class Handover:
             with self._storage.locked() as index:  # For the quotas, and in case the drain is cancelled.
                 if index.tree.is_current(*end):
                     index.copies.add(end.entry, (sender.sent_bytes - before) // EXTENT_BYTES)
-        elif self._redis and self._redis.link.up:
-            self._redis.copy(end)
+        elif self._shared and self._shared.tier.is_up:
+            self._shared.copy(end)
         else:
             raise NotSaved(why)
 
@@ -214,12 +217,15 @@ class Handover:
 
 
 def _save(end: End, destinations: list[Callable[[End], None]]) -> None:
-    """By any of them. The one that works goes first from now on, so that a sick disk is waited for once."""
+    """Save a sequence to the first destination that takes it.
+
+    That goes first from now on, so that a sick disk is waited for once.
+    """
     failures = []
     for destination in destinations:
         try:
             destination(end)
-        except (NotSaved, RedisFailed) as error:
+        except (NotSaved, TierFailed) as error:
             failures.append(str(error))
         else:
             destinations.sort(key=lambda other: other != destination)

@@ -16,6 +16,8 @@ _STOP_REPORTS, _STOP_REPORT_SECONDS = 64, 600
 
 
 class Neighbours:
+    """What this node and its peers have told one another about their room and their tenants."""
+
     def __init__(self, storage: Storage, cluster: Cluster, incarnation: str) -> None:
         self.cluster, self.incarnation = cluster, incarnation
         self.takes_writes: Callable[[], bool] = lambda: False
@@ -48,7 +50,7 @@ class Neighbours:
         return [peer for peer in peers if peer.status and peer.incarnation != self.incarnation]
 
     def others(self) -> dict[Peer, NodeUsage]:
-        """As last heard."""
+        """Each answering peer's usage, as last heard."""
         return {peer: heard for peer in self.answering() if (heard := self._heard.get(peer.incarnation))}
 
     def stop_reports(self) -> list[StopReport]:

@@ -19,7 +19,7 @@ _NEWS = 0.02
 
 
 class CacheWideQuotas:
-    """Sizes are in bytes."""
+    """Sets this node's limits from each tenant's use of the whole cache. Sizes are in bytes."""
 
     def __init__(self, storage: Storage, neighbours: Neighbours) -> None:
         self._storage, self._neighbours = storage, neighbours
@@ -66,7 +66,10 @@ class CacheWideQuotas:
         self._quotas, self._nodes = quotas, count
 
     def _has_been_over(self, tenant: str, is_over: bool) -> bool:
-        """True once in a while, so that the peers' part in it is known before the next time."""
+        """Whether a tenant has been past its quota for long enough to be trimmed.
+
+        Then the time starts again, so that the peers' trimming is known first.
+        """
         now = time.monotonic()
         since = self._over_since.setdefault(tenant, now)
         if is_over and now < since + OVER_SECONDS:

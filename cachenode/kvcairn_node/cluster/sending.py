@@ -20,7 +20,7 @@ _FRESH_SECONDS = 0.25
 
 
 class Sender:
-    """For one thread."""
+    """Sends whole sequences to peers. It is for one thread."""
 
     def __init__(self, neighbours: Neighbours, cluster: Cluster) -> None:
         self.sent_bytes = self.displaced = 0
@@ -38,14 +38,19 @@ class Sender:
         return self._writable
 
     def misses_an_answer(self) -> bool:
-        """From a peer that is slow, and may yet take something."""
+        """Whether a peer is slow to answer, and may yet take something."""
         return self._lacks_answers or any(peer.silent for peer in self._cluster.peers())
 
     def search(self, export: Export) -> Search:
-        return Search(self._cluster, export, time.monotonic() + self._cluster.timeout, tenant=export.tenant)
+        return Search(
+            self._cluster, export, time.monotonic() + self._cluster.timeout, tenant=export.tenant
+        ).run()
 
     def place(self, export: Export, arrival: wire.Arrival, use_headroom: bool) -> str:
-        """With its conversation, or else where it adds least and there is most room. Returns why not."""
+        """Send a sequence to its conversation's node, or else where it adds least and there is most room.
+
+        Returns why not, or "".
+        """
         writable, size = self.writable(), sum(record.size for record in export.records)
         if not writable:
             return NO_WRITABLE_PEER

@@ -12,8 +12,8 @@ import msgspec
 from kvcairn.protocol.admin_messages import RULES_AT_ONCE, Rule
 from kvcairn_node.index.rules.purges import Purges
 from kvcairn_node.storage.purging import Purging
-from kvcairn_node.tiers.redis.link import PREFIX, RedisFailed, RedisLink
-from kvcairn_node.tiers.redis.tier import RedisTier
+from kvcairn_node.tiers.redis.link import PREFIX, RedisLink
+from kvcairn_node.tiers.shared import SharedTier, TierFailed
 
 _STREAM = PREFIX + b"rules"
 _FORMAT_1_HASH = PREFIX + b"purges"
@@ -28,7 +28,9 @@ def _decoded(values: Iterable[bytes]) -> list[Rule]:
 
 
 class SharedRules:
-    def __init__(self, link: RedisLink, tier: RedisTier, purges: Purges, purging: Purging) -> None:
+    """Keeps a node's purge and delete rules the same as those in Redis."""
+
+    def __init__(self, link: RedisLink, tier: SharedTier, purges: Purges, purging: Purging) -> None:
         self.swept = 0  # Entries that purges have removed from Redis.
         self.are_known = False  # Whether the last look at them worked.
         self._link, self._tier, self._purges, self._purging = link, tier, purges, purging
@@ -42,11 +44,11 @@ class SharedRules:
         self._repeats: list[bytes] = []
 
     def share(self) -> None:
-        """Learn what is new in Redis, and add what it lacks. Raises RedisFailed."""
+        """Learn what is new in Redis, and add what it lacks. Raises TierFailed."""
         with self._lock:
             try:
                 self._read()
-            except RedisFailed:
+            except TierFailed:
                 self.are_known = False
                 raise
             self.are_known = True
@@ -57,7 +59,7 @@ class SharedRules:
                 self._trim()
 
     def share_unless_busy(self) -> None:
-        """A sweep can take long. What has come up meanwhile is shared after it."""
+        """`share`, unless a sweep is under way. That can take long, and shares what came meanwhile."""
         if not self._is_sweeping:
             self.share()
 
@@ -94,7 +96,10 @@ class SharedRules:
         self._offered = serial
 
     def _trim(self) -> None:
-        """Of a rule that is there twice, every node leaves the first."""
+        """Remove the rules that have ended from the stream.
+
+        Of a rule that is there twice, every node leaves the first.
+        """
         spare = self._repeats + [name for rule, name in self._ids.items() if rule not in self._purges]
         self._link.run([("XDEL", _STREAM, *spare[at : at + 512]) for at in range(0, len(spare), 512)])
         self._start_over()

@@ -40,6 +40,8 @@ PROBE_MODEL = "kvcairn/probe@1"
 
 
 class Held(NamedTuple):
+    """The entries that a lease holds."""
+
     chain: Sequence[int]
     generation: int  # Of the last entry, which goes before any other.
 
@@ -54,7 +56,7 @@ class DiskContents(NamedTuple):
 
 
 class Index:
-    """Keys here have their tenant's scope in front."""
+    """All that a node knows of its entries. Keys here have their tenant's scope in front."""
 
     def __init__(self, config: Config, contents: DiskContents | None = None, now: float = 0.0) -> None:
         self.config = config
@@ -70,10 +72,7 @@ class Index:
         self.purges = Purges(Retention(lambda: self.now, config.retention_seconds))
         self.spaces: dict[int, TenantSpace] = {}  # By root.
         self.leases = Leases[Held](config.lease_seconds, self.shares.leases)
-        redis_policy = (
-            (config.redis_write_policy or config.write_policy) if config.redis and config.redis_tier else None
-        )
-        self.outbox = Outbox(tree, redis_policy, config.hit_threshold, self.is_probe)
+        self.outbox = Outbox(tree, config.hit_threshold, self.is_probe)
         if contents:
             used = (run for record in contents.records for run in RUN.iter_unpack(record.runs))
             disk = DiskSpace(
@@ -111,7 +110,10 @@ class Index:
         return self.space_of(entry).space.model == PROBE_MODEL
 
     def root(self, share: Share, space: SpaceInfo) -> int:
-        """A root goes with its last child, so the caller must give it one or hold it."""
+        """The root of a space, which is made if it is new.
+
+        A root goes with its last child, so the caller must give it one or hold it.
+        """
         root = self.tree.newest(share.scope + space.digest)
         if root == NONE:
             root = self.tree.add_root(share.scope + space.digest, space.digest)
@@ -123,7 +125,7 @@ class Index:
         return root
 
     def register(self, line: list[int], lineage: Lineage) -> None:
-        """Do the books for entries of one sequence that are new in the tree, before they are given a tier."""
+        """Record entries of one sequence that are new in the tree, before they are given a tier."""
         owner, share = self.shares.owner, self.shares.of(self.tree.root[line[0]])
         for entry in line:
             owner[entry] = share.number
@@ -188,7 +190,7 @@ class Index:
         return wire.Found(pages, lengths[:MAX_CANDIDATES], gone[:MAX_CANDIDATES], shared)
 
     def note_lookup(self, chain: list[bytes], digests: bytes, own_pages: int = 0) -> None:
-        """`digests` are the same keys as a client sends them."""
+        """Queue a lookup for the policy to learn from. `digests` are the same keys as a client sends them."""
         self.backlog.append(partial(self._learn_from_lookup, chain, digests, own_pages))
 
     def _learn_from_lookup(self, chain: list[bytes], digests: bytes, own_pages: int) -> None:
@@ -284,7 +286,7 @@ class Index:
         )
 
     def renew(self, tenant: str | None, lease: int, now: float) -> Sequence[int]:
-        """The entries of a lease, whose time starts again."""
+        """Start a lease's time again, and return its entries."""
         held = self.leases.renew(tenant, lease, now)
         if not self.tree.is_current(held.chain[-1], held.generation):
             raise Gone("part of the sequence was damaged or purged, and has been dropped")
@@ -302,7 +304,7 @@ class Index:
         return bool(self.let_go(self.leases.end_oldest(lambda tenant: self.shares.named(tenant).excess > 0)))
 
     def set_quotas(self, quota_bytes: dict[str, int]) -> None:
-        """It evicts nothing: a quota that is a mistake can be put right."""
+        """Set the tenants' quotas. That evicts nothing, so a mistake can be put right."""
         self.shares.set_quotas(quota_bytes)
         self.residency.apply_quotas()
 
@@ -317,14 +319,17 @@ class Index:
             self.residency.remove(entry, "deleted")
 
     def raise_objects(self, ids: range, orders: Mapping[str, int]) -> None:
-        """To these orders, by tenant: they have passed every delete up to those."""
+        """Raise each tenant's objects to its order here, since they have passed every delete up to that."""
         for entry in self.live(ids):
             home, origin = self.space_of(entry), self.tree.origin[entry]
             if home.space.objects and origin.order < orders.get(home.tenant, 0):
                 self.tree.origin[entry] = replace(origin, order=orders[home.tenant])
 
     def apply_purges(self, ids: range) -> tuple[int, int]:
-        """How many entries went, those that followed a purged one included, and the lowest order left."""
+        """Remove what the rules cover among these ids, with what follows it.
+
+        Returns how many entries went, and the lowest order left.
+        """
         tree, oldest, spared = self.tree, self.purges.highest, None
         before = tree.count[PAGE] + tree.count[CHECKPOINT]
         for entry in self.live(ids):

@@ -11,18 +11,20 @@ T = TypeVar("T")
 
 
 class Gone(Exception):
-    """What a request stands on is not there, or no longer. The client is told why."""
+    """What a request needs is not there, or no longer. The client is told why."""
 
 
 @dataclass(slots=True)
 class _Lease(Generic[T]):
+    """One lease."""
+
     tenant: str
     held: T
     deadline: float
 
 
 class Leases(Generic[T]):
-    """`tenant` is None for an administrator, who may use any lease."""
+    """The open leases. `tenant` is None for an administrator, who may use any lease."""
 
     def __init__(self, seconds: float, allowance: Allowance) -> None:
         self._seconds = seconds
@@ -36,7 +38,7 @@ class Leases(Generic[T]):
         return lease in self._leases
 
     def grant(self, tenant: str, held: T, now: float) -> int:
-        """0 if there are too many."""
+        """Open a lease, and return its number, or 0 if there are too many."""
         if self._allowance.room(tenant) <= 0:
             return 0
         self._allowance.add(tenant, 1)

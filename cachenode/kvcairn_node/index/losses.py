@@ -17,6 +17,8 @@ _BUCKET_BYTES = 64 * _LOSS.size
 
 
 class LossLog:
+    """Which keys have lately left the node and why, and in which spaces prompts were stored."""
+
     def __init__(self) -> None:
         # Each bucket has its newest loss first. As objects in a dictionary they take ten times the memory.
         self._losses = bytearray(_BUCKETS * _BUCKET_BYTES)

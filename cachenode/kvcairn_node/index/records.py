@@ -10,6 +10,8 @@ from kvcairn_node.index.quotas.shares import SCOPE_BYTES
 
 
 class EntryRecord(msgspec.Struct, gc=False):
+    """An entry's description outside the tree, as in a header on the disk."""
+
     slot: int
     runs: Runs
     is_checkpoint: bool
@@ -30,7 +32,7 @@ class EntryRecord(msgspec.Struct, gc=False):
 
 
 def resumable(records: list[EntryRecord], spaces: Container[bytes]) -> list[EntryRecord]:
-    """Those whose space is known and whose ancestors are all there. Parents are written, and come, first."""
+    """The records whose space is known and whose ancestors are all there. Parents must come first."""
     versions: set[bytes] = set()
     kept = []
     for record in records:

@@ -42,6 +42,8 @@ class Digests:
 
 
 class Tree:
+    """The prefix tree, as columns with one cell for each entry."""
+
     def __init__(self) -> None:
         self._columns: list[tuple[Any, Any]] = []
         self._capacity = 0
@@ -85,7 +87,10 @@ class Tree:
         return self._newest[key[-1]].get(key, NONE)
 
     def count_present(self, chain: list[bytes]) -> int:
-        """A page outlives its descendants, so the keys that are present come first."""
+        """How many of a chain's keys are here.
+
+        A page outlives its descendants, so the keys that are present come first.
+        """
         return bisect_left(chain, True, key=lambda key: self.newest(key) == NONE)
 
     def find(self, key: bytes, version: bytes) -> int:
@@ -107,7 +112,7 @@ class Tree:
         return sorted(self._checkpoint_lengths[page_key], reverse=True)
 
     def chain(self, entry: int) -> list[int]:
-        """From the first page down to `entry`."""
+        """The entries from the first page down to `entry`."""
         chain, parents = [], self.parent
         while (parent := parents[entry]) != NONE:
             chain.append(entry)
@@ -132,7 +137,7 @@ class Tree:
         return entries
 
     def childless(self) -> list[int]:
-        """Unused ids may be among them."""
+        """The entries without children. Unused ids may be among them."""
         entries: list[int] = np.flatnonzero(np.array(self.first_child) == NONE).tolist()
         return entries
 

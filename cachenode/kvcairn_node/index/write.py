@@ -24,7 +24,7 @@ _STALE_PART = 0.25  # Of a retention time.
 
 
 class IndexWrite:
-    """Making one skips what is here already. It must be finished."""
+    """One store in the index. Making it skips what is here already, and it must be finished."""
 
     def __init__(self, index: Index, tenant: str, request: wire.Prepare, now: float = 0.0) -> None:
         """`now` is the monotonic clock."""
@@ -218,7 +218,7 @@ class IndexWrite:
         return False
 
     def _next_entry(self) -> tuple[int, bytes, int]:
-        """Its kind, key and length."""
+        """The next entry's kind, key and length."""
         if self.request.checkpoint and self.next == self.pages:
             return CHECKPOINT, self.share.scope + self.request.checkpoint.key, self.request.checkpoint.length
         return PAGE, self._keys[self.next + 1], (self.next + 1) * self.request.space.page_tokens
@@ -232,7 +232,10 @@ class IndexWrite:
             self.next = history.pages
 
     def _skip_to_deepest_page(self) -> None:
-        """In a mixed space any version serves, so there is no need to walk there."""
+        """Skip to the deepest page that is here.
+
+        In a mixed space any version serves, so there is no need to walk.
+        """
         pages, tree = self._tree.count_present(self._keys) - 1, self._tree
         page = tree.newest(self._keys[pages])
         fits = tree.kind[page] == PAGE and tree.root[page] == tree.root[self.tip]
@@ -283,7 +286,7 @@ class IndexWrite:
         return same
 
     def _is_stale(self, entry: int) -> bool:
-        """The writer has computed it again so much later that what follows should not expire with it."""
+        """Whether the writer computed an entry again so much later that what follows should outlive it."""
         if not self._has_retention:
             return False
         later = self._origin_at(self._tree.length[entry]).time - self._tree.origin[entry].time

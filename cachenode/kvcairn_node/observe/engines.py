@@ -13,6 +13,8 @@ _MISSED_PINGS = 4
 
 
 class ConnectedEngines:
+    """The engines that have pinged lately, up to a limit."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._engines: OrderedDict[tuple[str, str], tuple[TenantEngine, float]] = OrderedDict()

@@ -20,7 +20,10 @@ _MAX_MISSES_LISTED = 50
 
 @dataclass
 class _LeaseProgress:
-    """Its lookup and its ranks' loads come on different connections, and so in any order."""
+    """Which ranks have loaded a lease.
+
+    Its lookup and its ranks' loads come on different connections, and so in any order.
+    """
 
     lookup: PastLookup | None = None
     layers: dict[tuple[int, int], int] = field(default_factory=lambda: defaultdict(int))  # By (ranks, rank).
@@ -29,11 +32,16 @@ class _LeaseProgress:
 
 
 def _vllm_ids(response_id: str) -> re.Pattern[str]:
-    """vLLM puts a sample's number in front, and a prompt's number and 8 random characters behind."""
+    """The request ids behind a response's id.
+
+    vLLM puts a sample's number in front, and a prompt's number and 8 random characters behind.
+    """
     return re.compile(rf"(\d+_)?{re.escape(response_id)}([-_]\d+)?(-[0-9a-f]{{8}})?")
 
 
 class Lookups:
+    """The recent lookups, by request id and by lease."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_id = OrderedDict[tuple[str, str], list[PastLookup]]()  # By tenant and request.
@@ -50,7 +58,10 @@ class Lookups:
         return past
 
     def join(self, tenant: str, number: int, news: PastLookup | wire.Loaded) -> PastLookup | None:
-        """Returns the lease's lookup once, when every layer has been loaded on every rank."""
+        """Record a lease's lookup, or a rank's load of it.
+
+        Returns the lease's lookup once, when every layer has been loaded on every rank.
+        """
         with self._lock:
             lease = self._leases.get((tenant, number)) or _LeaseProgress()
             remember(self._leases, (tenant, number), lease, _MAX_LEASES)

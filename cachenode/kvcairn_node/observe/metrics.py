@@ -13,6 +13,8 @@ _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 
 class NodeMetrics:
+    """A node's counters and histograms."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.savings = SavingsCounter(self.registry)

@@ -14,13 +14,15 @@ _MOST_WAITING = 4096
 
 
 class Misses:
+    """The misses whose cause is yet to be found."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting = deque[admin_messages.PastLookup]()
         self._is_working = False
 
     def add(self, past: admin_messages.PastLookup, cluster: Cluster, savings: SavingsCounter) -> None:
-        """A thread runs only while some wait."""
+        """Queue a miss. A thread runs only while some wait."""
         with self._lock:
             if len(self._waiting) >= _MOST_WAITING:
                 _settle(past, "unknown", savings)

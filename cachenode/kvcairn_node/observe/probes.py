@@ -27,7 +27,7 @@ _BUSY = ("no_room", "too_large")
 
 
 class Unhealthy(Exception):
-    pass
+    """A health check has failed."""
 
 
 @contextlib.contextmanager
@@ -45,13 +45,13 @@ def _probing(node: Peer) -> Iterator[tuple[Peer, Keys]]:
 
 
 def check_alive(node: Peer) -> None:
-    """A lookup is answered. A busy or broken tier is no reason to restart a node."""
+    """Check that a lookup is answered. A busy or broken tier is no reason to restart a node."""
     with _probing(node) as (peer, keys):
         peer.ask(wire.Match(b"".join(keys.chain), False), wire.Found)
 
 
 def check_ready(node: Peer) -> None:
-    """A new page is stored, found and loaded intact, and then dropped."""
+    """Check that a new page is stored, found and loaded intact. It is dropped afterwards."""
     with _probing(node) as (peer, keys):
         kv = np.random.default_rng().integers(0, 256, (1, 2, 1, keys.length, 64), np.uint8)
         origins = [(keys.length, Origin("", PROBE_ENGINE, "", time.time(), born=time.monotonic()))]

@@ -17,11 +17,13 @@ _MOST_PAGES = 1 << 18
 
 
 def _size(use: Asked | Wrote) -> int:
-    """At most, in a frame."""
+    """The most bytes that it takes in a frame."""
     return len(use.chain) + (32 * len(use.checkpoints) if isinstance(use, Asked) else len(use.earlier)) + 512
 
 
 class Recorder:
+    """The lookups and stores that wait for `kvcairn record` to fetch them."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._uses: deque[Asked | Wrote] = deque()
@@ -34,8 +36,10 @@ class Recorder:
         return time.monotonic() < self._until
 
     def lengths_on(self, tenant: str, chain: bytes) -> list[int]:
-        """Of the recorded checkpoints on these pages. A larger cache might still have them, and only the
-        client can tell whether they fit."""
+        """The lengths of the recorded checkpoints on these pages.
+
+        A larger cache might still have them, and only the client can tell whether they fit.
+        """
         found = [n for key in hashing.split(chain) for n in self._lengths.get((tenant, key), ())]
         return found[-MAX_CANDIDATES:]
 

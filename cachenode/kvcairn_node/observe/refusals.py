@@ -10,12 +10,14 @@ LATELY_SECONDS = 600.0
 
 
 class Refusals:
+    """The limits for which the node has lately refused clients."""
+
     def __init__(self, count: Callable[[str], object] = len) -> None:
         self._count = count
         self._last: dict[str, tuple[float, str]] = {}
 
     def note(self, limit: str, why: str) -> str:
-        """Returns `why`."""
+        """Count a refusal, and return `why`."""
         self._count(limit)
         if not self._is_recent(limit):
             log.warning("refusing clients: %s", why)

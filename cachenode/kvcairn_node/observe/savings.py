@@ -19,12 +19,14 @@ _FIRST_TOKEN_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
 def model_label(model: str) -> str:
-    """Without its revision, and with nothing that could steer a terminal or break a line."""
+    """A model's name without its revision, and with nothing that could steer a terminal or break a line."""
     name = without_revision(model)
     return name if name.isprintable() else "".join(each if each.isprintable() else "?" for each in name)
 
 
 class SavingsCounter:
+    """Counts loaded tokens, saved time and misses, by tenant and model."""
+
     def __init__(self, registry: CollectorRegistry, clock: Callable[[], float] = time.monotonic) -> None:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"kvcairn_{name}", text, ["tenant", "model", *labels], registry=registry)

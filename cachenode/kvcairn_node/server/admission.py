@@ -19,6 +19,8 @@ PINGS_PER_SECOND = 1000
 
 
 class Admission:
+    """The node's limits on connections, requests and open writes."""
+
     def __init__(self, shares: Shares, refusals: Refusals, has_redis: bool) -> None:
         self._shares, self._refusals = shares, refusals
         self._lock = threading.Lock()  # It guards the allowances for connections, requests and open writes.

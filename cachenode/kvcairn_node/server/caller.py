@@ -15,6 +15,8 @@ CLIENT_SECONDS = 10.0
 
 @dataclass
 class Caller:
+    """The client on one connection, with who it is and the node that it has reached."""
+
     node: Services
     channel: Channel
     metrics: NodeMetrics

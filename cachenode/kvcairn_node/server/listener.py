@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from kvcairn.protocol.dialer import resolve
 from kvcairn.util.address import Address
@@ -47,6 +47,8 @@ class Busy(Exception):
 
 @dataclass(eq=False, slots=True)
 class _Accepted:
+    """An accepted connection, with the session that serves it."""
+
     socket: socket.socket
     deadline: float
     session: Session | None = None
@@ -74,10 +76,10 @@ def _in_http(why: str) -> bytes:
 
 
 class Listener:
-    def __init__(
-        self, address: Address, flag: str, beyond_loopback: bool, refusals: Refusals | None = None
-    ) -> None:
-        self._socket = bind(address, flag, beyond_loopback)
+    """Accepts connections on one socket, and runs their sessions on a pool of threads."""
+
+    def __init__(self, bound: socket.socket, address: Address, refusals: Refusals | None = None) -> None:
+        self._socket = bound
         self.address = Address(address.host, self._socket.getsockname()[1])
         self.is_loopback = ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
         self._refusals = refusals or Refusals()
@@ -91,10 +93,19 @@ class Listener:
         self._next_look = 0.0
         self._closed = False
 
+    @classmethod
+    def open(
+        cls, address: Address, flag: str, beyond_loopback: bool, refusals: Refusals | None = None
+    ) -> Self:
+        return cls(bind(address, flag, beyond_loopback), address, refusals)
+
     def serve(
         self, handle: Handler, why_full: Callable[[int], str], refusal: Callable[[str], bytes] = _in_http
     ) -> None:
-        """`why_full` says why, with so many connections, no more is taken. `refusal` puts that in bytes."""
+        """Begin to accept connections.
+
+        `why_full` says why, with so many connections, no more is taken. `refusal` puts that in bytes.
+        """
         self._handle, self._why_full, self._refusal = handle, why_full, refusal
         self._poll, self._listening = select.epoll(), self._socket.fileno()
         self._socket.settimeout(0)
@@ -149,7 +160,7 @@ class Listener:
             os.close(self._bell)
 
     def _add_standby(self) -> str:
-        """One thread must always be able to listen. Returns why not, if not."""
+        """Start a spare thread, since one must always be able to listen. Returns why not, or ""."""
         with self._lock:
             self._threads += 1
         why = f"the node has its limit of {MAX_THREADS} threads"
@@ -199,7 +210,7 @@ class Listener:
             refused.send(self._refusal(why))
 
     def _step(self, connection: _Accepted, busy: str) -> None:
-        """Let its session do what it can."""
+        """Run a connection's session until it has to wait."""
         wait = None
         try:
             if connection.session and busy:
@@ -245,7 +256,10 @@ class Listener:
             self._connections.discard(connection)
 
     def _end_the_silent(self) -> None:
-        """Each then reads the end of its input."""
+        """Hang up on the connections that are past their deadlines.
+
+        Each session then reads the end of its input.
+        """
         with self._lock:
             self._next_look = (now := time.monotonic()) + _LOOK_SECONDS
             for connection in self._waiting.values():

@@ -3,13 +3,12 @@
 import time
 from dataclasses import dataclass, field
 
-from kvcairn.interfaces.node import Cluster
+from kvcairn.interfaces.node import TRANSPORTS, Cluster
 from kvcairn.protocol import messages as wire
 from kvcairn_node.cluster.balancing import Balancer
 from kvcairn_node.cluster.handover import Handover
 from kvcairn_node.cluster.neighbours import Neighbours
-from kvcairn_node.cluster.shared_redis import SharedRedis
-from kvcairn_node.cluster.shared_rules import SharedRules
+from kvcairn_node.cluster.redis_services import RedisServices
 from kvcairn_node.config import Config
 from kvcairn_node.observe.engines import ConnectedEngines
 from kvcairn_node.observe.lookups import Lookups
@@ -20,14 +19,17 @@ from kvcairn_node.server.admission import Admission
 from kvcairn_node.server.tenants import Tenants
 from kvcairn_node.server.tls import ServerTls
 from kvcairn_node.storage.purging import Purging
+from kvcairn_node.storage.shared_io import SharedIO
 from kvcairn_node.storage.storage import Storage
 from kvcairn_node.storage.transfers.loans import Loans
 from kvcairn_node.storage.transfers.writing import Writing
-from kvcairn_node.tiers.redis.tier import RedisTier
+from kvcairn_node.tiers.shared import SharedTier
 
 
 @dataclass
 class Services:
+    """The parts of a running node, as its requests use them."""
+
     config: Config
     incarnation: str
     loopback_only: bool
@@ -35,13 +37,12 @@ class Services:
     storage: Storage
     tenants: Tenants
     tls: ServerTls
-    redis: SharedRedis | None
+    redis: RedisServices | None
+    shared: SharedIO | None
     purging: Purging
-    rules: SharedRules | None
     cluster: Cluster  # This node first, and its peers.
     neighbours: Neighbours
     handover: Handover
-    transports: set[str] = field(default_factory=set)  # By which clients may move bytes themselves.
     offer: wire.Offer = field(default_factory=wire.Offer)
     started: bool = False  # Until it has learnt its peers' purges, it answers administrators only.
     engines: ConnectedEngines = field(default_factory=ConnectedEngines)
@@ -57,12 +58,16 @@ class Services:
         self.neighbours.takes_writes = lambda: self.started and not self.handover.draining
 
     @property
-    def redis_tier(self) -> RedisTier | None:
-        """To read from. Redis may have gone back in time, so every rule must be known first."""
-        knows_all = (
-            self.rules and self.rules.are_known and (self.purging.has_kept or not self.config.kept_purges)
-        )
-        return self.redis.tier if self.redis and knows_all else None
+    def shared_tier(self) -> SharedTier | None:
+        """The shared tier, for reading. It may have gone back in time, so every rule must be known first."""
+        has_shared = not self.redis or self.redis.rules.are_known
+        has_kept = self.purging.has_kept or not self.config.kept_purges
+        return self.shared.tier if self.shared and has_shared and has_kept else None
+
+    def transports(self, names: list[str], to_store: bool = False) -> dict[str, str]:
+        """By tier, the transport that a client with these is to use. Other tiers go over its connection."""
+        usable = (kind for kind in TRANSPORTS if kind.name in names and kind.name in self.offer.transports)
+        return {kind.tier: kind.name for kind in reversed(list(usable)) if kind.stores or not to_store}
 
     def status(self) -> wire.Pong:
         with self.storage.locked() as index:
@@ -75,7 +80,7 @@ class Services:
             load=load,
             churn=churn,
             draining=not self.neighbours.takes_writes(),
-            redis=bool(self.redis and self.redis.link.up and self.started),
+            redis=bool(self.shared and self.shared.tier.is_up and self.started),
             listed=self.redis.directory.listed if self.redis else "",
             rules=self.storage.purges.serial,
             has_kept=self.purging.has_kept,

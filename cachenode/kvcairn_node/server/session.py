@@ -32,7 +32,7 @@ from kvcairn_node.server.requests import (
 )
 from kvcairn_node.server.services import Services
 from kvcairn_node.server.tenants import VIEWER, Identity
-from kvcairn_node.tiers.redis.link import RedisFailed
+from kvcairn_node.tiers.shared import TierFailed
 
 log = logging.getLogger("kvcairn.node")
 
@@ -151,7 +151,7 @@ def _note_refusal(node: Services, error: ProtocolError) -> None:
 
 
 def _only_looks(request: wire.Message) -> bool:
-    """A step of `kvcairn explain` with a prompt, which takes no lease and counts as no use."""
+    """Whether it is a step of `kvcairn explain` with a prompt, which takes no lease and counts as no use."""
     return (
         isinstance(request, wire.Locate)
         or (isinstance(request, wire.Match) and not request.is_use)
@@ -173,8 +173,8 @@ def _answer(client: Caller, request: wire.Message) -> None:
             client.reply(wire.Refused("the node is starting"))
         else:
             _HANDLERS[kind](client, request)
-    except (Gone, RedisFailed) as why:
-        client.reply(wire.Refused(str(why), "redis" if isinstance(why, RedisFailed) else ""))
+    except (Gone, TierFailed) as why:
+        client.reply(wire.Refused(str(why), "redis" if isinstance(why, TierFailed) else ""))
     name = "read" if kind is wire.Borrow else kind.__name__.lower()
     client.metrics.request_seconds.labels(name).observe(time.monotonic() - started)
 

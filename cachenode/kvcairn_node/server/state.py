@@ -46,7 +46,7 @@ def node_state(node: Services) -> NodeState:
             disk_healthy=not disk_io or disk_io.healthy(),
             pages=index.tree.count[PAGE],
             checkpoints=index.tree.count[CHECKPOINT],
-            leases=len(index.leases) + (len(redis.leases) if redis else 0),
+            leases=len(index.leases) + (len(node.shared.leases) if node.shared else 0),
             counters=counters | {"evictions": residency.evictions.total()},
             errors={kind: count for kind, count in metrics.totals(metrics.errors, "kind").items() if count},
             tenants={
@@ -121,6 +121,8 @@ def _model_bytes(largest_first: list[ModelUsage]) -> Metric:
 
 
 class StateCollector(Collector):
+    """Gives Prometheus the node's state as gauges."""
+
     def __init__(self, node: Services) -> None:
         self._node = node
 

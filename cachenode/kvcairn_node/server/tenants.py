@@ -7,7 +7,7 @@ import secrets
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -24,6 +24,8 @@ _STRING_OR_COMMENT = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|#.*""")
 
 
 class Identity(NamedTuple):
+    """Whose a credential is."""
+
     tenant: str
     is_admin: bool
 
@@ -33,20 +35,28 @@ VIEWER = Identity("(viewer)", False)
 
 
 class _AdminSection(msgspec.Struct, forbid_unknown_fields=True):
+    """The `[admin]` section of the tenants file."""
+
     credentials: list[str] = []
 
 
 class _TenantSection(_AdminSection):
+    """A `[tenants.NAME]` section."""
+
     quota: str | int | None = None
     retention: str | int | None = None
 
 
 class _TenantsFile(msgspec.Struct, forbid_unknown_fields=True):
+    """The tenants file as it is written."""
+
     admin: _AdminSection = msgspec.field(default_factory=_AdminSection)
     tenants: dict[str, _TenantSection] = {}
 
 
 class TenantTable(NamedTuple):
+    """The tenants file, checked and indexed."""
+
     identities: dict[str, Identity]  # By credential.
     quotas: dict[str, int]
     names: list[str]
@@ -125,7 +135,10 @@ def _read_viewer(path: Path) -> str:
 
 
 def _without_the_revoked(table: TenantTable, path: Path) -> TenantTable:
-    """A file with a mistake grants nothing new, but what it no longer lists is withdrawn all the same."""
+    """The table without the credentials that a broken file no longer lists.
+
+    A file with a mistake grants nothing new, but what it no longer lists is withdrawn all the same.
+    """
     try:
         text = path.read_text("utf-8-sig", errors="replace")
     except OSError:
@@ -135,42 +148,46 @@ def _without_the_revoked(table: TenantTable, path: Path) -> TenantTable:
 
 
 class Tenants:
-    """Without a file, everyone is the default tenant and an administrator."""
+    """The node's tenants and credentials.
+
+    Without a file, everyone is the default tenant and an administrator.
+    """
 
     def __init__(self, path: Path | None, only_one: bool, viewer_file: Path | None = None) -> None:
         self.own_credential = secrets.token_hex(16)  # With which the node calls itself.
         self.before_use: Callable[[TenantTable], None] = lambda _: None  # Of a file that has changed.
+        self._path, self._only_one, self._viewer_file = path, only_one, viewer_file
         self._sole: list[str] | None = None
         self._file: Reloading[TenantTable] | None = None
+        self._viewer: Reloading[str] | None = None
 
-        def load() -> TenantTable:
-            assert path
-            try:
-                table = checked(read_tenants(path))
-            except ValueError:
-                if self._file:
-                    self._file.value = _without_the_revoked(self._file.value, path)
-                raise
-            self.before_use(table)
-            return table
-
-        def checked(table: TenantTable) -> TenantTable:
-            if only_one:
-                self._sole = table.names if self._sole is None else self._sole
-                if len(table.names) > 1 or table.names != self._sole:
-                    raise ValueError(
-                        "with --shared-memory or --nixl a node has one tenant, who can read all its memory"
-                    )
-            return table
-
+    def read(self) -> Self:
+        """Read the files for the first time. Raises StartError."""
+        path, viewer = self._path, self._viewer_file
         try:
-            self._file = Reloading(load, path) if path else None
+            self._file = Reloading(lambda: self._load(path), path).read() if path else None
         except ValueError as error:
             raise StartError(f"--tenants {path}: {error}") from error
         try:
-            self._viewer = Reloading(lambda: _read_viewer(viewer_file), viewer_file) if viewer_file else None
+            self._viewer = Reloading(lambda: _read_viewer(viewer), viewer).read() if viewer else None
         except ValueError as error:
             raise StartError(f"--viewer-credential-file: {error}") from error
+        return self
+
+    def _load(self, path: Path) -> TenantTable:
+        try:
+            table = read_tenants(path)
+            self._sole = table.names if self._sole is None else self._sole
+            if self._only_one and (len(table.names) > 1 or table.names != self._sole):
+                raise ValueError(
+                    "with --shared-memory or --nixl a node has one tenant, who can read all its memory"
+                )
+        except ValueError:
+            if self._file:
+                self._file.value = _without_the_revoked(self._file.value, path)
+            raise
+        self.before_use(table)
+        return table
 
     @property
     def required(self) -> bool:
@@ -203,5 +220,5 @@ class Tenants:
         return next((c for c in credentials if hmac.compare_digest(hashing.proof(c, nonce), mac)), None)
 
     def admin_credential(self) -> str:
-        """For calling peers: the first that is listed."""
+        """The credential with which it calls its peers: the first administrator's."""
         return next((credential for credential, who in self.current.identities.items() if who.is_admin), "")

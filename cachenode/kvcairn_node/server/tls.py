@@ -33,7 +33,7 @@ class ServerTls:
             return context
 
         try:
-            self._context = Reloading(load, cert, key) if cert and key else None
+            self._context = Reloading(load, cert, key).read() if cert and key else None
         except ValueError as error:
             raise StartError(str(error)) from error
         self.offered = self.required = self._context is not None

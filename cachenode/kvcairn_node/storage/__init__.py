@@ -1,6 +1,12 @@
 """Joins the index, which decides, to the tiers, which hold bytes.
 
-storage.py has the one lock. loans.py and reading.py make entries ready for a reader, and pending.py keeps
-account of a write whose bytes are coming. diskio.py and deviceio.py move entries between tiers, and export.py
-out of the node.
+transfers/    room and bytes for clients' loads and stores
+shared_io.py  copies to the shared tier, and leases on it
+export.py     whole sequences on their way out of the node
+purging.py    applying purge rules, and keeping them on the disk
+expiry.py     removing what is past its retention time
+contents.py   what the node holds, for `status` and `purge --dry-run`
+storage.py    `Storage`, with the index's one lock
+disk_io.py    the threads between host and disk
+device_io.py  the threads between host and device
 """

@@ -13,8 +13,7 @@ from kvcairn_node.index.index import PROBE_MODEL
 from kvcairn_node.index.residency import states
 from kvcairn_node.index.rules.purges import Purges
 from kvcairn_node.storage.storage import Storage
-from kvcairn_node.tiers.redis.entries import Entry, entries_in, keys_in
-from kvcairn_node.tiers.redis.link import PREFIX, RedisLink
+from kvcairn_node.tiers.shared import SharedTier
 
 
 def models_in(storage: Storage) -> list[ModelUsage]:
@@ -36,7 +35,7 @@ def _as_only_rule(rule: Rule) -> Purges:
 
 
 def preview_node(storage: Storage, rule: Rule) -> Previewed:
-    """A purge takes with it all that was computed on what it covers."""
+    """What a purge would remove from the node: what it covers, and all that was computed on that."""
     cover, seen = functools.lru_cache(1024)(_as_only_rule(rule).cover), set[int]()
     tiers = defaultdict[str, Amount](Amount)
     for ids in storage.id_ranges():
@@ -59,20 +58,8 @@ def preview_node(storage: Storage, rule: Rule) -> Previewed:
     return Previewed(len(seen), dict(tiers))
 
 
-def preview_redis(link: RedisLink, rule: Rule) -> Previewed:
-    """Raises RedisFailed."""
-    cover, entries = functools.lru_cache(1024)(_as_only_rule(rule).cover), dict[tuple[bytes, bytes], Entry]()
-    for names in link.scan(PREFIX + b"h:{*}"):  # It may give a name twice.
-        hashes = link.run([("HGETALL", name) for name in names])
-        for name, fields in zip(names, hashes, strict=True):
-            entries |= {(e.key, e.version): e for key in keys_in([name]) for e in entries_in(key, fields)}
-    doomed, amount = set[tuple[str, bytes]](), Amount()
-    for entry in sorted(entries.values(), key=lambda e: (e.header.length, e.header.is_checkpoint)):
-        header = entry.header
-        if (
-            cover(header.tenant, header.model, header.origin)
-            or (header.tenant, header.parent_version) in doomed
-        ):
-            doomed.add((header.tenant, entry.version))
-            amount.add(header.size)
-    return Previewed(amount.entries, {"redis": amount}, sorted({e.header.model for e in entries.values()}))
+def preview_shared(tier: SharedTier, rule: Rule) -> Previewed:
+    """What a purge would remove from the shared tier. Raises TierFailed."""
+    covered, others = tier.split_by(_as_only_rule(rule))
+    amount = Amount(len(covered), sum(entry.header.size for entry in covered))
+    return Previewed(len(covered), {tier.name: amount}, sorted({e.header.model for e in covered + others}))

@@ -20,7 +20,10 @@ _RETRY_SECONDS = 1.0
 
 
 class DeviceIO:
-    """`wake` and `load` are called with the index's lock held."""
+    """Copies entries between the host and device tiers.
+
+    `wake` and `load` are called with the index's lock held.
+    """
 
     def __init__(
         self,
@@ -37,15 +40,23 @@ class DeviceIO:
         self._work, self._closed = threading.Condition(lock), threading.Event()
         self._fetches: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._fetching = 0
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
         self._threads = [
-            threading.Thread(target=job, args=[device.stream()], name=f"device{job.__name__}", daemon=True)
+            threading.Thread(
+                target=job, args=[self._device.stream()], name=f"device{job.__name__}", daemon=True
+            )
             for job in (self._swap_in, self._swap_out)
         ]
         for thread in self._threads:
             thread.start()
 
     def _has_work(self) -> bool:
-        """Readers go first, and what waits for room must wait for the fetches that make it."""
+        """Whether a copy to the device is due.
+
+        Readers go first, and what waits for room must wait for the fetches that make it.
+        """
         return self._closed.is_set() or bool(self._residency.swap_queue and not self._fetching)
 
     def wake(self) -> None:

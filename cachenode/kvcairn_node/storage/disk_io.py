@@ -31,12 +31,15 @@ Then = Callable[[Index, bool | None], None]
 
 
 def _padded(size: int) -> int:
-    """Direct I/O moves whole extents."""
+    """The size in whole extents, which direct I/O needs."""
     return extents_for(size) * EXTENT_BYTES
 
 
 class DiskIO:
-    """`wake`, `load`, `read` and the questions about its state are called with the index's lock held."""
+    """Moves entries between the host and disk tiers.
+
+    `wake`, `load`, `read` and the questions about its state are called with the index's lock held.
+    """
 
     def __init__(
         self,
@@ -106,7 +109,7 @@ class DiskIO:
         return True
 
     def read(self, source: Ranges, target: Ranges, then: Then) -> None:
-        """From the disk to the arena."""
+        """Queue a read from the disk to the arena."""
         self._reads.put((source, target, then))
 
     def check_for_hang(self) -> None:

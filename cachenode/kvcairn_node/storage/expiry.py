@@ -4,19 +4,19 @@ import contextlib
 import math
 import time
 
-from kvcairn_node.cluster.shared_redis import SharedRedis
 from kvcairn_node.storage.storage import Storage
-from kvcairn_node.tiers.redis.link import RedisFailed
+from kvcairn_node.tiers.shared import SharedTier, TierFailed
 
 # No lookup finds what has expired. It is removed within this part of its time, and within so many seconds.
 _PART, _MOST_SECONDS = 20, 60
 
 
 class Expiry:
-    def __init__(self, storage: Storage, redis: SharedRedis | None) -> None:
-        self._storage, self._redis = storage, redis
+    """The periodic removal of what is past its retention time."""
+
+    def __init__(self, storage: Storage, shared: SharedTier | None) -> None:
+        self._storage, self._shared = storage, shared
         self._walked = -math.inf
-        self._in_redis: object = None
 
     def remove_expired(self) -> None:
         storage, retention = self._storage, self._storage.purges.retention
@@ -32,7 +32,6 @@ class Expiry:
             for ids in storage.id_ranges():
                 with storage.locked() as index:
                     index.apply_purges(ids)
-        if self._redis and (times := retention.by_tenant) != self._in_redis:
-            with contextlib.suppress(RedisFailed):
-                self._redis.tier.limit_lifetimes()
-                self._in_redis = times
+        if self._shared:
+            with contextlib.suppress(TierFailed):
+                self._shared.expire()

@@ -16,6 +16,8 @@ from kvcairn_node.storage.storage import Storage
 
 
 class End(NamedTuple):
+    """The entry at which a sequence ends, with the generation that tells it from a later one."""
+
     entry: int
     generation: int
 
@@ -38,7 +40,7 @@ def ends(storage: Storage) -> list[End]:
 
 
 class Export:
-    """One sequence, held. To a search it looks like the keys of its tokens."""
+    """One sequence that is held while it is sent out of the node. A search takes it as `SequenceKeys`."""
 
     def __init__(self, storage: Storage, index: Index, end: End) -> None:
         self._storage = storage
@@ -69,7 +71,7 @@ class Export:
 
     @contextlib.contextmanager
     def bytes_of(self, position: int) -> Iterator[list[memoryview]]:
-        """From where it lies: staging it in the arena could evict what has yet to leave."""
+        """An entry's bytes, from where it lies: staging it in the arena could evict what has yet to leave."""
         storage, entry, size = self._storage, self._entries[position], self.records[position].size
         with storage.locked() as index:
             _check(index, self._end)

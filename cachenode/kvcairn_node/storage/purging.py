@@ -20,11 +20,15 @@ _DISK_SECONDS = 2.0
 
 
 class Dropped(NamedTuple):
+    """What some rules removed from the node."""
+
     entries: int = 0
     oldest: int = 0  # No entry that is left has a lower order.
 
 
 class Purging:
+    """Applies purge and delete rules to the index, and writes them to the disk."""
+
     def __init__(self, storage: Storage) -> None:
         self.error = ""  # Why some rules are not on the disk.
         self.kept: int | None = None  # The serial number up to which the operator keeps them.
@@ -41,7 +45,7 @@ class Purging:
             self._saved = self._purges.serial
 
     def drop(self, rules: Sequence[Rule]) -> Dropped:
-        """Once it returns, nothing that they cover is found here. `save` makes that last."""
+        """Adopt rules. Once it returns, nothing that they cover is found here. `save` makes that last."""
         self._take([rule for rule in rules if rule.key or rule.kind not in REMOVING])
         dropped = self._apply([rule for rule in rules if not rule.key and rule.kind in REMOVING])
         if any(rule.kind == "departure" for rule in rules):
@@ -49,7 +53,7 @@ class Purging:
         return dropped
 
     def end_old_deletes(self) -> None:
-        """One rule for all the tenant's older objects takes their place."""
+        """While there are too many deletes, replace old ones by one rule for a tenant's older objects."""
         while self._purges.counts["delete"] > MAX_DELETES and self._purges.is_news(
             wide := self._purges.in_place_of_old_deletes()
         ):
@@ -82,7 +86,7 @@ class Purging:
                 index.raise_objects(ids, orders)
 
     def _take(self, rules: list[Rule]) -> bool:
-        """Returns whether any was news."""
+        """Add rules to the index. Returns whether any was new."""
         news = []
         for first in range(0, len(rules), _RULES_AT_ONCE):
             with self._storage.locked() as index:
@@ -92,7 +96,7 @@ class Purging:
         return bool(news)
 
     def save(self) -> None:
-        """See `error` for how it went."""
+        """Write the new rules to the disk. `error` says how it went."""
         disk = self._storage.disk
         if not disk or self._saved == self._purges.serial:
             return

@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 
 class Storage:
+    """A node's index with its tiers, and the lock that guards the index."""
+
     def __init__(
         self, config: Config, arena: Arena, disk: Disk | None, device: Device | None, metrics: NodeMetrics
     ) -> None:
@@ -54,8 +56,13 @@ class Storage:
         shared = self._index, self._lock, self.locked, self.arrivals, metrics
         self.disk_io = DiskIO(disk, arena, *shared) if disk else None
         self.device_io = DeviceIO(device, *shared) if device else None
-        if disk and self.disk_io:
-            self._restore_pins(list(disk.metadata.pins.values()))
+
+    def start(self) -> None:
+        """Start the threads that move entries between tiers."""
+        if self.device_io:
+            self.device_io.start()
+        if self.disk and self.disk_io:
+            self._restore_pins(list(self.disk.metadata.pins.values()))
             self.disk_io.start()
 
     @contextlib.contextmanager
@@ -162,7 +169,7 @@ class Storage:
     # For writers
 
     def wait_until_saved(self, entry: int, generation: int) -> None:
-        """If it is due on disk, so that a finished store survives a kill."""
+        """Wait for an entry that is due on disk, so that a finished store survives a kill."""
 
         def settled(index: Index) -> bool:
             moving = index.residency.state[entry] in (states.QUEUED, states.SAVING)
@@ -198,7 +205,7 @@ class Storage:
         self.wait_until_saved(entry, generation)
 
     def _restore_pins(self, pins: list[PinRecord]) -> None:
-        """Whatever the quotas are now: they may be a mistake."""
+        """Pin again what was pinned before a restart, whatever the quotas are now: they may be a mistake."""
         with self.locked() as index:
             for pin in pins:
                 left = min(pin.until - time.time(), pin.seconds)

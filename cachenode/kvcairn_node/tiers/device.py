@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterable
+from typing import Self
 
 from kvcairn.util.sizes import format_size
 from kvcairn_kernels import cuda
@@ -18,10 +19,14 @@ Spans = Iterable[tuple[int, int]]
 
 
 class Device:
-    """The first that CUDA shows. Copies raise OSError if it fails."""
+    """The device tier, on the first GPU that CUDA shows. Copies raise OSError if that fails."""
 
     def __init__(self, size: int, arena: Arena) -> None:
         self.size, self._arena, self._parts = size, arena, contextlib.ExitStack()
+
+    def open(self) -> Self:
+        """Reserve the memory, and register the arena with CUDA. Raises StartError."""
+        size, arena = self.size, self._arena
         try:
             self._gpu = cuda.gpu(0)
             if size > (free := self._gpu.free_bytes()):
@@ -36,6 +41,7 @@ class Device:
                 self._parts.enter_context(contextlib.closing(self._gpu.register(*piece)))
         except cuda.DeviceError as error:
             raise StartError(f"--device-memory: there is no working CUDA device: {error}") from error
+        return self
 
     def stream(self) -> cuda.Stream:
         return cuda.Stream(self._gpu)
@@ -59,7 +65,7 @@ class Device:
                 place += length
 
     def read(self, own: Spans, memory: list[memoryview]) -> None:
-        """For what leaves the node, which must not push anything out of the host tier on its way."""
+        """Copy to plain memory, for what leaves the node and must not push anything out of the host tier."""
         (target,) = memory
         with self._bouncing:
             for place, size in own:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -80,22 +81,28 @@ def _as_start_error(size: int) -> Iterator[None]:
 
 
 class Arena:
-    def __init__(self, size: int) -> None:
+    """The host tier's memory."""
+
+    def __init__(self, file: int, view: memoryview) -> None:
+        self.file, self._view, self.size = file, view, len(view)
+        self.address = np.frombuffer(view, np.uint8).ctypes.data
+        self._listener: socket.socket | None = None
+
+    @classmethod
+    def create(cls, size: int) -> Self:
+        """Map so many bytes, which `reserving` then backs with memory. Raises StartError."""
         # Past this the kernel would not refuse the memory; it would kill something.
         if size > (available := _available_memory()):
             raise StartError(
                 f"--host-memory {format_size(size)} is more than the {format_size(available)} available here"
             )
         with _as_start_error(size):
-            self.file = os.memfd_create("kvcairn-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            self._view = map_to_write(self.file, size)
-        self.address = np.frombuffer(self._view, np.uint8).ctypes.data
-        self.size = size
-        self._listener: socket.socket | None = None
+            file = os.memfd_create("kvcairn-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            return cls(file, map_to_write(file, size))
 
     @contextlib.contextmanager
     def reserving(self) -> Iterator[None]:
-        """It can be used after this block, whose own work goes on beside the kernel's."""
+        """Back the arena with memory while the block runs. It can be used afterwards."""
         with ThreadPoolExecutor(1, "reserve") as thread:
             reserved = thread.submit(reserve, self.file, self._view)
             yield
@@ -127,7 +134,7 @@ class Arena:
         return True
 
     def _serve(self, listener: socket.socket, token: bytes, files: list[int]) -> None:
-        """Each connection stays open, so that its end tells the client to unmap."""
+        """Hand out the files. Each connection stays open, so that its end tells the client to unmap."""
         clients: dict[int, socket.socket] = {}
         poller = select.poll()
         poller.register(listener, select.POLLIN)
@@ -148,7 +155,7 @@ class Arena:
             open_socket.close()
 
     def close(self) -> None:
-        """The memory itself goes with the last thread that uses it."""
+        """Stop sharing it. The memory itself goes with the last thread that uses it."""
         listener, self._listener = self._listener, None
         if listener:
             with contextlib.suppress(OSError):

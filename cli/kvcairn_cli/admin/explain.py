@@ -135,7 +135,7 @@ def _look_up_now(
     lookups = []
     for (owner, _), space in list(wanted.items())[:_SPACES_TRIED]:
         keys, deadline = Keys(space, tokens_for(space.model)), time.monotonic() + remote.cluster.timeout
-        report = Lookup(remote.cluster, keys, deadline, tenant=owner, peek=True).report("")
+        report = Lookup(remote.cluster, keys, deadline, tenant=owner, peek=True).run().report("")
         lookups.append(admin_messages.PastLookup(time.time(), owner, "", report))
     return [max(lookups, key=lambda p: (p.report.leased.length, p.report.paged_tokens, len(p.report.wanted)))]
 

@@ -80,7 +80,7 @@ def reach(
                 name,
                 dialer,
             ),
-            contextlib.closing(Cluster([name], dialer, TIMEOUT_SECONDS)) as cluster,
+            contextlib.closing(Cluster([name], dialer, TIMEOUT_SECONDS).start()) as cluster,
         ):
             yield Remote(cluster, str(kubectl.reached))
         return
@@ -93,7 +93,9 @@ def reach(
 
         def connect() -> Remote:
             return Remote(
-                clusters.enter_context(contextlib.closing(Cluster(addresses, dialer, TIMEOUT_SECONDS))),
+                clusters.enter_context(
+                    contextlib.closing(Cluster(addresses, dialer, TIMEOUT_SECONDS).start())
+                ),
                 address,
             )
 

@@ -3,8 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from kvcairn.protocol.admin_messages import ModelUsage, NodeState, Usage, hit_rates
-from kvcairn.protocol.savings import savings_of
+from kvcairn.protocol.admin_messages import ModelUsage, NodeState, Usage, hit_rates, savings_of
 from kvcairn.util.sizes import format_size
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, reach
 from kvcairn_cli.admin.views import misses, savings

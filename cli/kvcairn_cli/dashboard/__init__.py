@@ -1,1 +1,6 @@
-"""`kvcairn dashboard`"""
+"""`kvcairn dashboard`.
+
+command.py  the server on loopback
+panels.py   from metrics to the points of the charts
+page.html   the page
+"""

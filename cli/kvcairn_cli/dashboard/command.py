@@ -17,7 +17,7 @@ from urllib.parse import unquote
 import typer
 
 from kvcairn.protocol import admin_messages
-from kvcairn.protocol.savings import savings_of
+from kvcairn.protocol.admin_messages import savings_of
 from kvcairn.util.address import Address
 from kvcairn_cli.admin import explain, status
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, CacheAddress, Remote, reach
@@ -155,7 +155,7 @@ def dashboard(
     ca_file: CaFile = None,
 ) -> None:
     """Show savings, misses, models, quotas, latency, throughput and errors in a browser, live."""
-    listener = Listener(Address("127.0.0.1", port), "--port", beyond_loopback=False)
+    listener = Listener.open(Address("127.0.0.1", port), "--port", beyond_loopback=False)
     with contextlib.closing(listener), reach(cache, credential_file, ca_file, read_only=True) as remote:
         remote.states()  # A wrong address or credential is an error here, and not an empty page.
         watch = _Watch(remote)

@@ -198,7 +198,7 @@ def node(
     # A lookup waits for the interpreter several times, and by default for 5 ms each.
     sys.setswitchinterval(0.0005)
     gc.disable()  # Reading a disk's table makes many objects and no cycles.
-    with until_stopped() as stopped, Node(config) as running:
+    with until_stopped() as stopped, Node(config).start() as running:
         gc.freeze()  # The index's columns live for ever, and a collection would walk them cell by cell.
         gc.enable()
         url = f"{'https' if tls_cert else 'http'}://{running.http_address}"

@@ -121,7 +121,7 @@ def serve(
         if embed:
             host_bytes = parsed("--host-memory", parse_size, host_memory or "1Gi")
             config = Config(Address("127.0.0.1", 0), None, host_bytes, disk, disk_bytes(disk, disk_size))
-            cache = str(parts.enter_context(Node(config)).address)
+            cache = str(parts.enter_context(Node(config).start()).address)
         client = None
         if cache is not None:
             # An embedded node has no credentials and no TLS, whatever the environment says.

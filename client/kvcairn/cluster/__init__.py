@@ -1,0 +1,11 @@
+"""The nodes as a client sees them.
+
+lookup.py        from a search to the best lease
+placement.py     which node gets a store
+search.py        which nodes hold how much of a sequence
+purging.py       purging every node
+outcomes.py      reports of loads and requests, on their way to the nodes
+cluster.py       the nodes behind some addresses, kept fresh by pings
+peer.py          one node: its connections and its circuit breaker
+shared_arena.py  the host tier of a node on this host, mapped into this process
+"""

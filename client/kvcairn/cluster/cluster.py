@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Self
 
 from kvcairn.cluster.peer import Peer
 from kvcairn.cluster.shared_arena import OnArena
@@ -22,10 +22,10 @@ log = logging.getLogger("kvcairn")
 PING_SECONDS = 0.5
 _THREADS = 64
 
-T = TypeVar("T")
-
 
 class Cluster:
+    """The nodes behind some addresses. A background thread resolves the names and pings each node."""
+
     def __init__(
         self,
         addresses: Sequence[Address],
@@ -56,10 +56,17 @@ class Cluster:
         self._first_round = threading.Event()
         self._wake = threading.Event()
         self._closed = False
+
+    def start(self) -> Self:
+        """Begin to resolve the names and to ping the nodes, in the background."""
         threading.Thread(target=self._watch, name="kvcairn-watch", daemon=True).start()
+        return self
 
     def peers(self, seconds: float = 0.0) -> list[Peer]:
-        """Each node once, however many addresses it has. A new client waits `seconds` to meet them."""
+        """The known nodes, each once however many addresses it has.
+
+        A new client waits `seconds` to meet them.
+        """
         self.check_process()
         self._first_round.wait(seconds)
         distinct: dict[object, Peer] = {}
@@ -94,7 +101,10 @@ class Cluster:
         seconds: float,
         may_be_slow: bool = False,
     ) -> dict[Peer, M]:
-        """The answers that came in time. A node that gave none has its `error`, if it is to blame."""
+        """Send one request to several nodes, and return the answers that came in time.
+
+        A node that is to blame for giving none has its `error`.
+        """
         if len(peers) == 1:
             asked = {peers[0]: call_now(peers[0].ask, request, expected, seconds)}
         else:
@@ -113,7 +123,7 @@ class Cluster:
         return answers
 
     def why_missing(self, asked: Sequence[Peer], answered: Container[Peer]) -> dict[str, str]:
-        """By address, for the names that do not resolve and the nodes that gave no answer."""
+        """Why each of these nodes gave no answer, and why names do not resolve, by address."""
         names = {str(name): f"the name does not resolve: {e.strerror}" for name, e in self.unresolved.items()}
         return names | {str(peer.address): str(peer.error) for peer in asked if peer not in answered}
 
@@ -150,7 +160,7 @@ class Cluster:
         self._first_round.set()
 
     def _resolve_names(self) -> None:
-        """On threads of their own, since a resolver has no timeout."""
+        """Resolve the host names on threads of their own, since a resolver has no timeout."""
         for given in self._addresses:
             if not given.is_numeric and not (given in self._resolving and self._resolving[given].is_alive()):
                 self._resolving[given] = threading.Thread(target=self._resolve, args=[given], daemon=True)

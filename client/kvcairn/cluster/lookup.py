@@ -1,6 +1,7 @@
 """From a search to the best lease."""
 
 import time
+from typing import Self
 
 import msgspec
 
@@ -11,14 +12,16 @@ from kvcairn.cluster.search import Search, near
 from kvcairn.model.identity import MAX_CANDIDATES, as_text
 from kvcairn.model.keys import Keys
 from kvcairn.protocol import messages as wire
-from kvcairn.transfer.ticket import Ticket
 
 MAX_LEASE_ATTEMPTS = 3
 _GONE_REPORTED = 64
 
 
 class Lookup:
-    """Making one leases the longest hit. With `peek` it only finds it, and counts as no use."""
+    """One lookup: it searches the nodes, and leases the longest hit.
+
+    With `peek` it only finds that, and counts as no use.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,11 @@ class Lookup:
         self._peek = peek
         self._own_tokens = own_tokens
         own_pages = own_tokens // keys.space.page_tokens
-        self._search = search = Search(cluster, keys, deadline, tenant, is_use=not peek, own_pages=own_pages)
+        self._search = Search(cluster, keys, deadline, tenant, is_use=not peek, own_pages=own_pages)
+
+    def run(self) -> Self:
+        """Lease the longest hit, and set `peer`, `leased` and `reason`."""
+        search, keys = self._search.run(), self._keys
         nearby = near(writable_peers(list(search.answers)), search.zone)
         ranked = sorted(
             search.answers.items(),
@@ -52,7 +59,8 @@ class Lookup:
         self._unreachable = search.unreachable(self.leased.length)
         self.reason = self._reason()
         self.requests = search.requests
-        self.reporting_peer = self.peer or next(iter(search.answers), search.locator)  # It gets the report.
+        self.reporting_peer = self.peer or next(iter(search.answers), search.locator)
+        return self
 
     def _try(self, peer: Peer, found: wire.Found, redis: bool) -> None:
         search, keys = self._search, self._keys
@@ -93,15 +101,6 @@ class Lookup:
         if self._keys.space.recurrent and self.paged_tokens > length:
             return "no_state"
         return "unreachable" if self._unreachable else "not_stored"
-
-    def ticket(self, base: bytes = b"") -> Ticket | None:
-        keys, leased = self._keys, self.leased
-        if not self.peer:
-            return None
-        pages = leased.length // keys.space.page_tokens
-        key = keys.checkpoint(leased.length) if leased.checkpoint_bytes else keys.chain[pages]
-        node, size = (str(self.peer.address), self.peer.incarnation), leased.checkpoint_bytes
-        return Ticket(*node, leased.lease, leased.length, keys.space.digest, key, size, None, base)
 
     def report(self, request_id: str) -> wire.Report:
         keys, length = self._keys, self.leased.length

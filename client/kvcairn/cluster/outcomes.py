@@ -5,14 +5,16 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from kvcairn.cluster.cluster import Cluster
+from kvcairn.model.ticket import Ticket
 from kvcairn.protocol import messages as wire
-from kvcairn.transfer.ticket import Ticket
 from kvcairn.util.counters import Counters
 
 _MOST_WAITING = 16384
 
 
 class OutcomeQueue:
+    """The reports of loads and requests that wait to be sent to the nodes."""
+
     def __init__(self, counters: Counters) -> None:
         # Set by an engine that sends an `Outcome` with each request's tokens. Nodes then count no others.
         self.by_engine = False
@@ -23,7 +25,7 @@ class OutcomeQueue:
         return bool(self._waiting)
 
     def add(self, incarnation: str, news: wire.Outcome | wire.Loaded) -> None:
-        """For the node that was told of the lookup. Any node will do for an `Outcome`."""
+        """Queue a report for the node that was told of the lookup. Any node will do for an `Outcome`."""
         if len(self._waiting) < _MOST_WAITING:
             self._waiting.append((incarnation, news))
         else:
@@ -32,7 +34,7 @@ class OutcomeQueue:
     def loaded(
         self, rank: int, ranks: int, all_layers: int, ticket: Ticket, first_token: int, layers: Iterable[int]
     ) -> None:
-        """A rank's part. The node counts the tokens once it has heard of all parts."""
+        """Queue a report of one rank's load. The node counts the tokens once it has heard from all ranks."""
         bits = sum(1 << int(layer) for layer in layers).to_bytes(-(-all_layers // 8), "little")
         self.add(ticket.incarnation, wire.Loaded(ticket.lease, first_token, rank, ranks, bits, all_layers))
 
@@ -40,7 +42,10 @@ class OutcomeQueue:
         self.loaded(0, 1, 1, ticket, 0, [0])
 
     def send(self, cluster: Cluster) -> None:
-        """What does not arrive is dropped, since a second try could count it twice."""
+        """Send all queued reports.
+
+        What does not arrive is dropped, since a second try could count it twice.
+        """
         peers = {peer.incarnation: peer for peer in cluster.peers() if peer.status}
         by_node = defaultdict[str, list[wire.Outcome | wire.Loaded]](list)
         with contextlib.suppress(IndexError):  # `close` may be sending too.

@@ -22,6 +22,8 @@ PINGS_TO_GIVE_UP = 2
 
 
 class Peer:
+    """One node as a client sees it: its pooled connections, its last status, and its circuit breaker."""
+
     def __init__(
         self, address: Address, name: str, dialer: Dialer, timeout: float, shared_memory: bool
     ) -> None:
@@ -74,7 +76,7 @@ class Peer:
             return connection.ask(request, expected)
 
     def tell(self, message: wire.Message, seconds: float | None = None) -> None:
-        """For a message that is not answered, and may be lost."""
+        """Send a message that is not answered, and may be lost."""
         with contextlib.suppress(OSError), self.connection(seconds) as connection:
             connection.send(message)
 
@@ -119,7 +121,7 @@ class Peer:
         self.status, self.error, self.silent = status, None, False
 
     def note_failure(self, error: OSError) -> None:
-        """Logs once for each outage."""
+        """Mark the node as down. That is logged once for each outage."""
         # Its frames would keep the caller's arrays alive.
         error.__traceback__ = error.__cause__ = error.__context__ = None
         with self._lock:
@@ -136,7 +138,7 @@ class Peer:
 
     @property
     def may_share(self) -> bool:
-        """False if its arena is known to be out of reach."""
+        """Whether the node's arena may be within reach of this process."""
         arena = self._arena
         return self._shared_memory and not (arena and arena[0] == self.incarnation and not arena[1].size)
 
@@ -149,11 +151,17 @@ class Peer:
             if self._arena is None or self._arena[0] != connection.welcome.incarnation:
                 if self._arena:
                     self._arena[1].close(0)
-                self._arena = (connection.welcome.incarnation, SharedArena(name, token, self.timeout))
+                self._arena = (
+                    connection.welcome.incarnation,
+                    SharedArena().attach(name, token, self.timeout),
+                )
             return self._arena[1]
 
     def _close_inherited(self) -> None:
-        """Or the node would not see the parent hang up. A shutdown would end the parent's connections too."""
+        """Close the sockets in a forked child, or the node would not see the parent hang up.
+
+        A shutdown would end the parent's connections too.
+        """
         for connection in (*self._idle, *self._busy):
             connection.socket.close()
 

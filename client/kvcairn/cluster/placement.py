@@ -16,6 +16,7 @@ _WORTH_ANOTHER_NODE = ("unreachable", "draining", "no_room", "too_large")
 
 
 def writable_peers(peers: list[Peer]) -> list[Peer]:
+    """The nodes that are up and take writes."""
     return [peer for peer in peers if (status := peer.status) and not status.draining]
 
 
@@ -28,6 +29,7 @@ def _churn(peers: list[Peer]) -> float:
 
 
 def for_a_new_conversation(peers: list[Peer], zone: str) -> Peer:
+    """Choose a node for a sequence that none holds yet: a near one, and mostly the emptier of two."""
     nearby = near(peers, zone)
     # Or with all engines in one zone, the other zones' nodes would never be used.
     if min(map(_load, nearby)) > _FULL and _churn(nearby) > ZONE_CHURN * _churn(peers):
@@ -58,7 +60,7 @@ def home_of(search: Search, open_peers: list[Peer]) -> Peer | None:
 
 
 def place(search: Search, send: Callable[[Peer, wire.Found], wire.Stored]) -> wire.Stored:
-    """Store through `send`, with a copy of what the node lacks."""
+    """Choose a node, and call `send` with it and with what it already has of the sequence."""
     # A status may be a ping old, so where none takes writes, the nodes get to say so themselves.
     open_peers = writable_peers(search.peers) or list(search.answers)
     stored = wire.Stored(0, failure_reason(search.peers))

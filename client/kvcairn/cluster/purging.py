@@ -17,6 +17,8 @@ _LOOK_SECONDS = 0.2
 
 @dataclass
 class PurgeResult:
+    """What a purge removed, and where it may not last."""
+
     rule: admin_messages.Rule
     nodes: int = 0
     entries: int = 0
@@ -26,7 +28,7 @@ class PurgeResult:
 
 
 def rules_of(peer: Peer, after: int = 0, purges_only: bool = False) -> tuple[list[admin_messages.Rule], int]:
-    """Those that it has learnt after that serial number, and the last of theirs. Raises OSError."""
+    """The rules that a node has learnt after that serial number, and its last one. Raises OSError."""
     with peer.connection() as connection:
         return rules_on(connection, peer.timeout, after, purges_only)
 
@@ -45,7 +47,7 @@ def rules_on(
 
 
 def purge_cluster(cluster: Cluster, tenant: str = "", model: str = "", origin: str = "") -> PurgeResult:
-    """It has succeeded if the outcome has no warning and no node that was unreachable."""
+    """Purge every node. It has succeeded if the outcome has no warning and no node that was unreachable."""
     peers = cluster.peers(2 * cluster.timeout)
     states = cluster.ask(peers, admin_messages.Inspect(), admin_messages.NodeState, cluster.timeout)
     order = max((state.rules.next_order for state in states.values()), default=0)
@@ -71,7 +73,7 @@ def purge_cluster(cluster: Cluster, tenant: str = "", model: str = "", origin: s
 
 
 def _end_old_rules(cluster: Cluster, peers: list[Peer], oldest: int) -> None:
-    """Those that cover nothing that is left give way to one rule, for all that is as old."""
+    """Replace the rules that cover nothing any more by one rule for all that is as old."""
     rules = sorted(rules_of(peers[0], purges_only=True)[0], key=lambda rule: (rule.order, rule.time))
     if ended := [rule for rule in rules[:-RULES_THAT_STAY] if max(1, rule.order) <= oldest]:
         wide = admin_messages.Rule(ended[-1].time, order=max(1, ended[-1].order))
@@ -79,7 +81,7 @@ def _end_old_rules(cluster: Cluster, peers: list[Peer], oldest: int) -> None:
 
 
 def _make_it_last(states: dict[Peer, admin_messages.NodeState]) -> str:
-    """Through a restart of every node with a Redis that goes back in time. Returns why not, if not."""
+    """Make a purge survive a restart of every node and a rollback of Redis. Returns why it will not."""
     for peer, state in states.items():
         if state.rules.operator_keeps:
             return _wait_for_operator(peer)

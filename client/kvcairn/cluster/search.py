@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from kvcairn.cluster.cluster import Cluster
 from kvcairn.cluster.peer import Peer
@@ -19,7 +19,7 @@ rng = random.SystemRandom()  # Not the caller's seeded generator.
 
 
 class SequenceKeys(Protocol):
-    """A sequence by its keys."""
+    """What a search needs of a sequence: its keys."""
 
     space: SpaceInfo
     length: int
@@ -38,12 +38,15 @@ class _Candidate(NamedTuple):
 
 
 def near(peers: list[Peer], zone: str) -> list[Peer]:
-    """Those in this zone, if there are any."""
+    """The nodes in this zone, or all of them if it has none."""
     return [peer for peer in peers if zone and (status := peer.status) and status.zone == zone] or peers
 
 
 class Search:
-    """Each step takes only a part of the time that is left, so a silent node leaves some for the next."""
+    """Finds out which nodes hold how much of a sequence.
+
+    Each step takes only a part of the time that is left, so a silent node leaves some for the next.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,12 @@ class Search:
         self._failed: list[Peer] = []
         self._redis_timed_out = False
         self._candidates: list[_Candidate] = []
-        self.peers = cluster.peers(self.seconds_left() / 2)
+        self.peers: list[Peer] = []
+        self._has_directory = False
+
+    def run(self) -> Self:
+        """Fill `answers`: from the nodes that the directory names, and from those that it does not cover."""
+        self.peers = self.cluster.peers(self.seconds_left() / 2)
         epoch = self._locate()
         self._has_directory = bool(epoch)
         # A node that is not wholly in the directory could hold anything.
@@ -84,6 +92,7 @@ class Search:
         if hinted and max(map(self.longest_hit, self.answers.values()), default=0) < hinted[0][0]:
             others = dict.fromkeys(peer for _, peers in hinted for peer in peers if not self._was_asked(peer))
             self.ask(list(others)[: wire.HINTED_NODES])
+        return self
 
     def seconds_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
@@ -100,7 +109,7 @@ class Search:
         return self._redis_timed_out or any(peer.status for peer in self._failed)
 
     def longest_hit(self, found: wire.Found) -> int:
-        """The longest hit that this answer can candidate to."""
+        """The longest hit, in tokens, that this answer can lead to."""
         paged = 0 if self.sequence.space.recurrent else found.pages * self.sequence.space.page_tokens
         return max([paged, *(length for length in found.lengths if length <= self.sequence.length)])
 

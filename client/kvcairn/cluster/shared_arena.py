@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, Self, TypeAlias
 
 import numpy as np
 
@@ -22,16 +22,19 @@ log = logging.getLogger("kvcairn")
 
 @contextlib.contextmanager
 def _pausing() -> Iterator[None]:
-    """For as long as the block took, since the driver has held up the engine's own calls meanwhile."""
+    """Sleep for as long as the block took, since the driver has held up the engine's own calls meanwhile."""
     started = time.monotonic()
     yield
     time.sleep(time.monotonic() - started)
 
 
 class SharedArena:
-    """It is let go once the node has exited and no transfer uses it, for the node's successor."""
+    """A node's host tier, mapped into this process.
 
-    def __init__(self, socket_name: str, token: bytes, seconds: float) -> None:
+    It is let go once the node has exited and no transfer uses it, for the node's successor.
+    """
+
+    def __init__(self) -> None:
         self.address = self.size = 0
         self.registered = 0  # So many of its first bytes are within the reach of this process's GPUs.
         self.file: BinaryIO | None = None  # Its disk tier's, if the node offers that.
@@ -40,18 +43,22 @@ class SharedArena:
         self._is_open, self._users, self._is_registering = False, 0, False
         self._pieces: list[cuda.Handle] = []
         self._device_tiers: dict[int, cuda.Handle] = {}  # As each of our GPUs sees it.
+
+    def attach(self, socket_name: str, token: bytes, seconds: float) -> Self:
+        """Ask the node for its arena, and map it. If that fails, `size` stays 0."""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         try:
             self._map(socket_name, token, seconds)
         except (OSError, ValueError):  # Most likely the node is elsewhere.
             self._socket.close()
-            return
+            return self
         self._is_open = True
         after_fork(self, SharedArena._unmap_inherited)
         threading.Thread(target=self._let_go_at_exit, name="kvcairn-arena", daemon=True).start()
+        return self
 
     def _unmap_inherited(self) -> None:
-        """Or a child would keep the node's memory after its exit, with no thread to let go of it."""
+        """Unmap it in a forked child, which has no thread to do so when the node exits."""
         self._is_open = False
         self._socket.close()  # A shutdown would end the parent's connection too.
         self._memory = self.file = None
@@ -71,7 +78,10 @@ class SharedArena:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[bool]:
-        """Whether it is there. If so, it stays until the block ends, even if the node exits meanwhile."""
+        """Keep the mapping until the block ends, even if the node exits.
+
+        Gives False if it is gone already.
+        """
         with self._changed:
             is_open = self._is_open
             self._users += is_open
@@ -109,7 +119,7 @@ class SharedArena:
                 counters.add("bytes_registered", size)
 
     def device_tier(self, device: cuda.Gpu, exported: bytes) -> int:
-        """Its address, for a user of the arena."""
+        """The address of the node's device tier as this GPU sees it. The arena must be `in_use`."""
         with self._changed:
             if device.number not in self._device_tiers:
                 self._device_tiers[device.number] = device.open_exported(exported)

@@ -1,3 +1,5 @@
+"""What the CLI and the operator use of the client: asking nodes, looking a prompt up, and purging."""
+
 # ruff: noqa: F401
 from kvcairn.cluster.cluster import Cluster
 from kvcairn.cluster.lookup import Lookup

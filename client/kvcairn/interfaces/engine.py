@@ -1,4 +1,9 @@
-"""For an engine that keeps copies of what it stored: whether a hit is the version that it has."""
+"""What an engine may use beyond the public API.
+
+The functions here are for one that keeps copies of what it stored, and must know whether a hit is the same
+version. A connector may also use `Cache.outcomes` and `Hit.reported_to` to report what became of a request,
+`Ticket.first` and `Ticket.checkpoint_bytes` to see what a transfer moves, and the sizes of a `Group`.
+"""
 
 from collections.abc import Hashable
 from typing import Any
@@ -13,7 +18,7 @@ from kvcairn.transfer.hit import Hit
 
 
 def version_of_hit(hit: Hit) -> Hashable:
-    """The tokens, the bytes of their whole pages, and the run that computed the rest."""
+    """What identifies a hit: its tokens, the bytes of its whole pages, and the run that computed the rest."""
     return hit.keys.checkpoint(hit.length), hit.history.version, hit.origins[-1][1].run
 
 
@@ -34,5 +39,5 @@ def version_of_own(
 
 
 def take_as_loaded(hit: Hit, content_hashes: list[bytes]) -> None:
-    """So that a store `after` it keeps its origins, and checks none of its pages again."""
+    """Mark a hit as loaded, so that a store `after` it keeps its origins and checks no page again."""
     hit.loaded_hashes = content_hashes

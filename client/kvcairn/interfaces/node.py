@@ -1,3 +1,5 @@
+"""What a node uses of the client: asking its peers, sending them sequences, and probing itself."""
+
 # ruff: noqa: F401
 from kvcairn.cluster.cluster import PING_SECONDS, Cluster
 from kvcairn.cluster.lookup import Lookup
@@ -7,5 +9,5 @@ from kvcairn.cluster.purging import rules_of
 from kvcairn.cluster.search import Search, near, rng
 from kvcairn.transfer.arrays import ArrayStore, load_arrays
 from kvcairn.transfer.store import store_alone
-from kvcairn.transfer.transports.base import Worker
-from kvcairn.transfer.transports.nixl_agent import NixlAgent, NixlError
+from kvcairn.transfer.transports import TRANSPORTS
+from kvcairn.transfer.transports.base import NodeMemory, Worker

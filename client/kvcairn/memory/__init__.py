@@ -1,5 +1,8 @@
 """An engine's memory, and where each stored slice lies in it. Nothing here does I/O.
 
-forms.py checks a declared buffer, and shard.py addresses a rank's buffers. arrays.py and state.py do the same
-for plain arrays and named state. Both give the transfer engine what selection.py defines.
+shard.py      one rank's paged buffers, and its share of each page
+forms.py      how one layer lies in a buffer
+arrays.py     whole sequences in plain arrays
+state.py      a checkpoint's named arrays
+selection.py  what all of those give to a transfer: some slices of some entries
 """

@@ -131,7 +131,7 @@ def _check(buffer: Buffer, memory: Memory, group: Group, shape: tuple[int, ...])
 
 
 def _nvfp4_parts(buffer: Buffer, memory: Memory, group: Group, heads: int) -> Iterator[TensorPart]:
-    """The shape is only a size: a block is K's data, K's scales, V's data and V's scales, each whole."""
+    """The parts of an NVFP4 block: K's data, K's scales, V's data and V's scales, each whole."""
     block, offset = buffer.block, 0
     by_head, by_token = ([1, 2, 3], [2, 1, 3]) if buffer.form == "nvfp4" else ([1, 3, 2, 4], [1, 2, 3, 4])
     head_major = memory.is_dense(by_head)
@@ -154,7 +154,7 @@ def _nvfp4_parts(buffer: Buffer, memory: Memory, group: Group, heads: int) -> It
 
 
 def _planar_parts(buffer: Buffer, memory: Memory, group: Group) -> Iterator[TensorPart]:
-    """The shape is only a size: a block is all its slots' K, and then all their V."""
+    """The parts of a planar block: all its slots' K, and then all their V."""
     if not memory.is_dense([1, 2]):
         raise ValueError(f"a planar block must be dense, and the strides are {memory.strides}")
     for number, size in enumerate(group.part_sizes):

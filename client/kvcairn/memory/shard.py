@@ -29,7 +29,7 @@ class BlockIds(NamedTuple):
 
 
 class _OwnSlices(NamedTuple):
-    """Of each of a rank's slices."""
+    """A table with a row for each of a rank's slices."""
 
     slices: Slices
     layer: NDArray[np.int64]
@@ -38,7 +38,7 @@ class _OwnSlices(NamedTuple):
 
 
 class _StoredSlices(NamedTuple):
-    """Of every slice in a stored checkpoint, but for the named state."""
+    """A table with a row for each slice of a stored checkpoint, except its named state."""
 
     group: NDArray[np.int64]
     row_bytes: NDArray[np.int64]
@@ -56,7 +56,7 @@ class _Plan(NamedTuple):
 
 
 def _ranges_of(starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Spans:
-    """With neighbours joined."""
+    """The byte ranges of these slices, with neighbours joined."""
     starts, ends = starts[sizes > 0], (starts + sizes)[sizes > 0]
     apart = np.flatnonzero(starts[1:] != ends[:-1])
     starts, ends = np.append(starts[:1], starts[apart + 1]), np.append(ends[apart], ends[-1:])
@@ -71,7 +71,10 @@ def _plan(
     checkpoint: bool,
     to_store: bool,
 ) -> _Plan:
-    """`rows` are by group."""
+    """Work out which slices of these layers move, and where they lie in a stored entry.
+
+    `rows` are by group.
+    """
     sizes, is_there = np.array(rows, np.int64)[stored.group] * stored.row_bytes, stored.paged | checkpoint
     starts, count = np.cumsum(sizes) - sizes, int(is_there.sum()) + checkpoint
     chosen = is_there[own.number] & np.isin(own.layer, layers) & ((not to_store) | (own.is_written > 0))
@@ -101,7 +104,10 @@ def _heads_of(group: Group, rank: int, ranks: int) -> tuple[range, int]:
 
 
 def _check_ids(group: int, ids: NDArray[np.integer], valid: range, is_load: bool) -> int:
-    """Returns how many are blocks, and not -1. This runs on the engine's thread, so one sort serves all."""
+    """Check a group's block ids.
+
+    Returns how many are blocks, and not -1. This runs on the engine's thread, so one sort serves all.
+    """
     ids = np.sort(ids)
     if ids.size and (ids[0] < valid.start or ids[-1] >= valid.stop):
         raise ValueError(
@@ -114,6 +120,8 @@ def _check_ids(group: int, ids: NDArray[np.integer], valid: range, is_load: bool
 
 
 class Shard:
+    """One rank's registered buffers, and which stored slices belong in them."""
+
     def __init__(
         self, space: Space, layers: Mapping[int, Buffer] | Sequence[Buffer], rank: int, ranks: int
     ) -> None:
@@ -189,7 +197,7 @@ class Shard:
         ]
 
     def _first_row(self, group: Group, length: int | None) -> int:
-        """Of the first page, or of the checkpoint at `length`."""
+        """The slot at which the first page starts, or the checkpoint at `length`."""
         if group.kind == "state":
             return 0
         rows = 0 if length is None else page_format.checkpoint_slots(self.space, group, length)
@@ -198,7 +206,7 @@ class Shard:
         return slots - rows - (group.kind == "draft")
 
     def tables(self, blocks: Any, length: int, checkpoint: int, stored_from: int | None) -> BlockIds:
-        """Check the ids, since the kernels trust them.
+        """Check a transfer's block ids, since the kernels trust them, and put them in one array.
 
         `checkpoint` is its bytes, and `stored_from` a store's first page.
         """

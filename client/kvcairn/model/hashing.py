@@ -63,19 +63,19 @@ def checkpoint_key(last_page_key: bytes, tail_tokens: bytes, media: bytes = b"")
 
 
 def content_hashes(sums: NDArray[np.uint32]) -> list[bytes]:
-    """For each row of checksums, what stands for the bytes of that page or checkpoint."""
+    """The content hash of each page or checkpoint, from its row of checksums."""
     kernels.content_hash(sums, made := np.empty(len(sums), f"V{DIGEST_BYTES}"))
     listed: list[bytes] = made.tolist()
     return listed
 
 
 def version(parent_version: bytes, key: bytes, content_hash: bytes) -> bytes:
-    """Stands for those bytes and for all that came before them."""
+    """The version of an entry, which stands for its bytes and for all that came before them."""
     return digest(b"V" + parent_version + key + content_hash)
 
 
 def opening(first_tokens: bytes) -> bytes:
-    """Stands for a prompt's start in any space, so that a miss can be traced to a space that differs."""
+    """The hash of a prompt's start in any space, by which a miss is traced to a space that differs."""
     return digest(b"O" + first_tokens)
 
 
@@ -89,5 +89,5 @@ def proof(credential: str, nonce: bytes) -> bytes:
 
 
 def fingerprint(credential: str) -> int:
-    """Enough to know a credential again, and too little to guess it by."""
+    """A short hash that is enough to know a credential again, and too little to guess it by."""
     return int.from_bytes(digest(b"R" + credential.encode())[:4])

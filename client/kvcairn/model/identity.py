@@ -59,5 +59,8 @@ def without_revision(model: str) -> str:
 
 
 def names_model(name: str, model: str) -> bool:
-    """A name without a revision stands for all revisions, and an empty one for all models."""
+    """Whether `name` selects this model.
+
+    A name without a revision stands for all revisions, and an empty one for all models.
+    """
     return name in ("", model, without_revision(model))

@@ -85,8 +85,8 @@ class Keys:
         """Whether both begin with the same `length` tokens, in the same space."""
         return (
             self.space.digest == other.space.digest
-            and self._tokens.startswith(other._tokens[: length * TOKEN_BYTES])
-            and self._media_in(0, length) == other._media_in(0, length)
+            and self._tokens.startswith(other._tokens[: length * TOKEN_BYTES])  # noqa: SLF001
+            and self._media_in(0, length) == other._media_in(0, length)  # noqa: SLF001
         )
 
 

@@ -82,11 +82,11 @@ class Group:
 
     @property
     def is_paged(self) -> bool:
-        """The others are in checkpoints only."""
+        """Whether its KV is stored in pages. That of other groups is in checkpoints only."""
         return self.kind not in ("window", "chunk", "state")
 
     def slots(self, tokens: int) -> int:
-        """How many are kept after so many tokens."""
+        """How many slots are kept after so many tokens."""
         if self.kind == "state":
             return min(tokens, 1)
         if not self.window:
@@ -99,7 +99,7 @@ class Group:
 
     @property
     def slices(self) -> int:
-        """One for each layer, part and head."""
+        """Its number of slices: one for each layer, part and head."""
         return self.layers * len(self.part_sizes) * self.kv_heads
 
     @property

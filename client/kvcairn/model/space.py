@@ -1,4 +1,4 @@
-"""Layouts and spaces: everything besides the tokens that decides the cached bytes."""
+"""A space: everything besides the tokens that decides the cached bytes."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -13,7 +13,9 @@ MAX_PAGE_TOKENS = 1 << 16
 
 @dataclass(frozen=True)
 class Space:
-    """Sequences share cached bytes only within one space.
+    """All that decides the KV of a sequence besides its tokens.
+
+    Sequences share cached bytes only within one space.
 
     `model` and `adapter` must change whenever the weights do: give a revision or a content digest, never a
     name alone. `strict` keeps computation histories apart; it defaults to `layout.recurrent`.

@@ -1,0 +1,11 @@
+"""What clients and nodes say to each other, and how. docs/formats.md shows the exchanges.
+
+dialer.py              opening a connection: TLS and the handshake
+channel.py             framed messages and bulk bytes on one connection
+messages.py            the messages of lookups, loads and stores
+admin_messages.py      those of administrators
+peer_messages.py       those with which nodes share their room
+savings.py             what the cache saved, as nodes report it
+misses.py              the cause of a miss, from the nodes' answers
+directory_sampling.py  which pages nodes list in the directory, and which clients ask about
+"""

@@ -19,7 +19,7 @@ from kvcairn.protocol.messages import (
     Time,
 )
 from kvcairn.protocol.peer_messages import BalanceState
-from kvcairn.protocol.savings import Savings
+from kvcairn.protocol.savings import Savings, merged
 
 # The multiples of a cache's capacity for which its hit rate is estimated.
 CAPACITIES = (0.5, 1, 2, 4)
@@ -29,7 +29,7 @@ TRACES_AT_ONCE = 256
 
 
 class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What matches every field that is given, and has a lower order, is gone for good.
+    """A purge or a delete. What matches every field that is given, and has a lower order, is gone for good.
 
     A delete is of one object, or with no key of all a tenant's. The other kinds remove
     nothing: they say which credentials a tenant has, and which it had when it left the tenants file.
@@ -57,6 +57,8 @@ class Purge(Message):
 
 
 class Purged(Message):
+    """The answer to `Purge`."""
+
     entries: int = 0
     redis_entries: int = 0
     warning: str = ""
@@ -64,13 +66,15 @@ class Purged(Message):
 
 
 class Preview(Message):
-    """What this rule would remove from the node, or else from Redis."""
+    """Ask what this rule would remove from the node, or else from Redis."""
 
     rule: Rule
     redis: bool = False
 
 
 class Amount(msgspec.Struct):
+    """A number of entries, and their bytes."""
+
     entries: int = 0
     bytes: int = 0
 
@@ -80,19 +84,23 @@ class Amount(msgspec.Struct):
 
 
 class Previewed(Message):
+    """The answer to `Preview`."""
+
     entries: int = 0  # Each once, in however many tiers it is.
     tiers: dict[str, Amount] = msgspec.field(default_factory=dict)
     models: list[str] = msgspec.field(default_factory=list)  # All that Redis has, if that was asked.
 
 
 class ListRules(Message):
-    """Those with a greater serial number, which counts a node's rules as it learns them."""
+    """Ask for the rules after a serial number, which counts a node's rules as it learns them."""
 
     after: int = 0
     purges_only: bool = False
 
 
 class Rules(Message):
+    """The answer to `ListRules`."""
+
     rules: list[Rule]
     serial: int  # Where to go on, until it stays the same.
 
@@ -108,6 +116,8 @@ class Keep(Message):
 
 
 class RulesState(msgspec.Struct):
+    """The state of a node's purge and delete rules."""
+
     purges: int = 0
     deletes: int = 0
     serial: int = 0
@@ -119,7 +129,10 @@ class RulesState(msgspec.Struct):
 
 
 class Drain(Message):
-    """Answered with `Progress` at once; the work goes on in the background."""
+    """Start, cancel or watch a drain.
+
+    Answered with `Progress` at once; the work goes on in the background.
+    """
 
     action: Literal["hand-over", "flush", "cancel", "watch"]
     # Besides those that the node knows.
@@ -127,6 +140,8 @@ class Drain(Message):
 
 
 class Progress(Message):
+    """How far a drain has come."""
+
     state: Literal["serving", "draining", "drained"] = "serving"
     sequences: int = 0
     moved: int = 0  # Saved in any way.
@@ -141,11 +156,13 @@ class Progress(Message):
 
     @property
     def is_final(self) -> bool:
-        """A drain that found no peer to ask is worth another try."""
+        """Whether the drain is over for good. A drain that found no peer to ask is worth another try."""
         return self.state == "drained" and bool(self.moved or not self.failed or self.why == NO_ROOM)
 
 
 class Inspect(Message):
+    """Ask for a node's `NodeState`."""
+
     models: bool = False  # Count their bytes, which reads the whole index.
 
 
@@ -154,6 +171,8 @@ class Probe(Message):
 
 
 class Usage(msgspec.Struct):
+    """How full a tier is, or how much a tenant holds."""
+
     used_bytes: int
     capacity_bytes: int | None
     pinned_bytes: int = 0
@@ -161,22 +180,30 @@ class Usage(msgspec.Struct):
 
 
 class ModelUsage(msgspec.Struct):
+    """The bytes that a node holds of one tenant's model."""
+
     tenant: str
     model: str
     used_bytes: int
 
 
 class TenantSpace(msgspec.Struct):
+    """A space, with its tenant."""
+
     tenant: str
     space: SpaceInfo
 
 
 class TenantEngine(msgspec.Struct):
+    """A connected engine, with its tenant."""
+
     tenant: str
     engine: EngineInfo
 
 
 class RedisState(msgspec.Struct):
+    """The state of a node's connection to Redis."""
+
     url: str  # Without its password.
     up: bool
     error: str
@@ -187,6 +214,8 @@ class RedisState(msgspec.Struct):
 
 
 class NodeState(Message):
+    """All that a node reports of itself, for the CLI and the operator."""
+
     incarnation: str
     version: str
     time: float
@@ -223,6 +252,18 @@ class NodeState(Message):
     read_only: bool = False  # The asker's credential is.
 
 
+def savings_by_model(states: Iterable[NodeState]) -> list[Savings]:
+    return merged(part for state in states for part in state.savings)
+
+
+def savings_of(states: Iterable[NodeState]) -> Savings:
+    """The savings of these nodes together, in the last `WINDOW_MINUTES`."""
+    total = Savings()
+    for part in savings_by_model(states):
+        total.add(part)
+    return total
+
+
 def hit_rates(states: Iterable[NodeState]) -> dict[float, float]:
     """The recent hit rate of these nodes together, at each of `CAPACITIES`. Empty before any lookup."""
     counts = [state.recent_tokens for state in states if state.recent_tokens]
@@ -236,10 +277,12 @@ def rates_of(recent_tokens: list[float]) -> dict[float, float]:
 
 
 class Measure(Message):
-    pass
+    """Ask for a node's metrics."""
 
 
 class Measured(Message):
+    """The answer to `Measure`."""
+
     metrics: str  # As /metrics gives them.
 
 
@@ -254,11 +297,15 @@ class _Use(msgspec.Struct, tag_field="event", omit_defaults=True):
 
 
 class Asked(_Use, tag="lookup"):
+    """A lookup in a recorded trace."""
+
     length: Count
     checkpoints: dict[Count, Digest] = {}
 
 
 class Wrote(_Use, tag="store"):
+    """A store in a recorded trace."""
+
     page_bytes: Size
     checkpoint: Checkpoint | None = None
     earlier: Candidates = b""
@@ -273,17 +320,21 @@ class Record(Message):
 
 
 class Recorded(Message):
+    """The answer to `Record`."""
+
     uses: list[Asked | Wrote]
     dropped: int = 0
 
 
 class Recall(Message):
-    """The recent lookups with this request id, or without one the latest misses."""
+    """Ask for the recent lookups with this request id, or without one the latest misses."""
 
     request_id: Text | None = None
 
 
 class PastLookup(msgspec.Struct):
+    """A recent lookup, and what became of it."""
+
     time: float
     tenant: str
     engine: str
@@ -294,11 +345,13 @@ class PastLookup(msgspec.Struct):
 
 
 class Recalled(Message):
+    """The answer to `Recall`."""
+
     lookups: list[PastLookup]
 
 
 class Trace(Message):
-    """What became of these keys before `time`, and in which spaces prompts with this opening were stored."""
+    """Ask what became of these keys before `time`, and in which spaces prompts with this opening are."""
 
     tenant: Label
     keys: Candidates
@@ -311,20 +364,26 @@ def trace_of(past: PastLookup) -> Trace:
 
 
 class Traces(Message):
-    """From a peer. The spaces in the answer have no fields."""
+    """Several `Trace` requests from a peer. The spaces in the answer have no fields."""
 
     traces: Annotated[list[Trace], msgspec.Meta(max_length=TRACES_AT_ONCE)]
 
 
 class Loss(msgspec.Struct):
+    """Why and when an entry left a node."""
+
     cause: str  # "evicted", "purged", "expired" or "damaged"
     time: float
 
 
 class Traced(Message):
+    """The answer to `Trace`."""
+
     losses: list[Loss]
     spaces: list[SpaceInfo]
 
 
 class AllTraced(Message):
+    """The answer to `Traces`."""
+
     traced: list[Traced]

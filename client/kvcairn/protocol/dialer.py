@@ -51,11 +51,13 @@ def trust(ca_file: Path) -> Reloading[ssl.SSLContext]:
         except OSError as error:
             raise ValueError(f"cannot read certificates from {ca_file}: {error.strerror}") from error
 
-    return Reloading(load, ca_file)
+    return Reloading(load, ca_file).read()
 
 
 def dialer_from(engine: str, credential: str, credential_file: Path | None, ca_file: Path | None) -> Dialer:
-    secret = Reloading(lambda: read_secret(credential_file), credential_file) if credential_file else None
+    secret = (
+        Reloading(lambda: read_secret(credential_file), credential_file).read() if credential_file else None
+    )
     context = trust(ca_file) if ca_file else None
     return Dialer(
         engine,
@@ -72,7 +74,7 @@ def dialer_in(engine: str, folder: Path) -> Dialer:
     def load() -> tuple[str, ssl.SSLContext | None]:
         return read_secret(files[0]), trusting(files[1].read_text())
 
-    access = Reloading[tuple[str, ssl.SSLContext | None]](load, *files, until_then=("", None))
+    access = Reloading[tuple[str, ssl.SSLContext | None]](load, *files).read(until_then=("", None))
 
     def credential() -> str:
         if not access.value[0]:  # Without it we do not know whether to use TLS, so nothing is sent.
@@ -88,7 +90,7 @@ def in_zone(dialer: Dialer, zone: str, zone_file: Path | None) -> Dialer:
         return replace(dialer, zone=lambda: zone)
     read = Reloading(
         lambda: zone_file.read_text("utf-8-sig").strip() if zone_file.exists() else "", zone_file
-    )
+    ).read()
     return replace(dialer, zone=lambda: read.value, refresh=lambda: (dialer.refresh(), read.refresh()))
 
 

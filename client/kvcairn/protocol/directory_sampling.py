@@ -19,13 +19,17 @@ def _steps(pages: int) -> list[int]:
 
 
 def pages_to_list(pages: int) -> list[int]:
-    """Deepest first. Depth 0 is the space, on which only a sequence with no whole page is listed."""
+    """The page depths at which a sequence is listed.
+
+    Deepest first. Depth 0 is the space, on which only a sequence with no whole page is listed.
+    """
     return sorted(
         {pages} | _doublings(pages) | {pages // step * step for step in _steps(pages)}, reverse=True
     )
 
 
 def pages_to_ask(pages: int) -> list[int]:
+    """The page depths that a lookup asks about, deepest first."""
     depths = {0} | _doublings(pages)
     for step in _steps(pages):
         depths.update(range(pages // step * step, 0, -step)[:_SAMPLES])

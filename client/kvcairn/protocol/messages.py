@@ -55,6 +55,8 @@ Origins: TypeAlias = Annotated[list[tuple[Count, Origin]], msgspec.Meta(max_leng
 
 
 class EngineInfo(msgspec.Struct):
+    """What an engine says of itself in its pings."""
+
     id: Label
     name: Label
     pod: Label
@@ -66,21 +68,24 @@ class EngineInfo(msgspec.Struct):
 
 
 class Message(msgspec.Struct, tag=True, omit_defaults=True):
-    pass
+    """The base of all messages. A message's class name is its tag on the wire."""
 
 
 class Scoped(Message, kw_only=True):
-    """About one tenant's data. That is the credential's tenant; only an administrator may name one."""
+    """A request about one tenant's data.
+
+    That is the credential's tenant; only an administrator may name one.
+    """
 
     tenant: Label = ""
 
 
 class Done(Message):
-    pass
+    """The answer to a request that returns nothing."""
 
 
 class Refused(Message):
-    """May answer any request."""
+    """A refusal, which may answer any request."""
 
     why: str
     code: str = ""  # "incompatible" or "unauthorized" at the handshake; "redis" if only that has failed.
@@ -90,26 +95,34 @@ class Refused(Message):
 
 
 class Hello(Message):
+    """A client's first message."""
+
     versions: Annotated[list[int], msgspec.Meta(max_length=256)]
     engine: Label = ""
 
 
 class Challenge(Message):
+    """The answer to `Hello` from a node that wants a credential."""
+
     nonce: bytes
 
 
 class Proof(Message):
-    """That the client has a credential, which itself stays at home."""
+    """The answer to `Challenge`: it proves a credential without sending it."""
 
     mac: bytes
     fingerprint: Count  # Spares the node trying each.
 
 
 class Ping(Message):
+    """Ask for a node's status."""
+
     engine: EngineInfo | None = None
 
 
 class Pong(Message):
+    """A node's status."""
+
     zone: str = ""
     load: float = 0.0
     churn: float = 0.0  # What engines have lately stored, in multiples of its capacity, if it rebalances.
@@ -127,13 +140,12 @@ class Offer(msgspec.Struct, omit_defaults=True):
 
     arena_socket: str = ""  # Where a client on the same host can ask for the arena,
     arena_token: bytes = b""  # and what it must say there.
-    device_handle: bytes = b""  # For CUDA IPC.
-    device_bytes: Size = 0
-    nixl: bytes = b""  # Its agent's metadata,
-    nixl_base: int = 0  # and the arena's address.
+    transports: dict[str, bytes] = {}  # By name: what each needs to reach the node's memory.
 
 
 class Welcome(Message):
+    """The node's last message of the handshake."""
+
     version: int
     incarnation: str
     status: Pong
@@ -151,6 +163,8 @@ class Locate(Scoped):
 
 
 class Hint(msgspec.Struct):
+    """What the directory lists for one key."""
+
     position: int  # Of the key in the request.
     nodes: list[str]  # Incarnations.
     in_redis: bool
@@ -158,12 +172,16 @@ class Hint(msgspec.Struct):
 
 
 class Located(Message):
+    """The answer to `Locate`."""
+
     epoch: str = ""  # Empty if there is no directory now.
     hints: list[Hint] = []
     timed_out: bool = False  # Redis was too slow.
 
 
 class Match(Scoped):
+    """Ask how much of a chain of keys a node has."""
+
     chain: Chain
     recurrent: bool
     redis: bool = False  # Look there, and not in the node's own tiers.
@@ -173,6 +191,8 @@ class Match(Scoped):
 
 
 class Found(Message):
+    """The answer to `Match`."""
+
     pages: Count = 0
     lengths: list[Count] = []  # Of checkpoints on those pages, longest first. Their tails may differ.
     gone: list[Count] = []  # Of checkpoints that were there.
@@ -200,7 +220,7 @@ class History(msgspec.Struct, frozen=True):
 
 
 class Leased(Message):
-    """All defaults on a miss."""
+    """The answer to `Acquire`. On a miss, all its fields have their defaults."""
 
     lease: int = 0
     length: Count = 0
@@ -266,7 +286,7 @@ class Outcome(msgspec.Struct, tag=True, omit_defaults=True):
 
 
 class Outcomes(Message):
-    """Sent in the background, and answered with `Done`."""
+    """Reports of loads and requests. They are sent in the background, and answered with `Done`."""
 
     news: Annotated[list[Outcome | Loaded], msgspec.Meta(max_length=MAX_OUTCOMES)]
 
@@ -279,13 +299,13 @@ class Pin(Message):
 
 
 class Unpin(Scoped):
-    """Answered with `Stored`, and the length of the one of these that was pinned."""
+    """End a pin. Answered with `Stored`, and the length of the one of these that was pinned."""
 
     keys: Candidates
 
 
 class Release(Message):
-    """Not answered."""
+    """End a lease. It is not answered."""
 
     lease: int
 
@@ -307,24 +327,29 @@ class Batch(Message):
 
 
 class Borrow(Message):
-    """Whole sequences, where they lie. Answered with `Lent`."""
+    """Ask to read whole sequences where they lie. Answered with `Lent`."""
 
     leases: Annotated[list[int], msgspec.Meta(max_length=MAX_TOGETHER)]
     transports: Transports
 
 
 class Lent(Message):
-    """For each lease its pages and its checkpoint, or nothing. If any is lent, a `Return` is to follow."""
+    """The answer to `Borrow`.
+
+    For each lease its pages and its checkpoint, or nothing. If any is lent, a `Return` is to follow.
+    """
 
     sequences: list[list[Batch]]
 
 
 class Return(Message):
+    """Tell the node that what it has lent has been read."""
+
     read_bytes: Annotated[dict[Label, Size], msgspec.Meta(max_length=16)]  # By transport.
 
 
 class Read(Message):
-    """For what cannot be borrowed. Answered with batches, from entry `first` to `end`."""
+    """Ask for entries that cannot be borrowed, from `first` to `end`. Answered with batches."""
 
     lease: int
     first: Count
@@ -345,6 +370,8 @@ class Discard(Message):
 
 
 class Checkpoint(msgspec.Struct):
+    """The checkpoint of a store."""
+
     key: Digest
     length: Count
     size: Size
@@ -367,7 +394,7 @@ Arrival: TypeAlias = Literal["", "copy", "move", "displace"]
 
 
 class Prepare(Scoped):
-    """Answered with `Opened` if ranks are to send bytes, and in the end with `Stored`."""
+    """Open a store. Answered with `Opened` if ranks are to send bytes, and in the end with `Stored`."""
 
     space: SpaceInfo
     chain: Chain
@@ -423,7 +450,10 @@ class Place(msgspec.Struct, omit_defaults=True):
 
 
 class Placed(Message):
-    """The client moves its bytes, on this connection if there is no transport, and sends a `Commit`."""
+    """The room for some parts.
+
+    The client moves its bytes, on this connection if there is no transport, and sends a `Commit`.
+    """
 
     places: list[Place]
     transport: Label = ""
@@ -431,10 +461,15 @@ class Placed(Message):
 
 
 class Commit(Message):
-    """Each part's checksums follow, as uint32: its pages', and then its checkpoint's."""
+    """End the parts that were placed.
+
+    Each part's checksums follow, as uint32: its pages', and then its checkpoint's.
+    """
 
 
 class Stored(Message):
+    """How a store ended."""
+
     length: Count
     cut: str = ""  # Why that is less than was offered.
     history: History | None = None
@@ -446,18 +481,22 @@ class Stored(Message):
 
 
 class Find(Scoped):
+    """Ask for the sizes of some objects."""
+
     keys: Candidates
     redis: bool = False
 
 
 class Have(Message):
+    """The answer to `Find`."""
+
     objects: list[tuple[Size, float] | None]  # Each one's stored size, and when it was put.
     next_order: Order = 0
     without_redis: bool = False  # It has a Redis, which may hold copies and cannot be asked now.
 
 
 class Delete(Scoped):
-    """What was put before `order`, the greatest `Have.next_order`. Answered with `Done`."""
+    """Delete what was put before `order`, the greatest `Have.next_order`. Answered with `Done`."""
 
     keys: Candidates
     order: Order

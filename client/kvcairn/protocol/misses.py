@@ -8,7 +8,10 @@ from kvcairn.protocol.admin_messages import Loss, Traced
 
 
 def is_miss(report: wire.Report) -> bool:
-    """Less than a page behind a hit is only the prompt's tail, which no page could have held."""
+    """Whether a lookup counts as a miss.
+
+    Less than a page behind a hit is only the prompt's tail, which no page could have held.
+    """
     known = max(report.own_tokens, report.leased.length)
     return report.asked_tokens - known >= (report.space.page_tokens if known else 1)
 
@@ -22,7 +25,7 @@ def other_spaces(report: wire.Report, traces: Iterable[Traced]) -> list[SpaceInf
 
 
 def cause_of(report: wire.Report, traces: list[Traced]) -> str:
-    """`traces` are the nodes' answers about it."""
+    """The cause of a miss, from the nodes' answers to a `Trace` of it."""
     if report.leased.length == report.asked_tokens:
         return "complete"
     if report.reason == "timeout":

@@ -49,6 +49,8 @@ class Hold(Message):
 
 
 class BalanceState(msgspec.Struct):
+    """A node's spare room, and whether it is rebalancing."""
+
     spare_bytes: int = 0
     copies: int = 0  # Sequences that another node has, or will have again after its restart.
     busy: bool = False  # It is rebalancing, or has copies to look after.

@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import msgspec
-
-if TYPE_CHECKING:
-    from kvcairn.protocol.admin_messages import NodeState
 
 WINDOW_MINUTES = 15
 
 
 class Mean(msgspec.Struct):
+    """A running mean."""
+
     total: float = 0.0
     count: int = 0
 
@@ -26,7 +24,7 @@ class Mean(msgspec.Struct):
 
 
 class Savings(msgspec.Struct, omit_defaults=True):
-    """Of one tenant and model, or with neither of all."""
+    """What the cache saved for one tenant and model, or with neither for all."""
 
     tenant: str = ""
     model: str = ""
@@ -57,20 +55,8 @@ class Savings(msgspec.Struct, omit_defaults=True):
 
 
 def merged(parts: Iterable[Savings]) -> list[Savings]:
-    """One for each tenant and model."""
+    """These savings, added up for each tenant and model."""
     sums = defaultdict[tuple[str, str], Savings](Savings)
     for part in parts:
         sums[part.tenant, part.model].add(part)
     return [msgspec.structs.replace(sums[key], tenant=key[0], model=key[1]) for key in sorted(sums)]
-
-
-def savings_by_model(states: "Iterable[NodeState]") -> list[Savings]:
-    return merged(part for state in states for part in state.savings)
-
-
-def savings_of(states: "Iterable[NodeState]") -> Savings:
-    """Of these nodes together, in the last `WINDOW_MINUTES`."""
-    total = Savings()
-    for part in savings_by_model(states):
-        total.add(part)
-    return total

@@ -2,7 +2,13 @@
 
     reserve or lease  ->  extent table  ->  a transport moves and checksums  ->  commit or release
 
-load.py and store.py do that for any memory, over one of transports/. buffers.py brings them a rank's blocks,
-and arrays.py plain arrays, which wait in queue.py. write.py holds a store open for its ranks, and ticket.py
-is what they are told.
+write.py     `Write`, which holds a store open for its ranks
+hit.py       `Hit`, which holds a lease
+buffers.py   `Buffers`: one rank's loads and stores
+pool.py      the threads that run those
+queue.py     the queue in which stores of plain arrays wait
+arrays.py    loads and stores of plain arrays
+load.py      loading and verifying, for any memory
+store.py     sending and committing, for any memory
+transports/  what moves the bytes
 """

@@ -14,11 +14,11 @@ from kvcairn.memory.state import NamedState, unpack
 from kvcairn.model import hashing, page_format
 from kvcairn.model.keys import Keys
 from kvcairn.model.space import Space
+from kvcairn.model.ticket import LoadFailed, Ticket
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import ProtocolError
 from kvcairn.transfer.load import run_alone
 from kvcairn.transfer.store import prepare_for, store_alone
-from kvcairn.transfer.ticket import LoadFailed, Ticket
 from kvcairn.transfer.transports.base import Worker
 from kvcairn.util import tensors
 from kvcairn.util.counters import Counters
@@ -28,7 +28,7 @@ from kvcairn_kernels.mover import UNSTAGED, Pieces, Sums, memory, piece_of, span
 def load_arrays(
     peer: Peer, space: Space, ticket: Ticket, out: Any, as_torch: bool, counters: Counters
 ) -> tuple[Any, dict[str, Any], list[bytes]]:
-    """The KV, the state, and the content hashes of the whole pages."""
+    """Load a hit into arrays. Returns the KV, the state, and the content hashes of the whole pages."""
     ticket.check(space, for_store=False)
     kv = allocate(space.layout, ticket.length, as_torch) if out is None else out
     arrays, size = PagedArrays(space, kv, ticket.length, writable=True), ticket.checkpoint_bytes
@@ -56,7 +56,7 @@ def load_arrays(
 
 
 class ArrayStore:
-    """Created and copied on the caller's thread, then sent from the background.
+    """One store of plain arrays. It is copied on the caller's thread, and sent from the background.
 
     `known_hashes` are those of the leading pages that were loaded from the cache, which need no copy.
     """

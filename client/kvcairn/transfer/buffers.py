@@ -16,10 +16,10 @@ from kvcairn.memory.forms import memory_of
 from kvcairn.memory.selection import Selection
 from kvcairn.memory.shard import Shard
 from kvcairn.model import page_format
+from kvcairn.model.ticket import LoadFailed, Ticket
 from kvcairn.transfer.load import Load, run
 from kvcairn.transfer.pool import Job, WorkerPool
 from kvcairn.transfer.store import RankPart, store_parts
-from kvcairn.transfer.ticket import LoadFailed, Ticket
 from kvcairn.transfer.transports.base import Worker
 from kvcairn.util.counters import Counters
 from kvcairn.util.fork import fails_after_fork
@@ -49,7 +49,7 @@ class Transfer:
         return all(future.done() for future in self._futures)
 
     def wait(self) -> None:
-        """For all layers. Raises LoadFailed if a load did."""
+        """Wait for all layers. Raises LoadFailed if a load did."""
         for future in reversed(self._futures):
             future.result()
 
@@ -70,7 +70,10 @@ def _device_of(shard: Shard) -> cuda.Gpu | None:
 
 
 class _JobRunner:
-    """What the pools do. It is apart from `Buffers`, so that dropping those frees their memory at once."""
+    """Runs a rank's jobs for the pools.
+
+    It is apart from `Buffers`, so that dropping those frees their memory at once.
+    """
 
     def __init__(self, shard: Shard, cluster: Cluster, counters: Counters, on_loaded: OnLoaded) -> None:
         self._shard, self._cluster, self._counters, self._on_loaded = shard, cluster, counters, on_loaded
@@ -124,7 +127,7 @@ class _JobRunner:
 
 
 class Buffers:
-    """From `Cache.register`. Calls return at once, and threads may share it."""
+    """One rank's paged memory, from `Cache.register`. Calls return at once, and threads may share it."""
 
     def __init__(self, shard: Shard, cluster: Cluster, counters: Counters, on_loaded: OnLoaded) -> None:
         self._shard, self._cluster, self._jobs = (
@@ -164,7 +167,7 @@ class Buffers:
         return self._start(self._storers, job, stream, self._jobs.fail_store)
 
     def copy(self, length: int, source: Any, target: Any, layers: Iterable[int] | None = None) -> None:
-        """From blocks to blocks by way of the stored form, with no node, to check a declaration. It blocks.
+        """Copy blocks to blocks through the stored form, with no node, to check a declaration. It blocks.
 
         The engine must be done with both. Raises LoadFailed if the checksums of the two ways differ.
         """

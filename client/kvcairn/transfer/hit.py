@@ -8,15 +8,26 @@ from kvcairn.cluster.outcomes import OutcomeQueue
 from kvcairn.memory.arrays import allocate
 from kvcairn.model.keys import Keys
 from kvcairn.model.space import Space
+from kvcairn.model.ticket import LoadFailed, Ticket
 from kvcairn.protocol import messages as wire
 from kvcairn.transfer.arrays import load_arrays
-from kvcairn.transfer.ticket import LoadFailed
 from kvcairn.util.counters import Counters
 from kvcairn.util.fork import check_process
 
 
+def _ticket(space: Space, keys: Keys, lookup: Lookup) -> Ticket | None:
+    if not lookup.peer:
+        return None
+    leased, node = lookup.leased, (str(lookup.peer.address), lookup.peer.incarnation)
+    size = leased.checkpoint_bytes
+    key = keys.checkpoint(leased.length) if size else keys.chain[leased.length // space.page_tokens]
+    return Ticket(*node, leased.lease, leased.length, space.digest, key, size, None, space.base)
+
+
 class Hit:
-    """How far a sequence can be resumed. While it is open, the node keeps those tokens.
+    """The result of a lookup.
+
+    How far a sequence can be resumed. While it is open, the node keeps those tokens.
 
     length: tokens that `load` gives; 0 on a miss.
     reason: why no further: complete, not_stored, no_state, timeout, unreachable, unauthorized, incompatible.
@@ -32,7 +43,7 @@ class Hit:
         self.reason = lookup.reason
         self.fork = lookup.paged_tokens if lookup.reason == "no_state" else 0
         self.origins = lookup.leased.origins
-        self.ticket = lookup.ticket(space.base)
+        self.ticket = _ticket(space, keys, lookup)
         self.history = lookup.leased.history
         self._space = space
         self.keys = keys

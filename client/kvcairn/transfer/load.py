@@ -17,11 +17,11 @@ from kvcairn.cluster.peer import Peer
 from kvcairn.memory.selection import Selection
 from kvcairn.model.hashing import DIGEST_BYTES
 from kvcairn.model.page_format import SUM_BYTES
+from kvcairn.model.ticket import Ticket
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import ProtocolError, due
 from kvcairn.protocol.dialer import Connection
 from kvcairn.transfer import transports
-from kvcairn.transfer.ticket import Ticket
 from kvcairn.transfer.transports import Transports
 from kvcairn.transfer.transports.base import Transport, TransportFailed, Worker
 from kvcairn.util.counters import Counters
@@ -61,7 +61,10 @@ class Load:
         return self.next_pass < len(self.passes) and not self.error
 
     def begin_pass(self) -> list[Selection]:
-        """Only the first needs entries of which it takes nothing, as links in the chain."""
+        """The selections of the next pass.
+
+        Only the first needs entries of which it takes nothing, as links in the chain.
+        """
         if not self.next_pass:
             self.verified, self._version = 0, b""
         return [each for each in self.passes[self.next_pass] if len(each.numbers) or not self.next_pass]
@@ -72,7 +75,7 @@ class Load:
             self.report(self)
 
     def ranges(self, selection: Selection) -> Spans:
-        """Its slices', and then the checksums', which are empty once they are known."""
+        """The ranges to fetch of each entry: its slices, and then its checksums unless those are known."""
         size = 0 if self.next_pass else selection.entry_slices * SUM_BYTES
         return spans_in(selection.ranges.tobytes() + struct.pack("2q", selection.entry_bytes - size, size))
 
@@ -106,7 +109,7 @@ class Load:
 
 
 class _BatchPart(NamedTuple):
-    """These `entries` of a batch are those of the selection from its `start` on."""
+    """The `entries` of a batch that belong to one selection, in which they begin at `start`."""
 
     load: Load
     selection: Selection
@@ -116,7 +119,7 @@ class _BatchPart(NamedTuple):
 
     @property
     def first(self) -> int:
-        """In the sequence."""
+        """The number of its first entry in the sequence."""
         return self.selection.first + self.start
 
     @property
@@ -125,12 +128,14 @@ class _BatchPart(NamedTuple):
 
     @property
     def versions(self) -> bytes:
-        """After their parent's."""
+        """The versions of its entries, after that of their parent."""
         return self.batch.versions[self.entries.start * DIGEST_BYTES : (self.entries.stop + 1) * DIGEST_BYTES]
 
 
 def run(peer: Peer, loads: Sequence[Load], worker: Worker) -> None:
-    """What the node can lend moves together. Any other load still `goes_on`, unless it is the only one.
+    """Run these loads from one node.
+
+    What the node can lend moves together. Any other load still `goes_on`, unless it is the only one.
 
     Raises no OSError.
     """
@@ -166,7 +171,7 @@ def _why(error: OSError) -> str:
 
 
 def run_alone(peer: Peer, ticket: Ticket, selections: list[Selection], counters: Counters) -> Load:
-    """One pass into host memory, on this thread."""
+    """Load one pass into host memory, on this thread."""
     run(peer, [load := Load(ticket, [selections])], Worker(counters))
     counters.add("loads_failed" if load.error else "loads")
     return load
@@ -189,7 +194,7 @@ def _count(batch: wire.Batch) -> int:
 
 
 def _take(transport: Transport, all_taken: list[_BatchPart]) -> int:
-    """Move and verify them, all in one call of the transport. Returns their bytes."""
+    """Move and verify these parts, in one call of the transport. Returns their bytes."""
     spans, sums, size = [], [], 0
     for taken in all_taken:
         load, selection, _, batch, entries = taken
@@ -259,7 +264,7 @@ def _borrow(connection: Connection, usable: Transports, loads: list[Load], timeo
 
 
 def _is_whole(load: Load, batches: list[wire.Batch], lenders: list[str]) -> bool:
-    """Whether they have its entries. If not, a read finds out why."""
+    """Whether the lent batches have all the load's entries. If not, a read finds out why."""
     return bool(batches) and all(
         (batch := batches[-each.is_checkpoint]).transport in lenders
         and (_count(batch), batch.entry_bytes) == (1 if each.is_checkpoint else each.end, each.entry_bytes)

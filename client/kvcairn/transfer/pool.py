@@ -9,8 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from kvcairn.memory.shard import BlockIds
+from kvcairn.model.ticket import LoadFailed, Ticket
 from kvcairn.protocol import messages as wire
-from kvcairn.transfer.ticket import LoadFailed, Ticket
 from kvcairn.transfer.transports.base import Worker
 from kvcairn.util.threads import submit
 from kvcairn_kernels import cuda
@@ -24,6 +24,8 @@ _BATCH_BYTES = 128 << 20
 
 @dataclass(eq=False)
 class Job:
+    """One load or store of a rank, waiting or under way."""
+
     ticket: Ticket
     tables: BlockIds
     passes: dict[tuple[int, ...], Future[None]]  # By their layers.
@@ -41,7 +43,9 @@ class Job:
 
 
 class WorkerPool:
-    """Small jobs for the same node are given to `run` as one batch. If it raises, they all `fail`.
+    """The threads that run a rank's jobs in one direction.
+
+    Small jobs for the same node are given to `run` as one batch. If it raises, they all `fail`.
 
     Those that it returns are given again one by one, so that they are spread over the threads.
     """

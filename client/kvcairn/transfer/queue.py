@@ -16,6 +16,8 @@ MAX_STORES = 256
 
 
 class StoreQueue:
+    """The stores of plain arrays that wait to be sent, bounded in number and in bytes."""
+
     def __init__(self, send: Callable[[ArrayStore], int], max_bytes: int, counters: Counters) -> None:
         self._send = send
         self._max_bytes = max_bytes

@@ -16,10 +16,10 @@ from kvcairn.memory.selection import Selection
 from kvcairn.model import hashing, page_format
 from kvcairn.model.keys import Keys
 from kvcairn.model.space import Space
+from kvcairn.model.ticket import Ticket
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import ProtocolError, frame
 from kvcairn.transfer import transports
-from kvcairn.transfer.ticket import Ticket
 from kvcairn.transfer.transports.base import Transport, Worker
 from kvcairn_kernels.mover import Pieces, Spans, Sums, range_bytes, spans_in
 
@@ -80,7 +80,7 @@ def _everything(entry_bytes: int, slices: int) -> wire.Slices:
 def store_alone(
     peer: Peer, request: wire.Prepare, source: Source, worker: Worker, may_lend: bool = True
 ) -> wire.Stored:
-    """As the coordinator and only rank. The node gives room a batch at a time, so any length can pass.
+    """Store as the coordinator and only rank. The node gives room a batch at a time, so any length can pass.
 
     With `may_lend`, the memory that `source` moves must stay as it is until this returns.
     """
@@ -114,7 +114,7 @@ def store_alone(
 def store_parts(
     peer: Peer, parts: Sequence[RankPart], worker: Worker, on_moved: Callable[[list[str]], None]
 ) -> None:
-    """As one rank. Once the node needs no more of it, `on_moved` is told why each part was refused, or ""."""
+    """Send one rank's parts. Once its memory is free, `on_moved` is told why each was refused, or ""."""
     with (
         peer.connection(REPLY_SECONDS) as connection,
         transports.opened(peer, connection, worker, True) as usable,
@@ -145,7 +145,7 @@ def _described(part: RankPart) -> wire.Part:
 
 
 class _Sending:
-    """Bytes for some rooms, which may be written `until` the node could give them to another."""
+    """Sends bytes to some rooms, which may be written `until` the node could give them to another."""
 
     def __init__(self, transport: Transport, rooms: list[_Room], until: float, may_lend: bool) -> None:
         self._transport, self._until, self._may_lend = transport, until, may_lend

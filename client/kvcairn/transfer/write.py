@@ -11,12 +11,12 @@ from kvcairn.model import page_format
 from kvcairn.model.identity import Origin
 from kvcairn.model.keys import Keys
 from kvcairn.model.space import Space
+from kvcairn.model.ticket import Ticket
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import ProtocolError
 from kvcairn.protocol.dialer import Connection
 from kvcairn.transfer.hit import Hit
 from kvcairn.transfer.store import REPLY_SECONDS, prepare_for
-from kvcairn.transfer.ticket import Ticket
 from kvcairn.util.fork import fails_after_fork
 
 

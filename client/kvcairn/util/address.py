@@ -8,6 +8,8 @@ DEFAULT_PORT = 7480
 
 
 class Address(NamedTuple):
+    """A host and a port."""
+
     host: str
     port: int
 
@@ -27,7 +29,7 @@ def _ip_version(text: str) -> int | None:
 
 
 def _refuse_password(text: str) -> None:
-    """Other messages repeat what was given, and this one must not."""
+    """Refuse an address with a password, without repeating it as other messages would."""
     if "@" in text:
         raise ValueError("an address takes no user or password: write HOST:PORT")
 

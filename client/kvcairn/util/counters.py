@@ -5,6 +5,8 @@ from collections import Counter
 
 
 class Counters:
+    """Named counts that threads may share."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 log = logging.getLogger("kvcairn")
 
@@ -12,23 +12,27 @@ T = TypeVar("T")
 
 
 class Reloading(Generic[T]):
-    """What `load` makes of some files. When it fails, the last good value stays.
+    """A value that is read from files, and again when they change. After a bad edit, the last one stays."""
 
-    If it fails at first, the error is raised, unless there is a value to use until then.
-    """
+    value: T
 
-    def __init__(self, load: Callable[[], T], *paths: Path, until_then: T | None = None) -> None:
+    def __init__(self, load: Callable[[], T], *paths: Path) -> None:
         self.error = ""  # Why the files, as they are now, are not in use.
         self._load = load
         self._paths = paths
+        self._seen: object = None
+
+    def read(self, until_then: T | None = None) -> Self:
+        """Read the first value. An error is raised, unless there is one to use until the files are good."""
         self._seen = self._stamp()
         try:
-            self.value = load()
+            self.value = self._load()
         except (OSError, ValueError) as error:
             if until_then is None:
                 raise
             log.warning("going on without the cache for now: %s", error)
             self.value = until_then
+        return self
 
     def _stamp(self) -> object:
         try:
@@ -37,7 +41,7 @@ class Reloading(Generic[T]):
             return None
 
     def refresh(self) -> bool:
-        """Returns whether there is a new value."""
+        """Read the files again if they have changed. Returns whether there is a new value."""
         stamp = self._stamp()
         if stamp == self._seen:
             return False

@@ -22,18 +22,18 @@ def check_process(owner: int) -> None:
 
 
 def after_fork(value: T, handler: Callable[[T], object]) -> None:
-    """A child calls `handler(value)` as it starts, if `value` is still alive. It must take no lock."""
+    """Have a forked child call `handler(value)`, if `value` is still alive. The handler must take no lock."""
     _handlers[value] = handler
 
 
 def fails_after_fork(future: Future[T]) -> Future[T]:
-    """Unless it is done by then, since the child would wait for ever."""
+    """Make a future fail in a forked child, which would wait for ever, unless it is done by then."""
     after_fork(future, _fail)
     return future
 
 
 def _fail(future: Future[Any]) -> None:
-    future._condition = threading.Condition()  # One of the parent's threads may have held it.
+    future._condition = threading.Condition()  # noqa: SLF001  # One of the parent's threads may have held it.
     if not future.done():
         Future.__init__(future)  # Its callbacks are the parent's to run.
         future.set_exception(RuntimeError(_REFUSAL))

@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 def remember(table: OrderedDict[K, V], key: K, value: V, most: int) -> None:
-    """Past `most` keys, the one that was set longest ago goes."""
+    """Set a key. Past `most` keys, the one that was set longest ago goes."""
     table[key] = value
     table.move_to_end(key)
     if len(table) > most:

@@ -8,7 +8,10 @@ _LONG_TOKENS = 1024
 
 
 class PrefillRate:
-    """It errs low: it goes by the best recent rate, which no warm-up and no busy moment has slowed."""
+    """An engine's measured speed of prefill.
+
+    It errs low: it goes by the best recent rate, which no warm-up and no busy moment has slowed.
+    """
 
     def __init__(self) -> None:
         # Tokens and seconds, by the octave of the tokens, so that many short prefills leave the long ones.
@@ -19,7 +22,10 @@ class PrefillRate:
             self._samples[tokens.bit_length()].append((tokens, seconds))
 
     def seconds_for(self, tokens: int) -> float:
-        """0 if only far shorter prefills were measured, whose time is mostly overhead."""
+        """The time that so many tokens would take.
+
+        It is 0 if only far shorter prefills were measured, whose time is mostly overhead.
+        """
         least = min(tokens / 2, _LONG_TOKENS)
         paces = (took / size for some in self._samples.values() for size, took in some if size >= least)
         return tokens * min(paces, default=0.0)

@@ -12,7 +12,7 @@ _DURATION = f"({_NUMBER})({'|'.join(_SECONDS)})"
 
 
 def parse_size(text: str, least: int = LEAST_TIER_BYTES) -> int:
-    """Bytes, with Kubernetes' units: G is 1000**3 and Gi is 1024**3."""
+    """Read a number of bytes, with Kubernetes' units: G is 1000**3 and Gi is 1024**3."""
     parts = _SIZE.fullmatch(" ".join(text.lower().split()))
     if not parts:
         raise ValueError(f"{text!r} is not a size: write a number and a unit, as in 512Mi, 8Gi or 1.5G")
@@ -36,7 +36,7 @@ def format_size(size: float) -> str:
 
 
 def parse_duration(text: str, least: float = 0, most: float = 1000 * _SECONDS["d"]) -> float:
-    """Seconds, from a number of them or a duration as Go and Prometheus write it."""
+    """Read a number of seconds, or a duration as Go and Prometheus write it."""
     written = re.sub(" (?=[a-z])", "", text.strip())
     if re.fullmatch(_NUMBER, written):
         written += "s"

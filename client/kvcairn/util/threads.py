@@ -8,7 +8,10 @@ T = TypeVar("T")
 
 
 def submit(threads: ThreadPoolExecutor, call: Callable[..., T], *arguments: Any) -> Future[T]:
-    """If the threads are gone, as when the interpreter exits, the call is made here."""
+    """Run a call in the pool.
+
+    If the threads are gone, as when the interpreter exits, the call is made here.
+    """
     try:
         return threads.submit(call, *arguments)
     except RuntimeError:

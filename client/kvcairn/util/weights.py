@@ -9,7 +9,7 @@ _SETTINGS = ("adapter_config.json", "hf_quant_config.json", "quantize_config.jso
 
 
 def weight_files(path: Path) -> list[Path]:
-    """With the code and the settings that say how to apply them. Raises OSError if there are no weights."""
+    """The files of weights, with the code and settings that apply them. Raises OSError if there are none."""
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     if not any(file.suffix in _WEIGHTS for file in files):
         raise FileNotFoundError(f"{path} has no file of weights")

@@ -1,4 +1,9 @@
-"""kvcairn as an L2 tier of `lmcache server`. docs/lmcache.md is the manual."""
+"""kvcairn as an L2 tier of `lmcache server`; see docs/lmcache.md.
+
+adapter.py   LMCache's L2 interface, over plain objects
+settings.py  what `adapter_params` may hold
+tasks.py     background tasks as LMCache wants them
+"""
 
 from kvcairn_connectors.lmcache.adapter import KvcairnAdapter
 

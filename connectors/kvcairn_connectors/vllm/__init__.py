@@ -1,4 +1,16 @@
-"""vLLM's way into the cache; see docs/vllm.md. Only the connector's name is public."""
+"""vLLM's way into the cache; see docs/vllm.md. Only the connector's name is public.
+
+__main__.py   the self-check
+connector.py  vLLM's hooks, each passed to one of the next two
+scheduler/    the scheduler's side: lookups, loads and saves
+worker.py     one rank's side: moving bytes
+identity/     which space a request is in
+internals/    all that reaches into vLLM past its interface for connectors
+messages.py   what passes between scheduler and workers
+stats.py      counts for vLLM's log and for Prometheus
+settings.py   what `kv_connector_extra_config` may hold
+gates.py      what is not known to be safe, and so is not cached
+"""
 
 import contextlib
 

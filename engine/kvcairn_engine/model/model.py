@@ -170,7 +170,7 @@ class Model:
         body = copy.copy(self.module.base_model)
         body.forward = lambda *_, **__: self._body_type(last_hidden_state=rows)
         module = copy.copy(self.module)
-        module._modules = {**module._modules, module.base_model_prefix: body}
+        module._modules = {**module._modules, module.base_model_prefix: body}  # noqa: SLF001
         logits: torch.Tensor = module(input_ids=self._tensor([[0]] * len(rows))).logits
         self._body_output = None
         return logits.reshape(*hidden.shape[:-1], -1)

@@ -1,1 +1,11 @@
-"""Pure functions from a CacheCluster to the objects that it needs."""
+"""Pure functions from a CacheCluster to the objects that it needs.
+
+cache.py         a CacheCluster with its tenants
+nodes.py         the workload and Services of its nodes
+pods.py          a node's pod
+templates.py     a user's podTemplate, laid over that
+redis.py         the managed Redis
+secrets.py       the Secrets of nodes and engines
+overlap.py       changing a credential or TLS with no refusal
+certificates.py  certificates that renew themselves
+"""

@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import Any
 
-from kvcairn.protocol.admin_messages import NodeState, Usage, hit_rates
+from kvcairn.protocol.admin_messages import NodeState, Usage, hit_rates, savings_of
 from kvcairn.protocol.peer_messages import StopReport
-from kvcairn.protocol.savings import Savings, savings_of
+from kvcairn.protocol.savings import Savings
 from kvcairn.util.sizes import format_size, parse_size
 from kvcairn_operator.builders import secrets
 from kvcairn_operator.builders.cache import Blocked, DesiredCache, Tenant

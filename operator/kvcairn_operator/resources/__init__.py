@@ -1,0 +1,7 @@
+"""What users and the chart tell the operator.
+
+models.py    CacheCluster and CacheTenant
+crds.py      writes their definitions
+names.py     names and labels
+settings.py  the operator's settings
+"""

@@ -312,4 +312,4 @@ def test_a_node_with_tenants_exports_no_device_memory(node_process, connect, dri
     assert metric(node, "loaded_bytes_total", transport="tcp") == metric(node, "loaded_bytes_total")
     (peer,) = cache._cluster.peers()
     with peer.connection() as connection:
-        assert not connection.welcome.offer.device_handle
+        assert "ipc" not in connection.welcome.offer.transports

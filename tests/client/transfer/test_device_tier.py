@@ -40,7 +40,9 @@ def matches(cache, runs):
     return [
         kvcairn.cluster.lookup.Lookup(
             cache._cluster, cache._keys(ATTENTION, run.tokens), cache._deadline(), peek=True
-        ).leased
+        )
+        .run()
+        .leased
         for run in runs
     ]
 

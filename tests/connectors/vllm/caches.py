@@ -26,9 +26,7 @@ from kvcairn_connectors.vllm.internals.layout import orders
 from kvcairn_connectors.vllm.internals.layout import round_trip as start
 from kvcairn_connectors.vllm.internals.layout.layers import arrange, declare
 from kvcairn_connectors.vllm.internals.tables import BlockTables
-from tests.connectors.vllm.architectures import (
-    levels,  # noqa: F401
-)
+from tests.connectors.vllm.architectures import level, levels  # noqa: F401
 from tests.connectors.vllm.writers import READERS, WRITERS
 
 _PAST_THE_CUT = 4  # Tokens that the writer has computed, and that must not come along.

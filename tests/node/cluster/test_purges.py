@@ -276,5 +276,5 @@ def test_a_name_that_comes_back_while_redis_is_down_does_not_read_what_is_there(
     redis.client.save(), redis.kill(), replace(tenants, tenants_file(a=[new]))
     node, _ = restart(**settings)
     redis.start()
-    wait_for(lambda: node.services.redis_tier and metric(node, "directory_listed"))
+    wait_for(lambda: node.services.shared_tier and metric(node, "directory_listed"))
     assert run.resumes_at(connect(node, credential=new), HYBRID) == 0

@@ -6,8 +6,8 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 import kvcairn
-from kvcairn.protocol.admin_messages import hit_rates
-from kvcairn.protocol.savings import WINDOW_MINUTES, savings_of
+from kvcairn.protocol.admin_messages import hit_rates, savings_of
+from kvcairn.protocol.savings import WINDOW_MINUTES
 from kvcairn.util.prefill_rate import PrefillRate
 from kvcairn_node.observe.savings import MAX_MODELS, OTHER_MODELS, SavingsCounter
 from kvcairn_node.server.state import node_state

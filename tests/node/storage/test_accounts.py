@@ -112,7 +112,7 @@ def test_another_tenant_s_stalled_readers_leave_room_to_load_and_store(shared, s
     for run in (Run(16 * 40, seed) for seed in range(10, 14)):
         run.store(b, ATTENTION)
     with contextlib.ExitStack() as stalled:
-        node.services.transports.add("nixl")  # Which is held until its reader answers, however small.
+        node.services.offer.transports["nixl"] = b""  # Which is held until its reader answers, however small.
         for seed in range(10, 14):
             hit = stalled.enter_context(b.match(ATTENTION, Run(16 * 40, seed).tokens))
             reader = Connection(node.address, "", Dialer(credential=lambda: B), 30)
@@ -120,7 +120,7 @@ def test_another_tenant_s_stalled_readers_leave_room_to_load_and_store(shared, s
             reader.send(wire.Read(hit.ticket.lease, 0, 40, (size, 0), (whole, b""), ["nixl"]))
         wait_for(lambda: metric(node, "tenant_held", tenant="b", what="requests") == 4)
         wait_for(lambda: len(node.storage._residency.attached) >= HOST_PAGES // 2)
-        node.services.transports.remove("nixl")
+        del node.services.offer.transports["nixl"]
         assert (left(), Run(64, 99).store(a, ATTENTION)) == (5, 64)
         assert metric(node, "tenant_held", tenant="b", what="transfer_bytes") == HOST_PAGES // 2 * PAGE_BYTES
 

@@ -70,7 +70,7 @@ def test_a_store_under_way_evicts_by_a_hit_that_came_meanwhile(quiet, local_node
 def test_a_last_hit_takes_its_sequence_to_the_disk_as_the_node_stops(quiet, local_node, connect, disk):
     anywhere = Address("127.0.0.1", 0)
     config = Config(anywhere, None, 16 << 20, write_policy=WritePolicy.SELECTIVE, hit_threshold=1, **disk)
-    with Node(config) as node:
+    with Node(config).start() as node:
         tokens = stored(cache := connect(node), 2)
         assert cache.match(ATTENTION, tokens).length == len(tokens)
     assert Run(len(tokens)).resumes_at(connect(local_node(**disk)), ATTENTION) == len(tokens)

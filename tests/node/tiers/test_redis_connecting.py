@@ -14,8 +14,9 @@ from kvcairn.util.address import Address
 from kvcairn_node.config import StartError
 from kvcairn_node.observe.metrics import NodeMetrics
 from kvcairn_node.tiers.redis.clients import Clients, Unusable
-from kvcairn_node.tiers.redis.link import RedisFailed, RedisLink
+from kvcairn_node.tiers.redis.link import RedisLink
 from kvcairn_node.tiers.redis.url import parse_url
+from kvcairn_node.tiers.shared import TierFailed
 from tests.clusters import A, cli, replace, settle
 from tests.redis_servers import HAS_VALKEY, SERVICE, Sentinel, sharded
 from tests.support import HYBRID, Run, metric, wait_for
@@ -26,7 +27,7 @@ MANUAL = (Path(__file__).parents[3] / "docs" / "redis.md").read_text()
 
 
 def linked(url, ca_file=None):
-    (link := RedisLink(url, None, ca_file, NodeMetrics())).keep_connected()
+    (link := RedisLink.open(url, None, ca_file, NodeMetrics())).keep_connected()
     return link
 
 
@@ -78,7 +79,7 @@ def round_trip(local_node, connect):
 )
 def test_a_mistyped_url_is_refused_with_no_part_of_its_password(url):
     with pytest.raises(StartError) as refusal:
-        RedisLink(url, None, None, NodeMetrics())
+        RedisLink.open(url, None, None, NodeMetrics())
     assert not re.search("Zk3v9|p8Rw|4821", "".join(traceback.format_exception(refusal.value)))
 
 
@@ -96,11 +97,11 @@ def test_a_mistyped_url_is_refused_with_no_part_of_its_password(url):
 )
 def test_what_cannot_work_is_refused_before_any_connection_with_advice(url, advice):
     with pytest.raises(StartError, match=advice):
-        RedisLink(url, None, None, NodeMetrics())
+        RedisLink.open(url, None, None, NodeMetrics())
 
 
 def test_a_password_does_not_follow_a_sentinel_or_a_cluster_off_the_host_in_the_clear():
-    clients = Clients(parse_url("redis-sentinel://:secret@127.0.0.1:1/cache"), None, None)
+    clients = Clients(parse_url("redis-sentinel://:secret@127.0.0.1:1/cache"), None, None).read_passwords()
     with pytest.raises(Unusable, match="in the clear"):
         clients.server(Address("redis.invalid", 6379), 1, 0)  # A client connects only at its first command.
 
@@ -187,7 +188,7 @@ def test_the_least_rights_in_the_manual_are_enough_in_a_cluster(stack, tmp_path,
     assert all(Run(200, seed).store(cache, HYBRID) for seed in range(1, 6))
     settle(node)
     wait_for(lambda: shards[0].client.info("commandstats").get("cmdstat_zscan"))
-    assert node.services.redis.tier.sweep() == 0
+    assert node.services.shared.tier.sweep() == 0
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     link = node.services.redis.link
     link.run([("SET", key := b"kvcairn:moving", 1)])
@@ -197,6 +198,6 @@ def test_the_least_rights_in_the_manual_are_enough_in_a_cluster(stack, tmp_path,
     assert link.run_in_terms([("GET", key)], 2.0)[0][0] == b"1"
     refused = {entry["object"] for shard in shards for entry in shard.client.acl_log()}
     assert refused <= {"info", "client|setinfo"}
-    with pytest.raises(RedisFailed, match="refuses INFO"):
+    with pytest.raises(TierFailed, match="refuses INFO"):
         node.services.redis.link.persist()
     assert node.services.redis.link.up

@@ -9,8 +9,9 @@ import pytest
 
 import kvcairn
 from benchmarks.rig import Redis, free_port
-from kvcairn_node.tiers.redis.link import PREFIX, RedisFailed
+from kvcairn_node.tiers.redis.link import PREFIX
 from kvcairn_node.tiers.redis.primary import Term
+from kvcairn_node.tiers.shared import TierFailed
 from tests.clusters import settle
 from tests.node.tiers.test_redis_connecting import linked, rights_for
 from tests.redis_servers import HAS_VALKEY, SERVICE, catch_up, follow, promote, replicated, sentinels, sharded
@@ -62,7 +63,7 @@ def test_a_refused_command_is_one_line_without_its_data_and_no_outage(redis, cap
     link = linked(redis.url)
     redis.client.execute_command("ACL SETUSER default -hset")
     for _ in range(5):
-        with pytest.raises(RedisFailed, match="hset"):
+        with pytest.raises(TierFailed, match="hset"):
             link.run([("HSET", KEY, "field", "a tenant's bytes")])
         assert link.up
         link.keep_connected()
@@ -171,12 +172,12 @@ def test_no_term_outlasts_a_failover_or_comes_back_with_its_server(stack, tmp_pa
     catch_up(second, first)
     promote(second)
     follow(first, second)
-    with pytest.raises(RedisFailed):
+    with pytest.raises(TierFailed):
         unaware.run_in_terms([("GET", KEY)], 2.0)
     assert not stamp_holds(second)
     catch_up(first, second)
     promote(first)
-    with pytest.raises(RedisFailed):
+    with pytest.raises(TierFailed):
         earlier.run_in_terms([("GET", KEY)], 2.0)
     assert not stamp_holds(first)
 
@@ -259,5 +260,5 @@ def test_persisting_fails_while_a_replica_lags(stack, tmp_path, monkeypatch):
     (link := linked(primary.url)).persist()
     replica.client.client_pause(60_000)
     monkeypatch.setattr("kvcairn_node.tiers.redis.link.PERSIST_SECONDS", 0)
-    with pytest.raises(RedisFailed, match="only 0 of its 1 replicas"):
+    with pytest.raises(TierFailed, match="only 0 of its 1 replicas"):
         link.persist()

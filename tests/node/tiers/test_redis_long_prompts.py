@@ -45,7 +45,7 @@ def test_a_hit_asks_for_each_page_once_and_for_many_at_a_time(node, connect, red
 
 
 def test_a_lookup_that_runs_out_of_time_hits_as_far_as_it_came(node, connect, monkeypatch):
-    tier = node.services.redis.tier
+    tier = node.services.shared.tier
     monkeypatch.setattr(tier, "match", lambda *asked, real=tier.match: real(*asked[:2], deadline=0))
     length, reason = match(connect(node), LONG)
     assert 0 < length < 4000 and reason == "timeout"
@@ -68,7 +68,7 @@ def test_a_stall_of_redis_costs_one_lookup_and_is_no_outage(node, connect, monke
 
 
 def test_a_late_answer_is_not_held_against_the_node(node, connect, monkeypatch, caplog):
-    cache, gate, tier = connect(node, timeout=1), threading.Event(), node.services.redis.tier
+    cache, gate, tier = connect(node, timeout=1), threading.Event(), node.services.shared.tier
     monkeypatch.setattr(tier, "match", lambda *asked, real=tier.match: gate.wait() and real(*asked))
     try:
         assert [match(cache, tokens) for tokens in (LONG, SHORT)] == [(0, "timeout"), (20, "complete")]

@@ -91,7 +91,7 @@ def test_a_chunk_that_goes_bad_after_the_match_fails_the_load_once(only_in_redis
 def test_an_entry_of_the_wrong_size_is_dropped_and_not_waited_for(only_in_redis, redis):
     run = Run(16)
     _, cache = only_in_redis((run, ATTENTION, 16))
-    (link := RedisLink(redis.url, None, None, metrics := NodeMetrics())).keep_connected()
+    (link := RedisLink.open(redis.url, None, None, metrics := NodeMetrics())).keep_connected()
     tier = RedisTier(link, Purges(), metrics)
     (page,) = tier._versions([bytes.fromhex(chunks(redis)[0].decode().partition("{")[2][:48])])
     tier._write_headers([page._replace(header=msgspec.structs.replace(page.header, size=100))])
@@ -202,7 +202,7 @@ def test_a_redis_cluster_with_tls_and_a_password_that_rotates(nodes, client, sta
 
 def test_a_burst_of_lookups_is_no_outage_of_redis(redis, monkeypatch):
     def burst():
-        link = RedisLink(redis.url, None, None, NodeMetrics())
+        link = RedisLink.open(redis.url, None, None, NodeMetrics())
         link.keep_connected()
         with ThreadPoolExecutor(120) as threads:
             calls = [threads.submit(link.run, [("BLPOP", "gate", 0)]) for _ in range(120)]

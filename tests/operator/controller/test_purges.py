@@ -165,5 +165,5 @@ def test_in_a_cache_that_is_made_again_only_the_same_tenant_finds_its_data_in_re
         del api.objects[key]
     cluster.declare(), cluster.new_operator(), cluster.one_pass(), cluster.new_node()
     cache = cluster.engine("demo-connection.search")
-    wait_for(lambda: cluster.one_pass() or cluster.node.services.redis_tier)
+    wait_for(lambda: cluster.one_pass() or cluster.node.services.shared_tier)
     assert run.resumes_at(cache, HYBRID) == 40 * is_the_same

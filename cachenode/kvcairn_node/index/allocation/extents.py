@@ -15,7 +15,10 @@ _SIZE_CLASSES = 33
 
 
 def extents_for(size: int) -> int:
-    """Even an empty entry takes an extent, so that bytes bound the number of entries too."""
+    """The extents that an entry takes.
+
+    Even an empty one takes one, so that bytes bound the number of entries too.
+    """
     return -(-size // EXTENT_BYTES) or 1
 
 
@@ -28,7 +31,10 @@ def spans(runs: Runs, size: int) -> Iterator[tuple[int, int]]:
 
 
 class Extents:
-    """An entry gets one run where one fits, and several otherwise, so no free extent is ever unusable."""
+    """The allocator of one tier.
+
+    An entry gets one run where one fits, and several otherwise, so no free extent is ever unusable.
+    """
 
     def __init__(self, capacity: int, used: Iterable[tuple[int, int]] = ()) -> None:
         self.capacity = capacity
@@ -59,7 +65,7 @@ class Extents:
         return b"".join(runs)
 
     def take_each(self, count: int, most: int) -> list[Runs]:
-        """So many extents for each of as many entries as there is room for, up to `most`."""
+        """Take so many extents for each of as many entries as there is room for, up to `most`."""
         taken: list[Runs] = []
         while len(taken) < most and count <= self.free:
             first = self._choose(count)

@@ -16,12 +16,16 @@ _LOOK_BACK = 32
 
 
 class Lineage(NamedTuple):
+    """What a new store inherits from the entry that it continues."""
+
     hits: int = 0
     earlier: int = NONE  # The entry that is continued,
     generation: int = 0  # if it still is this one.
 
 
 class Conversations:
+    """The hits of each entry's conversation, and which entry each continues."""
+
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._inherited = tree.numbers("q")
@@ -43,7 +47,7 @@ class Conversations:
         return Lineage(hits, entry, self._tree.generation[entry])
 
     def add(self, entries: list[int], lineage: Lineage) -> list[int]:
-        """Returns the checkpoints that the last of the new entries supersedes.
+        """Record new entries. Returns the checkpoints that the last of the new entries supersedes.
 
         They are only ones that it grew out of: a checkpoint off to the side may be another user's newest.
         """

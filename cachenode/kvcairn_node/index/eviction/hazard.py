@@ -39,7 +39,10 @@ def _best_returns(rates: np.ndarray) -> list[float]:
 
 
 class Hazard:
-    """It remembers the last `ROWS` subjects, so it follows the traffic as that changes."""
+    """The model of one kind of subject.
+
+    It remembers the last `ROWS` subjects, so it follows the traffic as that changes.
+    """
 
     def __init__(self, traits: int) -> None:
         self._start, self._end = np.zeros(ROWS), np.zeros(ROWS)
@@ -72,7 +75,7 @@ class Hazard:
         return young + (old - young) * min(1.0, (age - _AGE_LIST[at]) / (_AGE_LIST[at + 1] - _AGE_LIST[at]))
 
     def _fit(self, now: float) -> None:
-        """One step towards the most likely rates and factors, from where the last step ended."""
+        """Take one step towards the most likely rates and factors, from where the last step ended."""
         if not (rows := min(self._count, ROWS)):
             return
         ages = np.clip(np.minimum(self._end[:rows], now) - self._start[:rows], 0, _AGES[-1] - 1)

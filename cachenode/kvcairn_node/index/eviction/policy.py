@@ -30,7 +30,10 @@ _STATE_TOKENS = 512
 
 
 class LeastRecentlyUsed:
-    """Times are in seconds. A chain is the entries of one sequence, first page first."""
+    """The policy that evicts the entry which was used longest ago.
+
+    Times are in seconds. A chain is the entries of one sequence, first page first.
+    """
 
     def __init__(self, tree: Tree, clock: Callable[[], float]) -> None:
         self.ticks, self.grades = tree.numbers("q"), tree.numbers("B")
@@ -47,13 +50,13 @@ class LeastRecentlyUsed:
             self.grades[entry], self.ticks[entry] = _PLAIN, tick
 
     def touch(self, chain: Sequence[int]) -> None:
-        """It was just stored or matched."""
+        """Mark a sequence as just stored or matched."""
         self._stamp(chain, self.now_tick(len(chain)))
         if chain and self._tree.kind[chain[-1]] == CHECKPOINT:
             self.grades[chain[-1]] = self.grades[chain[-2]] if len(chain) > 1 else _PLAIN
 
     def backdate(self, chain: Sequence[int], last_use: float) -> None:
-        """It came from another node, where it was last used then. This may lower its ranks."""
+        """Give a sequence from another node the time of its last use there. This may lower its ranks."""
         self._stamp(chain, max(len(chain), int(last_use * _TICKS_A_SECOND)))
 
     def _stamp(self, chain: Sequence[int], first: int) -> None:
@@ -63,7 +66,7 @@ class LeastRecentlyUsed:
             ticks[entry] = tick
 
     def supersede(self, entry: int) -> None:
-        """Its conversation has moved on, or another node has it, which lowers its rank."""
+        """Give an entry the lowest rank, since its conversation has moved on or another node has it."""
         self.grades[entry] = _SUPERSEDED
 
     def is_superseded(self, entry: int) -> bool:
@@ -74,19 +77,19 @@ class LeastRecentlyUsed:
             self.grades[entry] = _PLAIN
 
     def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> None:
-        """An engine has asked for these pages, of which some are present, down to the entry `last_page`."""
+        """Learn from a lookup of these pages, of which some are present, down to the entry `last_page`."""
 
     def stored(self, chain: Sequence[int], space: SpaceInfo, request: StoreInfo) -> None:
-        """An engine has stored it."""
+        """Learn from an engine's store."""
 
     def offered_tail(self, taken: bool) -> None:
-        """A lookup came to a page with a checkpoint on it, in a space that needs none."""
+        """Learn that a lookup came to a page with a checkpoint on it, in a space that needs none."""
 
     def last_use(self, entry: int) -> float:
         return self.ticks[entry] / _TICKS_A_SECOND
 
     def goes_right_after(self, entry: int, parent: int) -> bool:
-        """As do the pages of a sequence that were last used together."""
+        """Whether the parent is next to go after this entry, as with pages that were last used together."""
         return self.ticks[parent] == self.ticks[entry] + 1 and self.grades[parent] == self.grades[entry]
 
     def rank(self, entry: int) -> Rank:

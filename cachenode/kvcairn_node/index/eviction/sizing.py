@@ -22,7 +22,7 @@ _TRUE_SEGMENT = CAPACITIES.index(1)
 
 
 class _SampledEntry(msgspec.Struct, gc=False):
-    """It stands for the entries that were not taken, too."""
+    """An entry in the sample, which also stands for some that are not."""
 
     extents: float
     tokens: float
@@ -32,6 +32,8 @@ class _SampledEntry(msgspec.Struct, gc=False):
 
 
 class SizingEstimator:
+    """Estimates the tokens that would be loaded at other capacities."""
+
     def __init__(self, policy: Policy, capacity: int, clock: Callable[[], float]) -> None:
         self.half_life = HALF_LIFE_SECONDS
         self._policy, self._clock = policy, clock
@@ -51,14 +53,14 @@ class SizingEstimator:
         self._counted_at = now
 
     def recent_tokens(self) -> list[float]:
-        """Those in prompts, and those loaded at each capacity. Older ones count for less."""
+        """The recent tokens in prompts, and those loaded at each capacity. Older ones count for less."""
         self._fade()
         asked, hit, loaded = self._true.tolist()
         taken = min(1.0, loaded / hit) if hit else 1.0  # Engines would decline further hits as they do these.
         return [asked, *(loaded + taken * self._gains).tolist()]
 
     def count(self, asked: int, hit: int, loaded: int | None = None) -> None:
-        """A request's true outcome, of which one node hears. By default all that was hit was loaded."""
+        """Count a request's true outcome, of which one node hears. By default all that was hit was loaded."""
         self._fade()
         self._true += [asked, hit, hit if loaded is None else loaded]
 
@@ -84,7 +86,7 @@ class SizingEstimator:
         self._gains += hits - hits[_TRUE_SEGMENT]
 
     def stored(self, fingerprints: Fingerprints, entries: list[int], extents: int, tokens: int) -> None:
-        """Entries of one size. The larger they are, the more of them are taken.
+        """Sample stored entries of one size. The larger they are, the more of them are taken.
 
         There may be more fingerprints than entries. Those rank just below the last.
         """
@@ -129,7 +131,7 @@ class SizingEstimator:
                 del ranks[grade]
 
     def _move_down(self, segment: int, grade: int) -> None:
-        """The grade's oldest, and while room is short, those of its sequence: they have the next ticks."""
+        """Move a grade's oldest sample down a segment, and the rest of its sequence while room is short."""
         names, samples, moved = self._segments[segment][grade], self._samples, []
         tick, extents = samples[next(iter(names))].tick, 0.0
         for name in names:

@@ -44,6 +44,8 @@ class Prediction(NamedTuple):
 
 
 class _TrackedTurn(msgspec.Struct, gc=False):
+    """A turn or a fork whose return is being watched."""
+
     serial: int
     is_fork: bool
     row: int
@@ -63,6 +65,8 @@ def _octaves(value: float) -> int:
 
 
 class Turns:
+    """The recent turns and forks, and the two models that learn from them."""
+
     def __init__(self) -> None:
         self.of_turns, self.of_forks = Hazard(traits=5), Hazard(traits=2)
         self._turns: dict[int, _TrackedTurn] = {}  # By serial, modulo `ROWS`.

@@ -21,7 +21,7 @@ def _remove(heap: list[int], at: int) -> None:
 
 
 class Victims:
-    """There is a heap by age for each owner and grade.
+    """The candidates for eviction from one place, with a heap by age for each owner and grade.
 
     The heaps are corrected only when they are read, so a touch costs nothing here. An entry must be offered
     whenever it may have become able to leave.

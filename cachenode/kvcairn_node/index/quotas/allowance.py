@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable
 
 
 class Allowance:
-    """Where there are several tenants, each may hold half of what the others leave.
+    """A limit that tenants share.
+
+    Where there are several tenants, each may hold half of what the others leave.
 
     So one that is alone gets much, a greedy one never gets all, and nothing is set aside for an idle one.
     """
@@ -24,7 +26,7 @@ class Allowance:
         return self.limit(holder) - self.held[holder]
 
     def add(self, holder: Hashable, amount: int) -> None:
-        """A negative amount gives back."""
+        """Count what a holder takes, or with a negative amount gives back."""
         self.taken += amount
         self.held[holder] += amount
         if not self.held[holder]:

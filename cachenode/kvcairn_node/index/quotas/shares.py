@@ -36,7 +36,10 @@ def scoped(scope: bytes, digests: bytes) -> list[bytes]:
 
 @dataclass(slots=True)
 class Share:
-    """Sizes are in extents, and an entry counts once however many tiers hold it."""
+    """One tenant's quota and use on this node.
+
+    Sizes are in extents, and an entry counts once however many tiers hold it.
+    """
 
     tenant: str
     scope: bytes
@@ -60,7 +63,10 @@ class Share:
 
 
 class Shares:
-    """`capacity` is what can be guaranteed: with a disk, all that the host tier evicts must fit there."""
+    """Every tenant's share.
+
+    `capacity` is what can be guaranteed: with a disk, all that the host tier evicts must fit there.
+    """
 
     def __init__(self, tree: Tree, capacity: int, host_extents: int) -> None:
         self.owner = tree.numbers("i")
@@ -83,7 +89,10 @@ class Shares:
         return self._by_number[self.owner[entry]]
 
     def set_quotas(self, quota_bytes: dict[str, int]) -> None:
-        """Where not all can be guaranteed, the largest give way, so a mistake harms no other tenant."""
+        """Set the quotas and guarantees.
+
+        Where not all can be guaranteed, the largest give way, so a mistake harms no other tenant.
+        """
         for share in self.by_tenant.values():
             share.quota, share.guaranteed, share.whole_quota, share.limit, share.kept = None, 0, 0, 0, 0
         self.unreserved = self.capacity
@@ -94,7 +103,7 @@ class Shares:
             self.unreserved -= share.guaranteed
 
     def room_of(self, share: Share) -> int:
-        """Tenants without a quota have one room together."""
+        """The extents that a tenant can count on. Those without a quota have one room together."""
         return self.unreserved if share.quota is None else share.guaranteed
 
     def part_of(self, tenant: str) -> float:

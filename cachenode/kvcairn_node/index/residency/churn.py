@@ -6,7 +6,7 @@ _MEMORY_SECONDS = 600.0
 
 
 class Churn:
-    """What they have lately stored, in multiples of its capacity."""
+    """What engines have lately stored on a node, in multiples of its capacity."""
 
     def __init__(self) -> None:
         self._sum = self._time = 0.0

@@ -16,18 +16,20 @@ _OWN_CHECKPOINTS, _OWN_BRANCHES = 8, 1
 
 
 def is_shared(tree: Tree, page: int) -> bool:
-    """Whether several conversations part there."""
+    """Whether several conversations branch off at this page."""
     kinds = [tree.kind[child] for child in islice(tree.children(page), _OWN_CHECKPOINTS + _OWN_BRANCHES + 1)]
     return kinds.count(PAGE) > _OWN_BRANCHES or kinds.count(CHECKPOINT) > _OWN_CHECKPOINTS
 
 
 class _Copy(NamedTuple):
+    """A sequence that another node has too."""
+
     extents: int  # That are on both nodes.
     demoted: list[int]
 
 
 class Copies:
-    """A copy is known by the entry at which it ends."""
+    """The sequences that another node has too, each by the entry at which it ends."""
 
     def __init__(self, tree: Tree, policy: Policy, residency: Residency, shares: Shares, pins: Pins) -> None:
         self.ends: dict[int, _Copy] = {}
@@ -37,7 +39,7 @@ class Copies:
         self._shares, self._pins = shares, pins
 
     def add(self, end: int, extents: int, arrived: list[int] | None = None) -> None:
-        """The entries that `arrived` for it are the first to be evicted."""
+        """Mark a sequence as a copy. The entries that `arrived` for it are the first to be evicted."""
         if end not in self.ends:
             self.ends[end] = _Copy(extents, arrived or [])
             self.new.add(end)
@@ -45,13 +47,16 @@ class Copies:
             self.demote(end)
 
     def demote(self, end: int) -> None:
-        """Also after a hit. Pages that others have built on outlive those anyway."""
+        """Give a copy's entries the lowest rank, also after a hit.
+
+        Pages that others have built on stay anyway.
+        """
         for entry in self.ends[end].demoted if end in self.ends else ():
             self._policy.supersede(entry)
             self._residency.reconsider(entry)
 
     def forget(self, end: int) -> list[int]:
-        """Returns the entries that were demoted."""
+        """Take a copy's mark off, and return the entries that were demoted."""
         if not (copy := self.ends.pop(end, None)):
             return []
         self.new.discard(end)
@@ -59,11 +64,11 @@ class Copies:
         return copy.demoted
 
     def keep(self, end: int) -> None:
-        """It may be the only one now."""
+        """Treat a copy as the only one from now on."""
         self._policy.reinstate(self.forget(end))
 
     def drop(self, end: int) -> bool:
-        """Another node has it. Returns False while it is being read."""
+        """Remove a copy, since another node has it. Returns False while it is being read."""
         if end in self.ends and not self._tree.is_end(end):  # Its conversation has gone on here.
             self.keep(end)
         elif end in self.ends:
@@ -96,7 +101,10 @@ class Copies:
         return list(filter(tree.is_end, entries)), sum(extents_for(tree.size[entry]) for entry in entries)
 
     def has_room(self, share: Share, extents: int, entries: int) -> bool:
-        """One entry and one extent are left, or the next readiness probe would evict a sequence."""
+        """Whether a sequence fits without an eviction.
+
+        One entry and one extent are left, or the next readiness probe would evict a sequence.
+        """
         return self._residency.spare(entries + 1) > extents and not _is_past_quota(share, extents)
 
     def displace(self, share: Share, extents: int, entries: int, last_use: float) -> int:
@@ -126,5 +134,8 @@ class Copies:
 
 
 def _is_past_quota(share: Share, extents: int) -> bool:
-    """What moves between nodes adds nothing to a quota for the whole cache."""
+    """Whether so many more extents would pass the tenant's quota.
+
+    What moves between nodes adds nothing to a quota for the whole cache.
+    """
     return share.quota is not None and not share.whole_quota and share.used + extents > share.quota

@@ -1,4 +1,4 @@
-"""The sequences that wait to be copied to the Redis tier, each by its last entry."""
+"""The sequences that wait to be copied to the shared tier, each by its last entry."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -8,14 +8,13 @@ from kvcairn_node.index.tree import NONE, Tree
 
 
 class Outbox:
-    def __init__(
-        self, tree: Tree, policy: WritePolicy | None, hit_threshold: int, is_private: Callable[[int], bool]
-    ) -> None:
-        """With no `policy` there is no Redis tier."""
-        self.works = False  # While Redis does not, nothing waits for it.
+    """The queue of sequences for the shared tier."""
+
+    def __init__(self, tree: Tree, hit_threshold: int, is_private: Callable[[int], bool]) -> None:
+        self.works = False  # While the tier does not, nothing waits for it.
         self.in_hand = NONE
         self._tree = tree
-        self._policy = policy
+        self.policy: WritePolicy | None = None  # Without one, nothing is copied.
         self._hit_threshold = hit_threshold
         self._is_private = is_private
         self._waiting: OrderedDict[int, None] = OrderedDict()
@@ -33,7 +32,7 @@ class Outbox:
 
     def add(self, entry: int) -> None:
         if (
-            self._policy
+            self.policy
             and self._tried_in[entry] != self._era
             and entry != self.in_hand
             and not self._is_private(entry)
@@ -41,11 +40,11 @@ class Outbox:
             self._waiting[entry] = None
 
     def consider(self, entry: int, hits: int) -> None:
-        if self._policy and self._policy.copies(hits, self._hit_threshold):
+        if self.policy and self.policy.copies(hits, self._hit_threshold):
             self.add(entry)
 
     def wants_before_eviction(self, entry: int) -> bool:
-        if self._policy != WritePolicy.BACK or not self.works or not self._tree.is_end(entry):
+        if self.policy != WritePolicy.BACK or not self.works or not self._tree.is_end(entry):
             return False
         self.add(entry)
         return self.has(entry)
@@ -55,7 +54,10 @@ class Outbox:
         return self.in_hand
 
     def done(self, again: bool) -> None:
-        """With `again`, it waits for Redis to return. Else it was copied, or never will be."""
+        """Finish the sequence in hand.
+
+        With `again`, it waits for the tier to return. Else it was copied, or never will be.
+        """
         entry, self.in_hand = self.in_hand, NONE
         if entry != NONE and again:
             self._waiting[entry] = None
@@ -64,11 +66,11 @@ class Outbox:
                 self._tried_in[member] = self._era
 
     def doubt_all(self) -> None:
-        """Redis may have lost anything, so each sequence is checked again at its next use."""
+        """Have each sequence checked again at its next use, since the tier may have lost anything."""
         self._era += 1
 
     def forget(self, entries: list[int]) -> None:
-        for entry in entries if self._policy else ():
+        for entry in entries if self.policy else ():
             self._tried_in[entry] = 0
             self._waiting.pop(entry, None)
         if self.in_hand in entries:

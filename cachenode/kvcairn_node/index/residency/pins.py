@@ -11,6 +11,8 @@ from kvcairn_node.index.tree import NONE, Tree
 
 
 class Pins:
+    """The pinned sequences, and when each pin ends."""
+
     def __init__(self, tree: Tree, residency: Residency, shares: Shares) -> None:
         self.until: dict[int, float] = {}  # On the monotonic clock.
         self._tree = tree
@@ -47,7 +49,7 @@ class Pins:
             self._residency.unhold(entry)
 
     def forget(self, entry: int) -> None:
-        """Of a pinned entry that is about to leave the tree."""
+        """End the pin of an entry that is about to leave the tree."""
         del self.until[entry]
         self._count(entry, -1)
 

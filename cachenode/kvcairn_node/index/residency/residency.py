@@ -40,6 +40,8 @@ _BATCH_PART, _BATCH_EXTENTS, _BATCH_SEQUENCES = 16, 1 << 16, 256
 
 
 class Residency:
+    """Each entry's state and extents in the device, host and disk tiers, and the eviction that makes room."""
+
     def __init__(
         self,
         tree: Tree,
@@ -99,7 +101,10 @@ class Residency:
         self._move(entry, ROOT)
 
     def add_to_host(self, line: list[int], reserved: list[Runs], host_only: bool) -> None:
-        """New entries of one size, each the parent of the next. The last is held, so none may leave yet."""
+        """Put in the host tier some new entries of one size, each the parent of the next.
+
+        The last is held, so none may leave yet.
+        """
         for entry, runs in zip(line, reserved, strict=True):
             self.state[entry], self.host_runs[entry], self._host_only[entry] = HOST, runs, host_only
         self.incoming -= len(line) * extents_for(self._tree.size[line[0]])
@@ -160,7 +165,7 @@ class Residency:
             self.reconsider(entry)
 
     def reconsider(self, entry: int) -> None:
-        """Something that kept `entry` in place has changed."""
+        """Offer an entry for eviction again, since something that kept it in place has changed."""
         if self.state[entry] == ROOT:
             if self.is_loose_end(entry):
                 self.remove(entry, "empty")
@@ -218,7 +223,7 @@ class Residency:
     # Room in the host tier
 
     def reserve(self, size: int, share: Share, most: int = 1, arrival: Arrival = "") -> list[Runs]:
-        """Host extents for up to `most` entries of this size, until `add_to_host` or `unreserve`.
+        """Reserve host extents for up to `most` entries of this size, until `add_to_host` or `unreserve`.
 
         If they are fewer, waiting helps if `in_motion`. Nothing leaves the node for a copy or a move.
         """
@@ -253,7 +258,7 @@ class Residency:
         return max(0, min(self.capacity - used, self.disk.extents.free + self.host.free * self._tiers_add_up))
 
     def reach(self, share: Share) -> int:
-        """The most host extents that it can get. Without a disk, what is guaranteed or pinned stays."""
+        """The most host extents that a tenant can get. Without a disk, what is guaranteed or pinned stays."""
         others = [] if self.disk or self.device else self._shares.by_tenant.values()
         kept = (o.pinned if o is share else max(o.pinned, o.used - o.excess) for o in others)
         return self.host.capacity - sum(kept)
@@ -264,7 +269,7 @@ class Residency:
         self.host.give_back(reserved)
 
     def borrow(self, size: int, share: Share) -> Runs | None:
-        """Host extents that bytes only pass through, until `give_back`."""
+        """Take host extents that bytes only pass through, until `give_back`."""
         runs = self._take_from_host(extents_for(size), share)
         self.incoming += extents_for(size) if runs else 0
         return runs
@@ -352,7 +357,7 @@ class Residency:
             self._host_victims.offer(self._passed_over.pop())
 
     def _tail_up_to(self, victim: int, extents: int) -> list[int]:
-        """It, and those before it that would be the next to be dropped, until they free so many extents."""
+        """The victim, and the pages before it that would go next, until they free so many extents."""
         tree, tail, alike = self._tree, [victim], self._can_be_saved(victim)
         while not self.device and (extents := extents - extents_for(tree.size[tail[-1]])) > 0:
             page = tree.parent[tail[-1]]
@@ -390,7 +395,7 @@ class Residency:
     # Between host and device
 
     def take_device_room(self, entry: int) -> bool:
-        """For an entry that is attached, until `end_swap_in`."""
+        """Take room on the device for an entry that is attached, until `end_swap_in`."""
         assert self.device
         self.device_runs[entry] = self.device.take(extents_for(self._tree.size[entry])) or b""
         return bool(self.device_runs[entry])
@@ -404,7 +409,7 @@ class Residency:
             self.leave_to_device(entry)
 
     def end_fetch(self, entry: int, copied: bool) -> None:
-        """A load from the device is over."""
+        """Finish a load from the device."""
         if not copied and self.state[entry] == LOADING:  # The disk still has it.
             self.free_device(entry)
             self.cancel_load(entry)
@@ -422,7 +427,10 @@ class Residency:
             self.device_runs[entry], self.on_device[entry] = b"", False
 
     def _device_suffices(self, entry: int) -> bool:
-        """With a disk it never does: a save starts from the host tier, and needs all ancestors there."""
+        """Whether the device's copy lets the host's go.
+
+        With a disk it never does: a save starts from the host tier, and needs all ancestors there.
+        """
         return bool(self.on_device[entry] and self.state[entry] == HOST and not self.disk)
 
     def _may_leave_device(self, entry: int) -> bool:

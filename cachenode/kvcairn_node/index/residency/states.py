@@ -4,6 +4,8 @@ import enum
 
 
 class EntryState(enum.IntEnum):
+    """Where an entry's bytes are, and whether they are moving."""
+
     FREE = 0  # The id is unused.
     ROOT = 1  # A space; it has no bytes.
     HOST = 2

@@ -20,6 +20,8 @@ _AT_ONCE = 32
 
 
 class Swaps:
+    """Chooses what is copied to the device tier, and what leaves it."""
+
     def __init__(
         self, config: Config, tree: Tree, policy: Policy, shares: Shares, residency: Residency
     ) -> None:
@@ -28,7 +30,7 @@ class Swaps:
         self._promised = 0  # Device extents that will be free once their entries are in the host tier.
 
     def consider(self, chain: Sequence[int], hits: int) -> None:
-        """A sequence has been stored or read."""
+        """Queue for the device a sequence that has been stored or read."""
         config, residency = self._config, self._residency
         backed_up = bool(residency.disk) or config.write_policy.copies(hits, config.hit_threshold)
         for entry in chain:

@@ -42,12 +42,14 @@ def _selectors_of(tenant: str, model: str, names: Iterable[str]) -> Iterable[_Se
 
 @dataclass(slots=True)
 class _LoggedRule:
+    """A rule, with the serial number under which the node learnt it."""
+
     serial: int
     rule: Rule | None  # None once it has ended.
 
 
 class Purges:
-    """Any thread may read it. No call costs more for there being more rules, on average."""
+    """A node's rules. Any thread may read it. No call costs more for there being more rules, on average."""
 
     def __init__(self, retention: Retention | None = None) -> None:
         self.retention = retention or Retention()
@@ -74,7 +76,7 @@ class Purges:
         return rules, some[-1].serial if some else max(serial, latest)
 
     def latest(self, kind: str, tenant: str) -> Rule | None:
-        """Of those that select no more than that."""
+        """The rule of this kind that selects the whole tenant, if there is one."""
         return self._rules.get((kind, tenant, "", "", b""))
 
     def cover(self, tenant: str, model: str, origin: Origin, key: bytes = b"") -> bool:
@@ -92,7 +94,10 @@ class Purges:
         )
 
     def order_at(self, moment: float) -> int:
-        """For what was computed then, on the monotonic clock: a purge also covers a store that was queued."""
+        """The order of what was computed at that monotonic time.
+
+        So a purge also covers a store that was queued.
+        """
         order = self.highest
         for learnt, later in reversed(self._recent):
             if learnt <= moment:
@@ -101,14 +106,17 @@ class Purges:
         return order if len(self._recent) < _RECENT else _FIRST_ORDER
 
     def next_order(self, time: float) -> int:
-        """The wall clock only says how far above. So two caches that never met seldom interleave."""
+        """The order for a new rule, above all that are known.
+
+        The wall clock only says how far above, so that two caches that never met seldom interleave.
+        """
         return max(self.highest + 1, int(1000 * time))
 
     def observe(self, order: int) -> None:
         self.highest = max(self.highest, order)
 
     def adopt(self, rules: Iterable[Rule], now: float) -> list[Rule]:
-        """Returns those that are news."""
+        """Add these rules, and return those that were new."""
         return [rule for rule in rules if self._add(rule, now)]
 
     def is_news(self, rule: Rule) -> bool:
@@ -155,14 +163,20 @@ class Purges:
         return any(_rank(other) >= _rank(rule) for other in others if other)
 
     def in_place_of_old_deletes(self) -> Rule:
-        """For a quarter of those of the tenant with the most. Too slow for under the lock."""
+        """One rule to replace the oldest quarter of the deletes of the tenant with the most.
+
+        It is too slow to call under the lock.
+        """
         deletes = max(map(self._deletes_of, list(self._items)), key=len)
         last = sorted(deletes, key=attrgetter("order"))[len(deletes) // 4]
         checksum = self.checksum_of_deletes(last.tenant, last.order)
         return Rule(last.time, last.tenant, order=last.order, kind="delete", replaces=checksum)
 
     def checksum_of_deletes(self, tenant: str, order: int) -> int:
-        """Up to that order. It is the same on all nodes that have missed none. Just as slow."""
+        """A checksum of a tenant's deletes up to that order.
+
+        It is the same on all nodes that have missed none, and too slow to call under the lock.
+        """
         before = self.latest("delete", tenant) or Rule(0)
         own = (rule for rule in self._deletes_of(tenant) if before.order < rule.order <= order)
         return (before.replaces + sum(int.from_bytes(rule.key) ^ rule.order for rule in own)) % MAX_ORDER

@@ -7,7 +7,7 @@ from kvcairn.model.identity import Origin
 
 
 class Retention:
-    """In seconds. Of a tenant's time and the node's, the shorter counts."""
+    """The retention times, in seconds. Of a tenant's and the node's, the shorter counts."""
 
     def __init__(self, clock: Callable[[], float] = lambda: 0.0, usual: float = math.inf) -> None:
         self.usual = usual

@@ -14,13 +14,18 @@ _SPACES_TRIED = 4
 
 
 class Question(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of `POST /v1/locate`."""
+
     tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]]
     model: str = ""  # With its revision or without.
     space: str = ""  # The start of a digest, in hex.
 
 
 def _spaces(node: Services, tenant: str, question: Question) -> list[SpaceInfo]:
-    """Those that connected engines use come first. Every engine pings every node."""
+    """The spaces that the question may mean.
+
+    Those of connected engines come first; every engine pings every node.
+    """
     known = [
         space
         for seen in reversed(node.engines.connected())
@@ -46,7 +51,7 @@ def locate(node: Services, tenant: str, question: Question) -> dict[str, Any]:
     for space in _spaces(node, tenant, question):
         if deadline - time.monotonic() < node.cluster.timeout / 2:
             break
-        lookup = Lookup(node.cluster, Keys(space, question.tokens), deadline, tenant, peek=True)
+        lookup = Lookup(node.cluster, Keys(space, question.tokens), deadline, tenant, peek=True).run()
         if lookup.peer and lookup.leased.length > best["tokens"]:
             leased, (_, origin) = lookup.leased, lookup.leased.origins[-1]
             # The node calls itself by an address that may mean nothing to others.

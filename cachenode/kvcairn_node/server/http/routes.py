@@ -35,7 +35,7 @@ def serve(node: Services, connection: socket.socket) -> None:
 
 
 class _NodeRoutes(BaseHTTPRequestHandler):
-    """Making one answers the request on `connection`."""
+    """The HTTP handler. As with its base class, making one answers the request on `connection`."""
 
     def __init__(self, connection: socket.socket, node: Services) -> None:
         self._node = node

@@ -11,10 +11,11 @@ from kvcairn.util.address import parse_address
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.quotas.shares import scope_of, scoped
 from kvcairn_node.index.rules.purges import MAX_PURGES
+from kvcairn_node.observe import probes
 from kvcairn_node.server.caller import Caller
 from kvcairn_node.server.state import node_state
 from kvcairn_node.storage import contents
-from kvcairn_node.tiers.redis.link import RedisFailed
+from kvcairn_node.tiers.shared import TierFailed
 
 log = logging.getLogger("kvcairn.node")
 
@@ -29,8 +30,6 @@ def inspect(client: Caller, request: admin_messages.Inspect) -> None:
 
 
 def probe(client: Caller, _request: admin_messages.Probe) -> None:
-    from kvcairn_node.observe import probes  # It is a client of this server, and imports it.
-
     try:
         probes.check_ready(client.node.cluster.all_peers()[0])
     except probes.Unhealthy as error:
@@ -49,24 +48,25 @@ def purge(client: Caller, request: admin_messages.Purge) -> None:
         answer.warning = f"it has its limit of {MAX_PURGES} rules: end some by purging a tenant, or all"
         client.reply(answer)
         return
-    swept = node.rules.swept if node.rules else 0
+    swept = node.redis.rules.swept if node.redis else 0
     answer.entries, answer.oldest = node.purging.drop(request.rules)
     node.purging.save()
     log.info("purged %d entries for %s", answer.entries, request.rules[:4])
     if node.purging.error:
         answer.warning = f"the rule could not be written to its disk: {node.purging.error}"
-    if node.redis and node.rules:
+    if node.shared:
         try:
-            node.rules.share()
-            answer.redis_entries = node.rules.swept - swept
-            answer.oldest = min(answer.oldest, node.redis.tier.oldest)
-        except RedisFailed as error:
+            if node.redis:  # It sweeps the tier for each rule that is new there.
+                node.redis.rules.share()
+            answer.redis_entries = node.redis.rules.swept - swept if node.redis else node.shared.tier.sweep()
+            answer.oldest = min(answer.oldest, node.shared.tier.oldest)
+        except TierFailed as error:
             answer.warning, answer.oldest = f"Redis will be swept when it answers again: {error}", 0
         else:
             try:
-                if request.persist:
+                if request.persist and node.redis:
                     node.redis.link.persist()
-            except RedisFailed as error:
+            except TierFailed as error:
                 answer.warning = f"a restart of Redis could undo it, and not every node has a --disk: {error}"
     client.reply(answer)
 
@@ -74,8 +74,8 @@ def purge(client: Caller, request: admin_messages.Purge) -> None:
 def preview(client: Caller, request: admin_messages.Preview) -> None:
     if not request.redis:
         client.reply(contents.preview_node(client.node.storage, request.rule))
-    elif client.node.redis:
-        client.reply(contents.preview_redis(client.node.redis.link, request.rule))
+    elif client.node.shared:
+        client.reply(contents.preview_shared(client.node.shared.tier, request.rule))
     else:
         raise Gone("it has no Redis")
 

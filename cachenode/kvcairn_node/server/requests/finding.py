@@ -5,13 +5,14 @@ import time
 
 from kvcairn.protocol import messages as wire
 from kvcairn_node.server.caller import Caller
-from kvcairn_node.tiers.redis import tier
-from kvcairn_node.tiers.redis.link import RedisFailed, RedisSlow
+from kvcairn_node.tiers.shared import TierFailed, TierSlow
 
 
 def locate(client: Caller, request: wire.Locate) -> None:
-    redis = client.node.redis
-    client.reply(redis.directory.locate(client.tenant(request), request) if redis else wire.Located())
+    if redis := client.node.redis:
+        client.reply(redis.directory.locate(client.tenant(request), request))
+    else:  # With no directory, the shared tier may have the last page, and a tail on it.
+        client.reply(wire.Located(hints=[wire.Hint(0, [], True, [1])] if client.node.shared else []))
 
 
 def match(client: Caller, request: wire.Match) -> None:
@@ -23,15 +24,15 @@ def match(client: Caller, request: wire.Match) -> None:
                 index.note_lookup(chain, request.chain, request.own_pages)
         if request.is_use and node.recorder.is_on:
             found.recorded = node.recorder.lengths_on(client.tenant(request), request.chain)
-    elif in_redis := node.redis_tier:
-        # Where Redis fails, this node has not, so the answer is a miss and no refusal.
-        with contextlib.suppress(RedisFailed):
-            found = in_redis.match(chain, request.recurrent, time.monotonic() + request.seconds)
+    elif tier := node.shared_tier:
+        # Where the tier fails, this node has not, so the answer is a miss and no refusal.
+        with contextlib.suppress(TierFailed):
+            found = tier.match(chain, request.recurrent, time.monotonic() + request.seconds)
     client.reply(found)
 
 
 def acquire(client: Caller, request: wire.Acquire) -> None:
-    storage, redis = client.node.storage, client.node.redis
+    storage, shared = client.node.storage, client.node.shared
     checkpoints, (last_page,) = (
         client.keys(request, request.checkpoints),
         client.keys(request, request.last_page),
@@ -42,19 +43,17 @@ def acquire(client: Caller, request: wire.Acquire) -> None:
             leased = index.acquire(
                 checkpoints, last_page, request.recurrent, None if request.peek else time.monotonic()
             )
-    elif redis and (in_redis := client.node.redis_tier):
+    elif shared and (tier := client.node.shared_tier):
         try:
-            entries = in_redis.best(client.keys(request, request.redis_chain), checkpoints, request.recurrent)
-        except RedisFailed as error:
-            entries, leased.timed_out = [], isinstance(error, RedisSlow)
-        lease = redis.lease(client.tenant(request), entries) if entries and not request.peek else 0
-        if lease or (entries and request.peek):
-            leased = tier.leased(entries, lease)
+            entries = tier.best(client.keys(request, request.redis_chain), checkpoints, request.recurrent)
+            leased = shared.lease(client.tenant(request), entries, request.peek)
+        except TierFailed as error:
+            leased.timed_out = isinstance(error, TierSlow)
     client.reply(leased)
 
 
 def release(client: Caller, request: wire.Release) -> None:
     client.node.storage.release(client.lease_owner, request.lease)
-    if client.node.redis:
+    if client.node.shared:
         with client.node.storage.locked():
-            client.node.redis.leases.end(client.lease_owner, request.lease)
+            client.node.shared.leases.end(client.lease_owner, request.lease)

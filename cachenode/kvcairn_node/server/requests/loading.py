@@ -13,8 +13,7 @@ from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.quotas.shares import SCOPE_BYTES
 from kvcairn_node.server.caller import Caller
 from kvcairn_node.storage.transfers.reading import OtherSize, ReadBatch, Reading, WantedRanges
-from kvcairn_node.tiers.redis.entries import Entry
-from kvcairn_node.tiers.redis.link import RedisFailed
+from kvcairn_node.tiers.shared import Entry, TierFailed
 
 log = logging.getLogger("kvcairn.node")
 
@@ -22,26 +21,24 @@ log = logging.getLogger("kvcairn.node")
 _UNCOPIED_BATCH_BYTES, _UNCOPIED_SPAN_BYTES = 2 << 20, 64 << 10
 
 
-def _in_redis(client: Caller, lease: int) -> list[Entry] | None:
-    redis = client.node.redis
+def _in_shared_tier(client: Caller, lease: int) -> list[Entry] | None:
+    shared = client.node.shared
     with client.node.storage.locked():
         return (
-            redis.leases.renew(client.lease_owner, lease, time.monotonic())
-            if redis and lease in redis.leases
+            shared.leases.renew(client.lease_owner, lease, time.monotonic())
+            if shared and lease in shared.leases
             else None
         )
 
 
 def lend(client: Caller, request: wire.Borrow) -> None:
     node = client.node
-    loans = node.loans.take(
-        client.lease_owner, request.leases, node.transports.intersection(request.transports)
-    )
+    loans = node.loans.take(client.lease_owner, request.leases, node.transports(request.transports))
     try:
         size = sum(loan.size for loan in loans if loan)
         client.reply(wire.Lent([loan.batches if loan else [] for loan in loans]), size)
         read = client.channel.receive(wire.Return).read_bytes if any(loans) else {}
-        for transport in read.keys() & node.transports:
+        for transport in read.keys() & node.offer.transports.keys():
             client.metrics.loaded_bytes.labels(transport).inc(read[transport])
     finally:
         node.loans.give_back(loans)
@@ -49,29 +46,29 @@ def lend(client: Caller, request: wire.Borrow) -> None:
 
 def read(client: Caller, request: wire.Read) -> None:
     portions = list(map(WantedRanges, request.ranges, request.entry_bytes))
-    if entries := _in_redis(client, request.lease):
-        _read_redis(client, request.lease, entries[: request.end], request.first, portions)
+    if entries := _in_shared_tier(client, request.lease):
+        _read_shared_tier(client, request.lease, entries[: request.end], request.first, portions)
         return
     node = client.node
     with node.storage.locked() as index:
         end = min(request.end, len(index.renew(client.lease_owner, request.lease, time.monotonic())))
-    transports = [name for name in request.transports if name in node.transports]
+    transports = node.transports(request.transports)
     # A reader that stalls past its time would get whatever that memory holds next, maybe another tenant's.
     may_hold = not node.tenants.required and not isinstance(client.channel.socket, ssl.SSLSocket)
     reading = Reading(node.storage, request.lease, end, portions, transports)
     _read_local(client, reading, request.first, end, transports, may_hold)
 
 
-def _transport(batch: ReadBatch, transports: list[str]) -> str:
-    if batch.source in ("device", "file"):
-        return "ipc" if batch.source == "device" else "file"
-    return next((name for name in transports if name in ("shm", "nixl") and batch.portion.size), "")
+def _transport(batch: ReadBatch, transports: dict[str, str]) -> str:
+    if batch.source in ("device", "disk"):
+        return transports[batch.source]
+    return transports.get("host", "") if batch.portion.size else ""
 
 
 def _read_local(
-    client: Caller, reading: Reading, position: int, end: int, transports: list[str], may_hold: bool
+    client: Caller, reading: Reading, position: int, end: int, transports: dict[str, str], may_hold: bool
 ) -> None:
-    """Keep one batch ahead of the client, so that neither it nor the disk waits for a round trip."""
+    """Send from the node's tiers, one batch ahead, so that neither client nor disk waits for a round trip."""
     attached, sent = deque[ReadBatch](), 0
     try:
         while position < end or attached:
@@ -104,7 +101,10 @@ def _read_local(
 def _send_batch(
     client: Caller, reading: Reading, batch: ReadBatch, transport: str, may_hold: bool = False
 ) -> bool:
-    """Returns whether the client will say when it is done with the bytes."""
+    """Send a batch's bytes, or where they lie.
+
+    Returns whether the client will say when it is done with the bytes.
+    """
     described = reading.describe(batch)
     count = len(described.keys) // DIGEST_BYTES if described else 0
     if described:
@@ -135,25 +135,25 @@ def _send_bytes(client: Caller, batch: wire.Batch, count: int, portion: WantedRa
         client.channel.send_file(arena.file, spans)
 
 
-def _read_redis(
+def _read_shared_tier(
     client: Caller, lease: int, entries: list[Entry], first: int, portions: list[WantedRanges]
 ) -> None:
-    """It only passes through. The engine's next store brings the conversation back to a node."""
-    assert client.node.redis
-    if any(map(client.node.redis.tier.is_purged, entries[first:])):
+    """Pass bytes on from the shared tier. The engine's next store brings the conversation back to a node."""
+    assert client.node.shared
+    if any(map(client.node.shared.tier.is_purged, entries[first:])):
         raise Gone("it has been purged")
     for position, entry in enumerate(entries[first:], first):
         if entry.header.size != (portion := portions[entry.header.is_checkpoint]).entry_bytes:
             _drop(client, lease, position)
             raise OtherSize(position, entry.header.size, portion)
     wanted = [portion.ranges.tolist() for portion in portions]
-    for batch, sums, chunks in client.node.redis.tier.batches(entries[first:], wanted):
-        size, header = len(sums) + sum(map(len, chunks)), batch[0].header
+    for batch, pieces in client.node.shared.tier.read(entries[first:], wanted):
+        size, header = sum(map(len, pieces)), batch[0].header
         client.metrics.loaded_bytes.labels("tcp").inc(size)
         keys, versions = b"".join(e.key[SCOPE_BYTES:] for e in batch), b"".join(e.version for e in batch)
         client.reply(wire.Batch(keys, header.parent_version + versions, header.size), size)
-        for chunk in (sums, *chunks):
-            client.channel.write(memoryview(chunk))
+        for piece in pieces:
+            client.channel.write(memoryview(piece))
 
 
 def discard(client: Caller, request: wire.Discard) -> None:
@@ -162,10 +162,13 @@ def discard(client: Caller, request: wire.Discard) -> None:
 
 
 def _drop(client: Caller, lease: int, position: int) -> None:
-    """A late reader's word does not count: it may have read memory that was reused."""
-    with contextlib.suppress(Gone, IndexError, RedisFailed):
-        if client.node.redis and (entries := _in_redis(client, lease)):
-            client.node.redis.tier.remove([entries[position]])
+    """Remove an entry that a reader found damaged.
+
+    A late reader's word does not count: it may have read memory that was reused.
+    """
+    with contextlib.suppress(Gone, IndexError, TierFailed):
+        if client.node.shared and (entries := _in_shared_tier(client, lease)):
+            client.node.shared.tier.remove([entries[position]])
         else:
             with client.node.storage.locked() as index:
                 entry = index.renew(client.lease_owner, lease, time.monotonic())[position]

@@ -9,7 +9,7 @@ from kvcairn.protocol.admin_messages import Rule
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.tree import NONE
 from kvcairn_node.server.caller import Caller
-from kvcairn_node.tiers.redis.link import RedisFailed
+from kvcairn_node.tiers.shared import TierFailed
 
 # Any tenant may raise the order, but not to its end.
 _LONGEST_STEP = 1 << 36
@@ -24,11 +24,11 @@ def find_objects(client: Caller, request: wire.Find) -> None:
             objects = [
                 None if e == NONE else (tree.size[e], tree.origin[e].time) for e in map(tree.newest, keys)
             ]
-    elif tier := client.node.redis_tier:
-        with contextlib.suppress(RedisFailed):
+    elif tier := client.node.shared_tier:
+        with contextlib.suppress(TierFailed):
             objects = [(e.header.size, e.header.origin.time) if e else None for e in tier.objects(keys)]
     redis, order = client.node.redis, client.node.storage.purges.next_order(time.time())
-    asked = len(objects) == len(keys) and (not redis or (redis.link.up and client.node.redis_tier))
+    asked = len(objects) == len(keys) and (not redis or (redis.link.up and client.node.shared_tier))
     client.reply(wire.Have(objects, order, without_redis=not asked))
 
 
@@ -45,9 +45,10 @@ def delete_objects(client: Caller, request: wire.Delete) -> None:
     keys = hashing.split(request.keys)
     node.purging.drop([Rule(now, tenant, order=request.order, kind="delete", key=key) for key in keys])
     node.purging.save()
-    if node.redis and node.rules:
-        node.redis.tier.delete(client.keys(request, request.keys))
-        node.rules.share_unless_busy()
+    if node.shared:
+        node.shared.tier.delete(client.keys(request, request.keys))
+    if node.redis:
+        node.redis.rules.share_unless_busy()
     if node.purging.error:
         raise Gone(f"the delete could not be written to its disk: {node.purging.error}")
     client.reply(wire.Done())

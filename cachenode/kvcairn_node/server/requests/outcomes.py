@@ -24,7 +24,7 @@ def report(client: Caller, request: wire.Report) -> None:
     if is_miss(request):
         node.misses.add(past, node.cluster, metrics.savings)
     metrics.asked_tokens.labels(tenant).inc(request.asked_tokens)
-    if request.leased.tier in TIERS:
+    if request.leased.tier in (*TIERS, node.shared and node.shared.tier.name):
         metrics.hit_tokens.labels(tenant, request.leased.tier).inc(request.leased.length)
     if request.reason in REASONS:
         metrics.lookups.labels(request.reason).inc()

@@ -31,7 +31,8 @@ def from_rank(client: Caller, request: wire.Parts) -> None:
 def receive(
     client: Caller, parts: list[tuple[PendingWrite | None, wire.Part]], transports: list[str]
 ) -> None:
-    mapped = "shm" in transports and "shm" in client.node.transports
+    transport = client.node.transports(transports, to_store=True).get("host", "")
+    mapped = bool(transport)
     begun: list[tuple[PendingWrite, list[Claim]]] = []
     places, sums, may_write = [], [], False
     deadline = time.monotonic() + wire.NODE_WAIT_SECONDS
@@ -48,7 +49,7 @@ def receive(
                 places.append(wire.Place(refused=str(why)))
         size = sum(claim.size * len(claim.kind.places) for _, claims in begun for claim in claims)
         seconds, may_write = caller.CLIENT_SECONDS + size / wire.SLOWEST_BYTES_PER_SECOND, mapped
-        client.reply(wire.Placed(places, "shm" if mapped else "", seconds), size)
+        client.reply(wire.Placed(places, transport, seconds), size)
         for claim in () if mapped else (claim for _, claims in begun for claim in claims):
             _receive_bytes(client, claim, [write for write, _ in begun])
         client.channel.receive(wire.Commit)

@@ -10,7 +10,7 @@ from kvcairn_node.server.caller import Caller
 def pin(client: Caller, request: wire.Pin) -> None:
     storage = client.node.storage
     with storage.locked() as index:
-        if client.node.redis and request.lease in client.node.redis.leases:
+        if client.node.shared and request.lease in client.node.shared.leases:
             raise Gone("it is only in Redis, which may evict it: store it again first")
         if client.node.handover.draining:
             raise Gone("its node is draining")

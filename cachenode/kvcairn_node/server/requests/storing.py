@@ -113,7 +113,7 @@ def _content_hashes(client: Caller, request: wire.Prepare, pending: PendingWrite
 
 
 def _has_gone(coordinator: Caller) -> bool:
-    """It sends nothing while it waits, so anything to read is the end of its connection."""
+    """Whether the coordinator has hung up. It sends nothing while it waits, so any input means that."""
     return has_input(coordinator.channel.socket.fileno())
 
 

@@ -14,10 +14,14 @@ from kvcairn_node.index.residency import states
 from kvcairn_node.index.tree import CHECKPOINT
 from kvcairn_node.storage.storage import Storage
 
+_Name = tuple[int, str, str]
+
 
 @dataclass(eq=False)
 class Loan:
-    name: tuple[int, bool, bool]  # Its lease, and whether its readers have CUDA IPC and shared memory.
+    """One sequence that is kept in place for its readers."""
+
+    name: _Name  # Its lease, and its readers' transports for the device and the host tier.
     entries: Sequence[int]
     size: int
     batches: list[wire.Batch]
@@ -25,12 +29,17 @@ class Loan:
 
 
 class Loans:
+    """The open loans."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._loans: dict[tuple[int, bool, bool], Loan] = {}  # Guarded by the index's lock.
+        self._loans: dict[_Name, Loan] = {}  # Guarded by the index's lock.
 
-    def take(self, owner: str | None, leases: list[int], transports: set[str]) -> list[Loan | None]:
-        """None for a lease that is gone, or any of whose entries would have to move."""
+    def take(self, owner: str | None, leases: list[int], transports: dict[str, str]) -> list[Loan | None]:
+        """Lend each lease's sequence.
+
+        It is None if the lease is gone, or one of its entries would have to move.
+        """
         loans: list[Loan | None] = []
         # The rest of the host tier must stay free to move, and the answer must fit a frame.
         room, names = self._storage.host_bytes // 2, MAX_PAGES + 1
@@ -40,14 +49,14 @@ class Loans:
                     entries = index.renew(owner, lease, time.monotonic())
                 except Gone:
                     entries = []
-                name = lease, "ipc" in transports, "shm" in transports
+                name = lease, transports.get("device", ""), transports.get("host", "")
                 loan = self._loans.get(name) if entries else None
                 if entries and not loan and len(entries) <= names:
                     loan = self._make(index, name, entries, room)
                 if loan and len(entries) <= names:
                     loan.users += 1
                     room, names = (
-                        room - loan.size * (loan.batches[0].transport == "shm"),
+                        room - loan.size * (loan.batches[0].transport == name[2]),
                         names - len(entries),
                     )
                     loans.append(loan)
@@ -55,18 +64,18 @@ class Loans:
                     loans.append(None)
         return loans
 
-    def _make(
-        self, index: Index, name: tuple[int, bool, bool], entries: Sequence[int], room: int
-    ) -> Loan | None:
-        tree, residency, (_, has_ipc, has_shm) = index.tree, index.residency, name
+    def _make(self, index: Index, name: _Name, entries: Sequence[int], room: int) -> Loan | None:
+        tree, residency, (_, from_device, from_host) = index.tree, index.residency, name
         ids = np.asarray(entries)
         size = int(np.asarray(tree.size)[ids].sum())
-        if has_ipc and np.asarray(residency.on_device)[ids].all():
-            transport, column = "ipc", residency.device_runs
+        if from_device and np.asarray(residency.on_device)[ids].all():
+            transport, column = from_device, residency.device_runs
         elif (
-            has_shm and size <= room and states.READABLE.issuperset(np.asarray(residency.state)[ids].tolist())
+            from_host
+            and size <= room
+            and states.READABLE.issuperset(np.asarray(residency.state)[ids].tolist())
         ):
-            transport, column = "shm", residency.host_runs
+            transport, column = from_host, residency.host_runs
         else:
             return None
         pages = len(entries) - (tree.kind[entries[-1]] == CHECKPOINT)

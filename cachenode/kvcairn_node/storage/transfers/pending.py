@@ -22,7 +22,7 @@ from kvcairn_node.tiers.host import Arena
 
 
 class EntryGroup:
-    """The pages, or the checkpoint."""
+    """The pages of a pending write, or its checkpoint."""
 
     def __init__(self, size: int, slices: int, places: list[Runs]) -> None:
         self.size, self.places, self.data_bytes = size, places, size - slices * SUM_BYTES
@@ -52,7 +52,7 @@ class EntryGroup:
         return Claim(self, numbers, own, size)
 
     def content_hash(self, arena: Arena) -> list[bytes]:
-        """Put the checksums in their places."""
+        """Put the checksums in the arena, and return each entry's content hash."""
         trailer = np.array([[self.data_bytes, self.size - self.data_bytes]], np.int64)
         spans = arena.locate(self.places, self.size, trailer)
         UNSTAGED.move([span_of(self.sums)], Packed(math.inf, arena.address, spans), gather=True)
@@ -101,7 +101,7 @@ class PendingWrite:
         return math.inf if self.senders or self.is_complete else self._last_heard
 
     def settle(self) -> None:
-        """It is to have the entries for which it has places now."""
+        """Limit the write to the entries that have places now."""
         write, pages = self.write, self.write.pages - self.first
         self.end = self.first + len(self.places)
         self.kinds = (
@@ -110,7 +110,10 @@ class PendingWrite:
         )
 
     def begin(self, part: wire.Part, take_room: Callable[["PendingWrite"], None]) -> list[Claim]:
-        """`end_part` must follow, unless this raises. A part that is refused here fails the write."""
+        """Claim a sender's part.
+
+        `end_part` must follow, unless this raises. A part that is refused here fails the write.
+        """
         with self.changed:
             if self.failed or (self.is_complete and self.size):
                 raise Gone("the write has ended, expired or been cancelled")

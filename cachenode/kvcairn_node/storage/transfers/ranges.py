@@ -8,7 +8,7 @@ from kvcairn_node.index.allocation.extents import EXTENT_BYTES
 
 
 def parse(packed: bytes, size: int) -> tuple[Spans, int]:
-    """With their bytes."""
+    """Check a client's ranges, and return them with their total bytes."""
     if (total := range_bytes(packed, size)) < 0:
         raise ProtocolError(f"ranges are pairs of 64-bit numbers, in order, within the entry's {size} bytes")
     return spans_in(packed), total

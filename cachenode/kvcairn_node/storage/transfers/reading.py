@@ -48,7 +48,9 @@ class OtherSize(Gone):
 
 @dataclass
 class ReadBatch:
-    source: str  # "host", "device", "file", or "staging" for parts that are read into borrowed room.
+    """Consecutive entries that are kept in place until their reader has them."""
+
+    source: str  # "host", "device", "disk", or "staging" for parts that are read into borrowed room.
     portion: WantedRanges
     entries: list[int] = field(default_factory=list)
     staging: list[Runs] = field(default_factory=list)
@@ -60,17 +62,17 @@ class ReadBatch:
 
 
 def _without_listing(runs: Runs, size: int) -> Runs:
-    """On the disk, an entry in many runs has one more extent, which lists them."""
+    """An entry's runs on the disk, without the last extent that lists them if they are many."""
     return b"".join(RUN.pack(at // EXTENT_BYTES, extents_for(n)) for at, n in spans(runs, max(1, size)) if n)
 
 
 class Reading:
-    """For a reader who has shown that the lease is theirs."""
+    """One read of a lease, for a reader who has shown that it is theirs."""
 
     def __init__(
-        self, storage: Storage, lease: int, end: int, portions: list[WantedRanges], transports: list[str]
+        self, storage: Storage, lease: int, end: int, portions: list[WantedRanges], transports: dict[str, str]
     ) -> None:
-        """`portions` are that of a page and that of the checkpoint."""
+        """`portions` are that of a page and that of the checkpoint. `transports` are by tier."""
         self._storage, self.lease, self._end = storage, lease, end
         self._portions, self._transports = portions, transports
 
@@ -86,11 +88,11 @@ class Reading:
     def _source(self, index: Index, entry: int, portion: WantedRanges) -> str:
         residency = index.residency
         if residency.on_device[entry]:
-            return "device" if "ipc" in self._transports else "host"
+            return "device" if "device" in self._transports else "host"
         if residency.state[entry] != states.DISK:
             return "host"
-        if "file" in self._transports:
-            return "file"
+        if "disk" in self._transports:
+            return "disk"
         return "host" if portion.is_most else "staging"
 
     def _attach(self, index: Index, first: int) -> list[ReadBatch]:
@@ -128,7 +130,7 @@ class Reading:
             batch.entries.append(entry)
         batch.counted = len(batch.entries) * extents_for(held) * shares.several
         shares.in_transfer.add(batch.holder, batch.counted)
-        if batch.source in ("staging", "file"):
+        if batch.source in ("staging", "disk"):
             index.streamed.add(chain[-1])
         return [batch] if batch.entries else []
 
@@ -180,7 +182,7 @@ class Reading:
                 column = {
                     "host": residency.host_runs,
                     "device": residency.device_runs,
-                    "file": residency.disk_runs,
+                    "disk": residency.disk_runs,
                 }[batch.source]
                 usable = states.READABLE if batch.source == "host" else states.LIVE
                 good = [residency.state[entry] in usable and bool(column[entry]) for entry in batch.entries]
@@ -191,7 +193,7 @@ class Reading:
         if batch.source == "staging":
             _, within, described.entry_bytes = portion.widened
             described.ranges = within.tobytes()
-        elif batch.source == "file":
+        elif batch.source == "disk":
             places = [_without_listing(runs, portion.entry_bytes) for runs in places]
         described.extents = b"".join(places[:count])
         return described

@@ -39,13 +39,15 @@ def _fitting(write: IndexWrite, first: int, end: int, extents: int) -> tuple[int
 
 
 class Writing:
+    """Gives pending writes their room in the host tier, and publishes them."""
+
     def __init__(self, storage: Storage) -> None:
         self.open: dict[int, PendingWrite] = {}  # Those that wait for ranks, by their numbers.
         self._storage = storage
 
     @contextlib.contextmanager
     def promised(self, write: IndexWrite, whole: bool) -> Iterator[PendingWrite | None]:
-        """A batch of the write's next entries, or with `whole` up to half of the host tier.
+        """Promise room to the write's next batch, or with `whole` to up to half of the host tier.
 
         No batch takes so much of the host tier that it starves the others. What is not published is freed.
         """
@@ -77,7 +79,10 @@ class Writing:
     def _wait(
         self, has_room: Callable[[], bool], is_in_the_way: Callable[[PendingWrite], bool], deadline: float
     ) -> None:
-        """With the lock held. Meanwhile the writes that are in the way are given up, if they stay silent."""
+        """Wait for room, with the lock held.
+
+        The writes that are in the way are given up, if they stay silent.
+        """
         while not has_room() and (left := deadline - time.monotonic()) > 0:
             others = list(filter(is_in_the_way, list(self.open.values())))
             if others and not any(other.failed for other in others):
@@ -87,7 +92,7 @@ class Writing:
             self._storage.pause(min(left, _LOOK_SECONDS))
 
     def _admit(self, index: Index, pending: PendingWrite, whole: bool, deadline: float) -> int:
-        """Where the entries end for which its tenant's account has room."""
+        """Count the entries against their tenant's account, and return where those end that fit it."""
         write, allowance, holder = pending.write, index.shares.in_transfer, (pending.tenant, "write")
         first = extents_for(write.size(pending.first))
         _, wanted = _fitting(write, pending.first, pending.end, allowance.total)
@@ -135,7 +140,7 @@ class Writing:
                 self._storage.pause(left)
 
     def publish(self, pending: PendingWrite, content_hashes: list[bytes]) -> None:
-        """Takes the entries that it makes visible out of its `places`."""
+        """Make the write's entries visible, and take them out of its `places`."""
         write, places = pending.write, pending.places
         for first in range(0, len(content_hashes), _STORED_AT_ONCE):
             with self._storage.locked():

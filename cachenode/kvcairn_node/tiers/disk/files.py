@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Self
 
 from kvcairn.util.sizes import format_size
 from kvcairn_node.config import StartError
@@ -42,13 +43,18 @@ _MAX_BUFFERS = 1024  # IOV_MAX
 
 
 class Disk:
-    def __init__(self, directory: Path, size: int, may_shrink: bool = False) -> None:
+    """The disk tier's files."""
+
+    def __init__(self, directory: Path, size: int) -> None:
         self.directory = directory
         self.slots = size // _TABLE_SHARE // HEADER_BYTES
         self.extents = (size - size // _TABLE_SHARE) // EXTENT_BYTES
         self.damaged_headers = 0
         self._size = size
         self._files = contextlib.ExitStack()
+
+    def open(self, may_shrink: bool = False) -> Self:
+        """Lock and size the files, and read the entries in them into `recovered`. Raises StartError."""
         try:
             self._open()
             self.recovered = self._recover(may_shrink)
@@ -56,10 +62,11 @@ class Disk:
             self.close()
             if isinstance(error, OSError):
                 raise StartError(
-                    f"cannot use the disk directory {directory}: {self._explain(error)}"
+                    f"cannot use the disk directory {self.directory}: {self._explain(error)}"
                 ) from error
             raise
         self._sequence = self.recovered[-1].sequence if self.recovered else 0
+        return self
 
     def _explain(self, error: OSError) -> str:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -86,7 +93,7 @@ class Disk:
             self._direct: int | None = self._open_file("data", os.O_DIRECT)
         except OSError as error:
             self._use_page_cache(error)
-        self.metadata = MetadataLog(self.directory / f"kvcairn-v{FORMAT}.notes")
+        self.metadata = MetadataLog(self.directory / f"kvcairn-v{FORMAT}.notes").read()
 
     def _open_file(self, suffix: str, flags: int = 0) -> int:
         fd = os.open(self.directory / f"kvcairn-v{FORMAT}.{suffix}", os.O_RDWR | os.O_CREAT | flags, 0o600)
@@ -100,7 +107,10 @@ class Disk:
     def _move(
         self, call: Callable[[int, list[memoryview], int], int], pieces: Ranges, memory: list[memoryview]
     ) -> None:
-        """Whole extents of the arena go past the page cache, which would only hold a second copy."""
+        """Read or write the data file.
+
+        Whole extents of the arena go past the page cache, which would only hold a second copy.
+        """
         direct = self._direct
         if direct is not None and all(
             isinstance(view.obj, mmap.mmap) and not len(view) % EXTENT_BYTES for view in memory
@@ -153,7 +163,7 @@ class Disk:
         return records
 
     def _refuse_to_lose(self, records: list[EntryRecord]) -> None:
-        """A mistyped size must not cost a warm cache."""
+        """Refuse a size that would cut off entries, since a mistyped one must not cost a warm cache."""
         extents = max((first + count for r in records for first, count in RUN.iter_unpack(r.runs)), default=0)
         slots = max((record.slot + 1 for record in records), default=0)
         if extents > self.extents or slots > self.slots:
@@ -182,7 +192,7 @@ class Disk:
             raise
 
     def write(self, record: EntryRecord, source: list[memoryview]) -> None:
-        """One thread at a time may write and erase."""
+        """Write an entry's bytes, and then its header. One thread at a time may write and erase."""
         self._move(os.pwritev, list(spans(record.runs, sum(map(len, source)))), source)
         if (listing := headers.listing_offset(record.runs)) is not None:
             _transfer(os.pwritev, self._data, [(listing, len(record.runs))], [memoryview(record.runs)])
@@ -195,7 +205,7 @@ class Disk:
             self._put_header(slot, bytes(HEADER_BYTES))
 
     def scrub(self, runs: Runs) -> None:
-        """So that the file no longer has the bytes of entries that are gone."""
+        """Zero these runs, so that the file no longer has the bytes of entries that are gone."""
         for first, count in RUN.iter_unpack(runs):
             start, end = first * EXTENT_BYTES, (first + count) * EXTENT_BYTES
             if _fallocate(self._data, _ZERO_RANGE, start, end - start):
@@ -214,19 +224,22 @@ class Disk:
 
 
 def _fallocate(fd: int, mode: int, offset: int, size: int) -> int:
-    """Returns the error's number, or 0."""
+    """Call fallocate(2). Returns the error's number, or 0."""
     failed = _LIBC.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size))
     return ctypes.get_errno() if failed else 0
 
 
 def _reserve_past_end(fd: int, size: int) -> None:
-    """Where the file system can. The table stays as short as what it holds, which a restart reads."""
+    """Reserve space where the file system can.
+
+    The table stays as short as what it holds, which a restart reads.
+    """
     if (number := _fallocate(fd, _KEEP_SIZE, 0, size)) in (errno.ENOSPC, errno.EDQUOT):
         raise OSError(number, os.strerror(number))
 
 
 def _intact(records: list[EntryRecord], extents: int) -> list[EntryRecord]:
-    """Those whose extents fit their size and the data file, and have not been taken by a later one."""
+    """The records whose extents fit their size and the data file, and have not been taken by a later one."""
     taken = bytearray(extents)
     kept = []
     for record in reversed(records):

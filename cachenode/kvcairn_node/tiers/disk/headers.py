@@ -59,7 +59,10 @@ def _origin(packed: bytes) -> Origin:
 
 
 def unpack(slot: int, header: bytes, read_data: Callable[[int, int], bytes]) -> EntryRecord | None:
-    """None if the slot is empty or damaged. `read_data` takes a size and an offset."""
+    """Read a header, or return None if its slot is empty or damaged.
+
+    `read_data` takes a size and an offset.
+    """
     body = header[: _BODY.size]
     if not header.startswith(_MAGIC) or header[_BODY.size :] != crc32c(body).to_bytes(4, "little"):
         return None

@@ -1,6 +1,6 @@
-"""What a disk keeps besides entries: the spaces that they are in, purge rules, and pins.
+"""The metadata log: the spaces that a disk's entries are in, purge rules, and pins.
 
-It is a log of lines, each a checksum and a JSON object, so damage costs one line.
+Each line is a checksum and a JSON object, so damage costs one line.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Container
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
@@ -21,6 +22,8 @@ _LEAST_LINES_TO_COMPACT = 1024
 
 
 class PinRecord(msgspec.Struct):
+    """A pin, as the log keeps it."""
+
     key: bytes
     version: bytes
     until: float
@@ -28,6 +31,8 @@ class PinRecord(msgspec.Struct):
 
 
 class MetadataRecord(msgspec.Struct, omit_defaults=True):
+    """One line of the log."""
+
     space: TenantSpace | None = None
     rule: Rule | None = None
     pin: PinRecord | None = None
@@ -41,6 +46,8 @@ def _line(record: MetadataRecord) -> bytes:
 
 
 class MetadataLog:
+    """The log's file, and what it holds now."""
+
     def __init__(self, path: Path) -> None:
         self.spaces: dict[bytes, TenantSpace] = {}  # By their roots' keys.
         self.rules: list[Rule] = []  # Those that were found at the start.
@@ -50,12 +57,15 @@ class MetadataLog:
         self._lock = threading.Lock()
         self._lines = self._compacted_lines = 0
         self._is_entered = False  # Whether a power cut would leave this very file in its directory.
-        for line in path.read_bytes().split(b"\n") if path.exists() else []:
+
+    def read(self) -> Self:
+        for line in self._path.read_bytes().split(b"\n") if self._path.exists() else []:
             checksum, _, body = line.partition(b" ")
             if body and checksum == b"%08x" % crc32c(body):
                 with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                     self._take(record := msgspec.json.decode(body, type=MetadataRecord))
                     self.rules += [record.rule] if record.rule else []
+        return self
 
     def _take(self, record: MetadataRecord) -> None:
         self._lines += 1

@@ -2,7 +2,7 @@
 
 import ipaddress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import redis
 from redis.backoff import NoBackoff
@@ -16,12 +16,14 @@ MAX_CONNECTIONS = 512  # For each client. redis-py's own limit, 100, is below a 
 
 
 class Unusable(redis.ConnectionError):
-    """It is not the Redis that the URL promises."""
+    """The server is not the Redis that the URL promises."""
 
 
 class _SentinelClient(redis.Redis):
+    """A client of one Sentinel."""
+
     def __repr__(self) -> str:
-        """Discovery quotes this in its errors, and redis-py's own lists every setting."""
+        """Only its address, since discovery quotes this in errors, and redis-py's own lists every setting."""
         return "{host}:{port}".format_map(self.connection_pool.connection_kwargs)
 
 
@@ -37,7 +39,7 @@ def _secret(given: str, file: Path | None) -> Reloading[str]:
 
 
 class Clients:
-    """Making it raises ValueError."""
+    """Makes redis-py's clients, with the URL's TLS settings and the current passwords."""
 
     def __init__(self, url: Url, password_file: Path | None, ca_file: Path | None) -> None:
         self._url = url
@@ -45,16 +47,22 @@ class Clients:
         sentinel_file = Path(url.sentinel_password_file) if url.sentinel_password_file else None
         self._sentinel_password = _secret(url.sentinel_password, sentinel_file)
         self._tls = ({"ssl_ca_certs": str(ca_file)} if ca_file else {}) | url.tls if url.tls else {}
-        if (self._password.value or self._sentinel_password.value) and not all(
-            map(self._is_private, url.addresses)
-        ):
+
+    def read_passwords(self) -> Self:
+        """Read the passwords. Raises ValueError if one cannot be read, or would not be safe."""
+        passwords = self._password.read().value, self._sentinel_password.read().value
+        if any(passwords) and not all(map(self._is_private, self._url.addresses)):
             raise ValueError("the password would cross the network in the clear; use rediss for TLS")
+        return self
 
     def has_new_password(self) -> bool:
         return self._password.refresh() | self._sentinel_password.refresh()
 
     def describe(self, error: Exception) -> str:
-        """A server that does not know a command quotes its arguments, which for AUTH are secrets."""
+        """An error's text, without secrets.
+
+        A server that does not know a command quotes its arguments, which for AUTH are secrets.
+        """
         text = str(error).partition(", with args beginning with")[0] or type(error).__name__
         return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
 
@@ -79,7 +87,10 @@ class Clients:
         return bool(self._tls) or _is_local(address)
 
     def _allowed(self, address: tuple[str, int]) -> tuple[str, int]:
-        """Sentinels and Clusters name servers that the URL does not."""
+        """Refuse an address that the password must not go to.
+
+        Sentinels and Clusters name servers that the URL does not.
+        """
         if self._password.value and not self._is_private(named := Address(*address)):
             raise Unusable(
                 f"the password would cross the network to {named} in the clear; use rediss for TLS"

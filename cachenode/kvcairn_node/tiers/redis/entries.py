@@ -5,52 +5,21 @@ the checkpoints on it.
 """
 
 import re
-from typing import Annotated, NamedTuple
 
 import msgspec
 
-from kvcairn.model.identity import Digest, Origin
-from kvcairn.protocol import messages as wire
 from kvcairn_kernels import crc32c
 from kvcairn_node.tiers.redis.link import PREFIX
+from kvcairn_node.tiers.shared import Entry, Header
 
 # Redis serves one command at a time, so no value is large.
 CHUNK_BYTES = 256 << 10
-MAX_ENTRY_BYTES = 1 << 34
 LENGTH = b"length:"
 _HASH_NAME = re.compile(PREFIX + rb"h:\{([0-9a-f]{48})\}")
 _LENGTH_FIELD = re.compile(LENGTH + rb"([0-9]{1,9})")
 
 
-class Header(msgspec.Struct, gc=False, omit_defaults=True):
-    parent_version: Digest
-    is_checkpoint: bool
-    length: wire.Count
-    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_ENTRY_BYTES)]
-    tenant: str
-    model: str
-    origin: Origin
-    term: bytes = b""  # Of an object: the marker of the term in which it was written.
-
-
 _decode = msgspec.msgpack.Decoder(Header).decode
-
-
-class Entry(NamedTuple):
-    key: bytes  # With its tenant's scope.
-    version: bytes
-    header: Header
-
-    @property
-    def chunks(self) -> list[bytes]:
-        return chunk_names(self.key, self.version, self.header.size)
-
-    @property
-    def for_rules(self) -> tuple[str, str, Origin, bytes]:
-        """What `Purges.cover` takes. Objects from before there were terms have no mark but their length."""
-        header = self.header
-        may_be_object = header.length == 1 and not header.is_checkpoint
-        return header.tenant, header.model, header.origin, self.key if may_be_object else b""
 
 
 def hash_name(key: bytes) -> bytes:
@@ -58,7 +27,7 @@ def hash_name(key: bytes) -> bytes:
 
 
 def keys_in(names: list[bytes]) -> list[bytes]:
-    """Of those that are names of hashes."""
+    """The keys behind those of these names that are of hashes."""
     return [bytes.fromhex(found[1].decode()) for found in map(_HASH_NAME.fullmatch, names) if found]
 
 
@@ -67,12 +36,16 @@ def chunk_names(key: bytes, version: bytes, size: int) -> list[bytes]:
     return [b"%b%d" % (stem, number) for number in range(-(-size // CHUNK_BYTES))]
 
 
+def chunks_of(entry: Entry) -> list[bytes]:
+    return chunk_names(entry.key, entry.version, entry.header.size)
+
+
 def with_checksum(key: bytes, version: bytes, header: bytes) -> bytes:
     return crc32c(key + version + header).to_bytes(4, "little") + header
 
 
 def entries_in(key: bytes, fields: dict[bytes, bytes]) -> list[Entry]:
-    """The newest first. Other fields are lengths, or damage."""
+    """The entries in a key's hash, the newest first. Its other fields are lengths, or damage."""
     entries = []
     for version, value in fields.items():
         if value == with_checksum(key, version, header := value[4:]):

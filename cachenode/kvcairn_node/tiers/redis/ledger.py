@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from kvcairn.model.hashing import DIGEST_BYTES
 from kvcairn_node.index.quotas.shares import SCOPE_BYTES
-from kvcairn_node.tiers.redis.entries import Entry, chunk_names
+from kvcairn_node.tiers.redis.entries import chunk_names
 from kvcairn_node.tiers.redis.link import PREFIX, RedisLink
+from kvcairn_node.tiers.shared import Entry
 
 _TOTALS = PREFIX + b"{ledger}"
 _AT_ONCE = 256
@@ -56,6 +57,8 @@ end
 
 
 class LedgerItem(NamedTuple):
+    """An entry, as the ledger names it."""
+
     key: bytes
     version: bytes
     size: int
@@ -82,7 +85,7 @@ def _set(tenant: str) -> bytes:
 
 
 class Ledger:
-    """Its calls raise RedisFailed."""
+    """The account in Redis of each tenant's entries. Its calls raise TierFailed."""
 
     def __init__(self, link: RedisLink) -> None:
         self._link = link
@@ -92,11 +95,14 @@ class Ledger:
         return {name.decode(): int(n) for name, n in totals.items() if name.isascii() and n.isdigit()}
 
     def use(self, tenant: str, chain: Sequence[LedgerItem]) -> None:
-        """Ancestors count as used later, so that a sequence is evicted from its end."""
+        """Mark a sequence as used.
+
+        Ancestors count as used later, so that a sequence is evicted from its end.
+        """
         self._change(_USE, tenant, [item.encode() for item in reversed(chain)])
 
     def find(self, tenant: str, entries: Iterable[Entry]) -> None:
-        """Enter those that are missing, as the least recently used."""
+        """Enter the entries that it lacks, as the least recently used."""
         self._change(
             _FIND, tenant, [each for e in entries for each in (LedgerItem.of(e).encode(), e.header.length)]
         )
@@ -105,11 +111,14 @@ class Ledger:
         self._change(_FORGET, tenant, [item.encode() for item in items])
 
     def take(self, tenant: str, leaving_bytes: int) -> list[LedgerItem]:
-        """Some of the least recently used. Nodes that do this at once take no more than one would."""
+        """Take out some of the least recently used.
+
+        Nodes that do this at once take no more than one would.
+        """
         return list(map(LedgerItem.decode, self._change(_TAKE, tenant, [leaving_bytes])))
 
     def some(self, tenant: str, cursor: int) -> tuple[int, list[LedgerItem]]:
-        """One step through all, from cursor 0 to cursor 0."""
+        """One step of a scan through a tenant's items, from cursor 0 to cursor 0."""
         ((cursor, scored),) = self._link.run([("ZSCAN", _set(tenant), cursor, "COUNT", _AT_ONCE)])
         return cursor, [LedgerItem.decode(member) for member, _ in scored if member]
 

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import redis
 from redis.exceptions import AskError, ClusterDownError, MaxConnectionsError
@@ -17,7 +17,8 @@ from kvcairn_node.tiers.redis import persistence
 from kvcairn_node.tiers.redis.clients import Clients
 from kvcairn_node.tiers.redis.primary import Command, Primary, Term, raising
 from kvcairn_node.tiers.redis.topology import ERRORS, Topology, discover
-from kvcairn_node.tiers.redis.url import parse_url
+from kvcairn_node.tiers.redis.url import Url, parse_url
+from kvcairn_node.tiers.shared import TierFailed, TierSlow
 
 log = logging.getLogger("kvcairn.node")
 
@@ -34,25 +35,11 @@ OUTAGE_SECONDS, REFUSAL_SECONDS = 5, 60
 _SCAN_KEYS = 512
 
 
-class RedisFailed(Exception):
-    pass
-
-
-class RedisSlow(RedisFailed):
-    """A lookup got no answer in time. The next may."""
-
-
 class RedisLink:
     """A node's connections to Redis. While that is down, calls fail at once, until `keep_connected` works."""
 
-    def __init__(
-        self, url: str, password_file: Path | None, ca_file: Path | None, metrics: NodeMetrics
-    ) -> None:
-        try:
-            self._url = parse_url(url)
-            self._clients = Clients(self._url, password_file, ca_file)
-        except ValueError as error:
-            raise StartError(f"--redis: {error}") from None
+    def __init__(self, url: Url, clients: Clients, metrics: NodeMetrics) -> None:
+        self._url, self._clients = url, clients
         self.url = self._url.shown
         self.up = False
         self.error = ""
@@ -60,6 +47,14 @@ class RedisLink:
         self._topology = Topology([])
         self._logged = logging.NOTSET  # The level at which the present fault is in the log.
         self._over_at = 0.0
+
+    @classmethod
+    def open(cls, text: str, password_file: Path | None, ca_file: Path | None, metrics: NodeMetrics) -> Self:
+        """Check the URL and read the passwords. It does not connect yet."""
+        try:
+            return cls(url := parse_url(text), Clients(url, password_file, ca_file).read_passwords(), metrics)
+        except ValueError as error:
+            raise StartError(f"--redis: {error}") from None
 
     def keep_connected(self) -> None:
         """Check that Redis takes writes, follow a failover, and take up a new password."""
@@ -123,7 +118,7 @@ class RedisLink:
 
     @property
     def eviction_policy(self) -> str:
-        """Empty if it is not known."""
+        """Redis's `maxmemory-policy`, or "" if it is not known."""
         return next((p.memory.get("maxmemory_policy", "") for p in self._topology.primaries), "")
 
     @property
@@ -140,7 +135,10 @@ class RedisLink:
         return self._topology.primary_of(key).term
 
     def run(self, commands: Iterable[Command], seconds: float = BULK_SECONDS) -> list[Any]:
-        """One pipeline for each primary. A command starts with its keys, which must share a hash tag."""
+        """Run commands in one pipeline for each primary.
+
+        A command starts with its keys, which must share a hash tag.
+        """
         with self._guarded(seconds) as topology:
             return raising(topology.exchange(list(commands), seconds))
 
@@ -153,7 +151,7 @@ class RedisLink:
                 replies, lasts = primary.in_term(own, term, seconds)
                 if (term.marker and not lasts) or any(isinstance(reply, AskError) for reply in replies):
                     topology.is_stale = True
-                    raise RedisFailed("Redis has just restarted, failed over or moved keys")
+                    raise TierFailed("Redis has just restarted, failed over or moved keys")
                 for position, reply in zip(positions, raising(replies), strict=True):
                     answers[position] = reply, term
         return answers
@@ -167,13 +165,13 @@ class RedisLink:
             while cursor != 0:
                 with self._guarded(BULK_SECONDS) as topology:
                     if primary.address not in (now.address for now in topology.primaries):
-                        raise RedisFailed("Redis has failed over")
+                        raise TierFailed("Redis has failed over")
                     command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", _SCAN_KEYS)
                     ((cursor, names),) = raising(primary.exchange([command]))
                 yield names
 
     def persist(self) -> None:
-        """Make all that was written so far outlast a restart or a failover of Redis, or raise RedisFailed."""
+        """Make all that was written so far outlast a restart or a failover of Redis, or raise TierFailed."""
         deadline = time.monotonic() + PERSIST_SECONDS
         with self._guarded(BULK_SECONDS) as topology:
             for primary in topology.primaries:
@@ -181,25 +179,25 @@ class RedisLink:
                     persistence.persist(primary, topology.replicas(primary), deadline)
                 except (persistence.NotPersisted, *ERRORS) as error:
                     why = self._clients.describe(error)
-                    raise RedisFailed(f"Redis at {self.url} may lose what was written: {why}") from None
+                    raise TierFailed(f"Redis at {self.url} may lose what was written: {why}") from None
 
     @contextlib.contextmanager
     def _guarded(self, seconds: float) -> Iterator[Topology]:
         if not self.up:
-            raise RedisFailed(self.error)
+            raise TierFailed(self.error)
         try:
             yield self._topology
         except ERRORS as error:
             # Whether Redis as a whole has stalled is for `keep_connected` to find out.
             if isinstance(error, redis.TimeoutError | MaxConnectionsError) and seconds == LOOKUP_SECONDS:
                 self._metrics.errors.labels("redis").inc()
-                raise RedisSlow("Redis gave no answer in time") from None
+                raise TierSlow("Redis gave no answer in time") from None
             # A Redis that is full still answers reads, and a pool that is used up says nothing about Redis.
             is_refusal = isinstance(error, redis.ResponseError | MaxConnectionsError)
             self._note_failure(
                 error, not is_refusal or isinstance(error, redis.ReadOnlyError | ClusterDownError)
             )
-            raise RedisFailed(self._clients.describe(error)) from None
+            raise TierFailed(self._clients.describe(error)) from None
 
     def _note_failure(self, error: Exception, is_outage: bool) -> None:
         self._metrics.errors.labels("redis").inc()

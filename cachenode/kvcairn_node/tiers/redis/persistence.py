@@ -14,11 +14,14 @@ _WAITS_FOR_FSYNC = 4  # `appendfsync everysec` may take two seconds.
 
 
 class NotPersisted(Exception):
-    pass
+    """Redis could not be made to keep what it holds."""
 
 
 def persist(primary: Primary, replicas: int, deadline: float) -> None:
-    """`replicas` is how many are known to stand by for it."""
+    """Wait until a primary's replicas and files have all that it holds.
+
+    `replicas` is how many are known to stand by for it.
+    """
     server: Any = primary.patient
     try:
         info = server.info()
@@ -34,13 +37,16 @@ def persist(primary: Primary, replicas: int, deadline: float) -> None:
 
 
 def _after_a_write(primary: Primary, *wait: object) -> Any:
-    """WAIT and WAITAOF count only up to their own connection's last write."""
+    """Run WAIT or WAITAOF after a write, since they count only up to their own connection's last one."""
     write = ("SET", primary.own + b"persisted", "", "EX", 60)
     return raising(primary.exchange([write, (*wait, _WAIT_MILLISECONDS)]))[1]
 
 
 def _sync_log(primary: Primary, deadline: float) -> None:
-    """WAITAOF came with Redis 7.2, and under `appendfsync no` it waits for ever."""
+    """Get the append-only file onto its disk.
+
+    WAITAOF came with Redis 7.2, and under `appendfsync no` it waits for ever.
+    """
     with contextlib.suppress(redis.ResponseError):
         if any(_after_a_write(primary, "WAITAOF", 1, 0)[0] for _ in range(_WAITS_FOR_FSYNC)):
             return
@@ -48,7 +54,10 @@ def _sync_log(primary: Primary, deadline: float) -> None:
 
 
 def _may_have_a_snapshot(server: Any, info: dict[str, Any]) -> bool:
-    """Redis loads any snapshot that it finds, also one made by hand or by a replica's first sync."""
+    """Whether a restart could load a snapshot.
+
+    Redis loads any snapshot that it finds, also one made by hand or by a replica's first sync.
+    """
     if any(info.get(name, 1) for name in ("rdb_saves", "rdb_last_load_keys_loaded", "sync_full")):
         return True
     if info.get("second_repl_offset", -1) >= 0:  # It was a replica.

@@ -23,6 +23,8 @@ _BY_ID, _BY_SCRIPT, _FIRST = b"i", b"s", b"+"
 
 
 class Term(NamedTuple):
+    """One server's time as the primary."""
+
     marker: bytes = b""  # Empty if the server allows neither kind.
     is_first: bool = False  # No other is known to have come before it.
 
@@ -36,7 +38,7 @@ class Term(NamedTuple):
         return self.marker + _FIRST * self.is_first
 
     def covers(self, stamp: bytes) -> bool:
-        """Objects from before there were terms have no stamp."""
+        """Whether an object with this stamp is valid. Those of format 1 have none."""
         return stamp == self.marker if stamp else self.is_first
 
 
@@ -48,7 +50,7 @@ def raising(replies: list[Any]) -> list[Any]:
 
 
 def hello(server: Any) -> dict[bytes, Any]:
-    """No ACL can forbid it, but a proxy may not know it."""
+    """The answer to HELLO. No ACL can forbid that, but a proxy may not know it."""
     try:
         words = server.execute_command("HELLO", 2)
     except redis.ResponseError:
@@ -61,6 +63,8 @@ def _id_in(info: dict[str, Any]) -> bytes:
 
 
 class Primary:
+    """One server that takes writes."""
+
     def __init__(self, address: Address, clients: dict[float, redis.Redis], own: bytes, part: float) -> None:
         """`clients` are by their timeouts. Names that start with `own` are its, as is `part` of all."""
         self.address, self.own, self.part = address, own, part
@@ -72,7 +76,10 @@ class Primary:
         self._probe = ("EVAL", _PROBE, 1, own + b"nothing")
 
     def exchange(self, commands: Iterable[Command], seconds: float | None = None) -> list[Any]:
-        """A refusal is among the replies. redis-py would raise it with the command, and so with its data."""
+        """Run one pipeline.
+
+        A refusal is among the replies. redis-py would raise it with the command, and so with its data.
+        """
         pipeline = (self._clients[seconds] if seconds else self.patient).pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)
@@ -96,7 +103,7 @@ class Primary:
         return replies, is_marked and kept == term.encode() and not isinstance(probe, Exception)
 
     def renew_term(self, may_be_first: bool) -> bool:
-        """Returns whether it has begun the first term."""
+        """Learn the present term, or begin one. Returns whether it has begun the first."""
         if not (self._has_info or self._has_scripts) or self._lasts(self.term):
             return False
         (kept,) = self.exchange([("GET", self.own + b"term")])

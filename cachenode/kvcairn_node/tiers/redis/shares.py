@@ -5,19 +5,21 @@ room, any tenant may use it. After that, the tenant that is furthest past its sh
 """
 
 import contextlib
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import groupby, takewhile
 
-from kvcairn_node.cluster.directory import retire_hints
-from kvcairn_node.storage.storage import Storage
-from kvcairn_node.tiers.redis.entries import LENGTH, Entry, entries_in, hash_name, keys_in
+from kvcairn_node.tiers.redis.entries import LENGTH, entries_in, hash_name, keys_in
 from kvcairn_node.tiers.redis.ledger import Ledger, LedgerItem
-from kvcairn_node.tiers.redis.link import PREFIX, RedisFailed, RedisLink
+from kvcairn_node.tiers.redis.link import PREFIX, RedisLink
+from kvcairn_node.tiers.shared import Entry, TierFailed, TierSetup
 
 _LEAST_HEADROOM = 16 << 20
 _AUDITOR, _AUDITOR_SECONDS = PREFIX + b"auditor", 3
 _LOADS_KEPT = 1024
+_HINT_NAME = re.compile(PREFIX + rb"d:\{([0-9a-f]{16})[0-9a-f]{32}\}:(.{16})", re.DOTALL)
+_RETIRED_SECONDS = 1800  # Nodes list their sequences three times as often.
 
 # ARGV: a version. The lengths of the checkpoints on a page go with its last version.
 _EVICT = f"""
@@ -30,8 +32,23 @@ redis.call('UNLINK', KEYS[1])
 
 
 def usable(max_bytes: int) -> int:
-    """The rest is for the directory, for Redis's buffers, and for a Cluster's uneven shards."""
+    """The bytes that tenants may use.
+
+    The rest is for the directory, Redis's buffers, and a Cluster's uneven shards.
+    """
     return max_bytes - min(max(max_bytes // 5, _LEAST_HEADROOM), max_bytes // 2)
+
+
+def _retire_hints(link: RedisLink, names: list[bytes]) -> None:
+    """Shorten the lives of hints.
+
+    A hint that does not lead into the Redis tier need last only until its node lists it again.
+    """
+    hints = [found for found in map(_HINT_NAME.fullmatch, names) if found]
+    in_tier = link.run([("EXISTS", hash_name(bytes.fromhex(hint[1].decode()) + hint[2])) for hint in hints])
+    others = [hint[0] for hint, exists in zip(hints, in_tier, strict=True) if not exists]
+    lasting = zip(others, link.run([("TTL", name) for name in others]), strict=True)
+    link.run([("EXPIRE", name, _RETIRED_SECONDS) for name, seconds in lasting if seconds > _RETIRED_SECONDS])
 
 
 def _tenant(entry: Entry) -> str:
@@ -39,11 +56,11 @@ def _tenant(entry: Entry) -> str:
 
 
 class RedisShares:
-    """Its calls raise RedisFailed."""
+    """Keeps each tenant to its share of Redis. Its calls raise TierFailed."""
 
-    def __init__(self, link: RedisLink, storage: Storage, incarnation: str) -> None:
+    def __init__(self, link: RedisLink, setup: TierSetup) -> None:
         self.used: dict[str, int] = {}  # By tenant, as last seen.
-        self._link, self._storage, self._incarnation = link, storage, incarnation.encode()
+        self._link, self._locked, self._incarnation = link, setup.locked, setup.incarnation.encode()
         self._ledger = Ledger(link)
         self._loads: deque[list[Entry]] = deque(maxlen=_LOADS_KEPT)
         self._audits: list[Iterator[None]] = [iter(()), iter(())]
@@ -59,7 +76,7 @@ class RedisShares:
             self._ledger.use(_tenant(chain[0]), list(map(LedgerItem.of, chain)))
 
     def note_lease(self, chain: list[Entry]) -> None:
-        """No lookup waits for the ledger."""
+        """Count a sequence as used later, so that no lookup waits for the ledger."""
         self._loads.append(chain)
 
     def forget(self, entries: Iterable[Entry]) -> None:
@@ -87,7 +104,7 @@ class RedisShares:
         room = usable(self._link.max_bytes or 0)
         if not room or (over := sum(used.values()) - room) <= 0:
             return None
-        with self._storage.locked() as index:
+        with self._locked() as index:
             parts = {tenant: index.shares.part_of(tenant) for tenant in used}
             pool = {tenant for tenant in used if index.shares.named(tenant).quota is None}
         in_pool = sum(used[tenant] for tenant in pool)
@@ -95,9 +112,9 @@ class RedisShares:
         tenant = max(excess, key=lambda tenant: (excess[tenant], used[tenant]))
         return (tenant, used[tenant] - min(over, excess[tenant])) if excess[tenant] > 0 else None
 
-    def keep_true(self) -> None:
-        """One node at a time audits, a step at each call."""
-        with contextlib.suppress(RedisFailed):
+    def audit(self) -> None:
+        """Compare a part of the ledger with what Redis holds. One node at a time does this."""
+        with contextlib.suppress(TierFailed):
             self._make_room()
             claim = ("SET", _AUDITOR, self._incarnation, "NX", "EX", _AUDITOR_SECONDS)
             if self._link.run([claim, ("GET", _AUDITOR)])[1] != self._incarnation:
@@ -111,7 +128,7 @@ class RedisShares:
     def _audit_keys(self) -> Iterator[None]:
         """Enter what the ledger has lost, or never had."""
         for names in self._link.scan(PREFIX + b"[hd]:*"):
-            retire_hints(self._link, names)
+            _retire_hints(self._link, names)
             keys = keys_in(names)
             hashes = self._link.run([("HGETALL", hash_name(key)) for key in keys])
             entries = [entry for pair in zip(keys, hashes, strict=True) for entry in entries_in(*pair)]
@@ -131,6 +148,6 @@ class RedisShares:
                 yield
 
     def _missing(self, items: list[LedgerItem]) -> list[LedgerItem]:
-        """Those of which no byte is left. To Redis, EXISTS is no use of a key."""
+        """The items of which no byte is left. To Redis, EXISTS is no use of a key."""
         counts = self._link.run([("EXISTS", *(item.chunks or [hash_name(item.key)])) for item in items])
         return [item for item, count in zip(items, counts, strict=True) if not count]

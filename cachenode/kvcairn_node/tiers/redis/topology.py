@@ -20,7 +20,7 @@ MakePrimary = Callable[[Address, str, float], Primary]  # Of an address, a hash 
 
 
 class Topology:
-    """A lone server."""
+    """The primaries of a Redis. This base class is for a lone server."""
 
     def __init__(self, primaries: list[Primary]) -> None:
         self.primaries = primaries
@@ -41,20 +41,25 @@ class Topology:
         return self.is_stale
 
     def replicas(self, primary: Primary) -> int:
-        """Those that could take over, even if the primary has lost touch with them."""
+        """How many replicas could take over, even if the primary has lost touch with them."""
         return 0
 
 
 class SentinelTopology(Topology):
-    def __init__(self, sentinel: Any, service: str, make: MakePrimary) -> None:
+    """The primary that some Sentinels name."""
+
+    def __init__(self, sentinel: Any, service: str, primary: Primary) -> None:
         self._sentinel, self._service = sentinel, service
-        super().__init__([make(self._discover(), "", 1.0)])
+        super().__init__([primary])
 
     def _discover(self) -> Address:
         return Address(*self._sentinel.discover_master(self._service))
 
     def has_moved(self) -> bool:
-        """A deposed primary takes writes for some seconds more. Without Sentinels, one that works is kept."""
+        """Whether the Sentinels name another primary.
+
+        A deposed primary takes writes for some seconds more. Without Sentinels, one that works is kept.
+        """
         with contextlib.suppress(*ERRORS):
             return self._discover() != self.primaries[0].address
         return False
@@ -66,7 +71,10 @@ class SentinelTopology(Topology):
 
 
 class ClusterTopology(Topology):
-    """redis-py finds the slots and follows redirections. Pipelines are each primary's own, as terms are."""
+    """The primaries of a Redis Cluster. redis-py finds the slots and follows redirections.
+
+    Pipelines are each primary's own, as terms are.
+    """
 
     def __init__(self, cluster: Any, make: MakePrimary) -> None:
         self._cluster = cluster
@@ -110,9 +118,15 @@ class ClusterTopology(Topology):
 def discover(
     url: Url, clients: Clients, members: list[Address], make: MakePrimary, seconds: float
 ) -> Topology:
-    """`members` are those of the Cluster that was there before. Raises one of ERRORS."""
+    """Find the primaries behind a URL.
+
+    `members` are those of the Cluster that was there before. Raises one of ERRORS.
+    """
     if url.service:
-        return SentinelTopology(clients.sentinel(seconds), url.service, make)
+        sentinel = clients.sentinel(seconds)
+        return SentinelTopology(
+            sentinel, url.service, make(Address(*sentinel.discover_master(url.service)), "", 1.0)
+        )
     failures = []
     for address in dict.fromkeys([*url.addresses, *members]):
         try:

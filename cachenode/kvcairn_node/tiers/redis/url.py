@@ -24,6 +24,8 @@ _ESCAPES = (
 
 @dataclass(frozen=True)
 class Url:
+    """A Redis URL, taken apart."""
+
     shown: str  # Without users, passwords and options.
     addresses: list[Address]  # A Unix socket's has its path for a host, and port 0.
     service: str  # The name by which Sentinels know the primary, if the addresses are theirs.
@@ -38,7 +40,7 @@ class Url:
 
 
 def parse_url(text: str) -> Url:
-    """Raises ValueError."""
+    """Take a URL apart. Raises ValueError."""
     parts = _PARTS.fullmatch(text.strip())
     if not parts or not (scheme := _SCHEME.fullmatch(parts[1].lower())):
         raise ValueError(_FORMS)

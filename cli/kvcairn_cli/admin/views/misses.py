@@ -6,7 +6,7 @@ from typing import Any
 
 from kvcairn.interfaces.admin import Peer
 from kvcairn.protocol import admin_messages
-from kvcairn.protocol.savings import savings_of
+from kvcairn.protocol.admin_messages import savings_of
 from kvcairn_cli.admin.remote import Remote
 from kvcairn_cli.common.output import when
 

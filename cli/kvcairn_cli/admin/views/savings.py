@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from kvcairn.protocol.admin_messages import NodeState
-from kvcairn.protocol.savings import WINDOW_MINUTES, Savings, savings_by_model, savings_of
+from kvcairn.protocol.admin_messages import NodeState, savings_by_model, savings_of
+from kvcairn.protocol.savings import WINDOW_MINUTES, Savings
 from kvcairn_cli.common.output import rate, table
 
 WINDOW = f"in the last {WINDOW_MINUTES} minutes"

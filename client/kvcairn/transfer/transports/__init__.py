@@ -1,6 +1,13 @@
-"""The ways between a client's memory and a node's tiers, one to a file. base.py says what a transport is.
+"""The transports between a client's memory and a node's tiers.
 
-A client names those that it can open, and the node chooses by where the bytes lie.
+A client names those that it can open. For each tier, the node takes the first in `TRANSPORTS` that it offers.
+
+base.py        what a transport is
+ipc.py         CUDA IPC, to the device tier on this host
+mapped.py      shared memory, to the host tier on this host
+nixl.py        NIXL, to a host tier elsewhere or to a disk here
+nixl_agent.py  the calls into NIXL
+tcp.py         the connection itself
 """
 
 import contextlib
@@ -19,7 +26,7 @@ TRANSPORTS: tuple[type[Transport], ...] = (Ipc, Mapped, NixlFile, Nixl, Tcp)
 
 
 class Transports(dict[str, Transport]):
-    """Those that are open, by name."""
+    """The transports that are open on one link, by name."""
 
     def chosen(self, name: str) -> Transport:
         if (name or Tcp.name) not in self:

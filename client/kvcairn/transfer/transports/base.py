@@ -2,8 +2,8 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Self
 
 from numpy.typing import NDArray
 
@@ -21,11 +21,11 @@ log = logging.getLogger("kvcairn")
 
 
 class TransportFailed(OSError):
-    """It is not used with this node again, so another attempt may succeed."""
+    """A transport broke. It is not used with this node again, so another attempt may succeed."""
 
 
 class Worker:
-    """What one thread at a time moves bytes with. Only one that `lasts` is worth a NIXL agent."""
+    """The staging memory and helpers of one transfer thread. Only one that `lasts` is worth a NIXL agent."""
 
     def __init__(self, counters: Counters, device: Gpu | None = None, lasts: bool = False) -> None:
         self.counters, self.device, self.lasts = counters, device, lasts
@@ -51,6 +51,20 @@ class Worker:
 
 
 @dataclass
+class NodeMemory:
+    """What a node has for transports to reach, when it lets clients into its memory."""
+
+    address: int  # Of the host tier.
+    size: int
+    is_mapped: bool  # Clients on its host are given the host tier,
+    has_file: bool  # and with it the disk tier's file.
+    device_handle: bytes  # For CUDA IPC, if it has a device tier.
+    device_bytes: int
+    nixl: bool
+    kept: list[object] = field(default_factory=list)  # What must live as long as the node.
+
+
+@dataclass
 class Link:
     """A worker, with one connection to one node."""
 
@@ -58,6 +72,10 @@ class Link:
     connection: Connection
     worker: Worker
     arena: SharedArena | None  # It is in use for as long as this is.
+
+    def offered(self, transport: "type[Transport]") -> bytes | None:
+        """What `transport.offer` returned on the node."""
+        return self.connection.welcome.offer.transports.get(transport.name)
 
     def is_broken(self, transport: "type[Transport]") -> bool:
         return (self.connection.welcome.incarnation, transport.name) in self.peer.broken_transports
@@ -80,6 +98,7 @@ class Transport:
 
     name: ClassVar[str]  # In the protocol and in the counters.
     title: ClassVar[str]  # In the log.
+    tier: ClassVar[Literal["device", "host", "disk"]] = "host"  # Whose bytes it reaches.
     lends: ClassVar[bool] = False  # It reaches whole sequences where they lie.
     stores: ClassVar[bool] = False
     reads_aside: ClassVar[bool] = False  # Another thread may `read` during a `load`.
@@ -88,14 +107,21 @@ class Transport:
         self.link, self._tier_bytes = link, tier_bytes
 
     @classmethod
+    def offer(cls, memory: NodeMemory) -> bytes | None:
+        """On a node, at its start: what clients need for this transport, or None to do without it."""
+        return None
+
+    @classmethod
     def open(cls, link: Link) -> Self | None:
-        """None where it is not possible."""
+        """On a client, for each transfer: the transport, or None where it is not possible."""
         raise NotImplementedError
 
     def packed(self, spans: Spans) -> Packed:
+        """Where a mover finds these spans of the tier. The default `read` and `load` need only this."""
         raise NotImplementedError
 
     def locate(self, extents: bytes, entry_bytes: int, entries: range, ranges: Spans) -> Spans:
+        """From an extent table to the spans of the tier in which these ranges of the entries lie."""
         try:
             return locate(extents, entry_bytes, entries, ranges, self._tier_bytes)
         except ValueError as error:
@@ -110,5 +136,8 @@ class Transport:
         self.link.worker.mover.move(pieces, self.packed(spans), gather=False)
 
     def store(self, pieces: Pieces, spans: Spans, may_lend: bool) -> None:
-        """The reverse, if it `stores`. With `may_lend`, the pieces do not change until the node answers."""
+        """Write the pieces to the spans, if it `stores`.
+
+        With `may_lend`, they do not change until the node answers.
+        """
         raise NotImplementedError

@@ -2,25 +2,32 @@
 
 from typing import Self
 
-from kvcairn.transfer.transports.base import Link, Transport
+from kvcairn.transfer.transports.base import Link, NodeMemory, Transport
 from kvcairn_kernels.cuda import DeviceError
 from kvcairn_kernels.mover import Packed, Reach, Spans
 
 
 class Ipc(Transport):
-    name, title, lends = "ipc", "CUDA IPC", True
+    """Loads from a node's device tier through CUDA IPC."""
 
-    def __init__(self, link: Link, address: int) -> None:
-        super().__init__(link, link.connection.welcome.offer.device_bytes)
+    name, title, tier, lends = "ipc", "CUDA IPC", "device", True
+
+    def __init__(self, link: Link, address: int, size: int) -> None:
+        super().__init__(link, size)
         self._address = address
 
     @classmethod
+    def offer(cls, memory: NodeMemory) -> bytes | None:
+        is_possible = memory.is_mapped and memory.device_handle
+        return memory.device_bytes.to_bytes(8) + memory.device_handle if is_possible else None
+
+    @classmethod
     def open(cls, link: Link) -> Self | None:
-        exported = link.connection.welcome.offer.device_handle
-        if not (link.arena and link.worker.device and exported):
+        offer = link.offered(cls)
+        if not (link.arena and link.worker.device and offer):
             return None
         try:
-            return cls(link, link.arena.device_tier(link.worker.device, exported))
+            return cls(link, link.arena.device_tier(link.worker.device, offer[8:]), int.from_bytes(offer[:8]))
         except DeviceError as error:
             link.give_up(cls, error)
             return None

@@ -5,17 +5,23 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from kvcairn.cluster.shared_arena import SharedArena
-from kvcairn.transfer.transports.base import Link, Transport
+from kvcairn.transfer.transports.base import Link, NodeMemory, Transport
 from kvcairn_kernels.mover import UNSTAGED, Packed, Pieces, Reach, Spans
 
 
 class Mapped(Transport):
+    """Loads and stores through a node's host tier, mapped into this process."""
+
     name, title = "shm", "shared memory"
     lends = stores = reads_aside = True
 
     def __init__(self, link: Link, arena: SharedArena) -> None:
         super().__init__(link, arena.size)
         self._arena = arena
+
+    @classmethod
+    def offer(cls, memory: NodeMemory) -> bytes | None:
+        return b"" if memory.is_mapped else None
 
     @classmethod
     def open(cls, link: Link) -> Self | None:

@@ -1,5 +1,6 @@
 """Through NIXL, into the mover's staging: the host tier of a node elsewhere, or a local node's disk."""
 
+import logging
 import time
 from typing import Any, Self
 
@@ -7,24 +8,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcairn.protocol import messages as wire
-from kvcairn.transfer.transports.base import Link, Transport, TransportFailed
-from kvcairn.transfer.transports.nixl_agent import NixlError, NixlTarget
+from kvcairn.transfer.transports.base import Link, NodeMemory, Transport, TransportFailed
+from kvcairn.transfer.transports.nixl_agent import NixlAgent, NixlError, NixlTarget
 from kvcairn.util.sizes import MOST_TIER_BYTES
 from kvcairn_kernels.gpu_mover import GpuMover
 from kvcairn_kernels.mover import Packed, Pieces, Reach, Spans
 
+log = logging.getLogger("kvcairn")
+
 
 class Nixl(Transport):
+    """Loads from the host tier of a node on another host, through NIXL."""
+
     name, title = "nixl", "NIXL"
 
     @classmethod
+    def offer(cls, memory: NodeMemory) -> bytes | None:
+        if not memory.nixl:
+            return None
+        try:
+            memory.kept.append(agent := NixlAgent(serving=True))
+            return memory.address.to_bytes(8) + agent.expose(memory.address, memory.size)
+        except NixlError as error:
+            log.warning("--nixl does not work here, so engines load over TCP: %s", error)
+            return None
+
+    @classmethod
     def open(cls, link: Link) -> Self | None:
-        possible = link.worker.lasts and link.connection.welcome.offer.nixl and not link.arena
+        possible = link.worker.lasts and link.offered(cls) and not link.arena
         return cls(link, MOST_TIER_BYTES) if possible else None
 
     def _fetch(self, target: NixlTarget, spans: Spans, until: float) -> None:
-        offer = self.link.connection.welcome.offer
-        self.link.worker.agent.read_memory(target, offer.nixl, offer.nixl_base, spans, until)
+        offer = self.link.offered(Nixl) or b""
+        self.link.worker.agent.read_memory(target, offer[8:], int.from_bytes(offer[:8]), spans, until)
 
     def _staging_of(self, mover: GpuMover) -> NixlTarget:
         return NixlTarget(0, (mover.pinned.ctypes.data, mover.pinned.size))
@@ -42,7 +58,10 @@ class Nixl(Transport):
         mover.move(pieces, self._into(staging, spans), gather=False)
 
     def _into(self, staging: NixlTarget, spans: Spans) -> Packed:
-        """The mover asks for the spans' bytes in order, a slot at a time."""
+        """A source that fetches these spans into the staging memory.
+
+        The mover asks for the spans' bytes in order, a slot at a time.
+        """
         link, ends, done = self.link, np.cumsum(spans[:, 1]), 0
 
         def fill(address: int, size: int) -> None:
@@ -64,7 +83,13 @@ class Nixl(Transport):
 
 
 class NixlFile(Nixl):
-    name, title = "file", "reading its disk through NIXL"
+    """Loads from the disk tier of a node on this host, through NIXL."""
+
+    name, title, tier = "file", "reading its disk through NIXL", "disk"
+
+    @classmethod
+    def offer(cls, memory: NodeMemory) -> bytes | None:
+        return b"" if memory.is_mapped and memory.has_file else None
 
     @classmethod
     def open(cls, link: Link) -> Self | None:

@@ -16,7 +16,7 @@ _abandoned: list[object] = []
 
 
 class NixlError(OSError):
-    pass
+    """NIXL is missing, or one of its calls failed."""
 
 
 class NixlTarget(NamedTuple):
@@ -37,7 +37,7 @@ def _bindings() -> Any:
 
 
 class NixlAgent:
-    """For one thread. Any call may raise NixlError."""
+    """A NIXL agent, for one thread. Any call may raise NixlError."""
 
     def __init__(self, serving: bool = False) -> None:
         self._nixl = nixl = _bindings()
@@ -84,7 +84,7 @@ class NixlAgent:
             self._read("UCX", own, source, self._remotes[metadata], spans, until)
 
     def read_file(self, target: NixlTarget, fd: int, spans: Spans, until: float) -> None:
-        """Into a GPU's memory with GPUDirect Storage, or else into host memory."""
+        """Read a file into a GPU's memory with GPUDirect Storage, or else into host memory."""
         gpu = target.gpu
         backend, kind = ("POSIX", self._nixl.DRAM_SEG) if gpu is None else ("GDS", self._nixl.VRAM_SEG)
         with self._calling():
@@ -123,5 +123,5 @@ class NixlAgent:
 
 
 def abandon(*memory: object) -> None:
-    """A read that failed may still be writing, so its target is never freed or used again."""
+    """Keep this memory for ever, since a read that failed may still be writing to it."""
     _abandoned.extend(memory)

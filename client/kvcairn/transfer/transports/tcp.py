@@ -12,6 +12,8 @@ _NOWHERE: Spans = np.empty((0, 2), np.int64)
 
 
 class Tcp(Transport):
+    """Loads and stores over the connection itself."""
+
     name, title, stores = "tcp", "TCP", True
 
     @classmethod

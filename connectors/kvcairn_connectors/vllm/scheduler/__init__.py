@@ -1,0 +1,8 @@
+"""The connector's side in vLLM's scheduler.
+
+scheduler.py  when a request is looked up, and at which lengths it is saved
+loads.py      from a waiting request to its load
+costs.py      whether a load would be slower than computing
+saves.py      saves under way
+outcomes.py   what the cache did for each request
+"""

@@ -20,7 +20,10 @@ _ENCODED = {name: f"_{name}" for name in ("space", "key", "checkpoint_bytes", "f
 
 
 class Ticket(msgspec.Struct, frozen=True, rename=_ENCODED):
-    """With this, any process can load a hit or add to a write, while that is open. It pickles, too."""
+    """The name of an open hit or write.
+
+    With this, any process can load a hit or add to a write, while that is open. It pickles, too.
+    """
 
     node: str
     incarnation: str
