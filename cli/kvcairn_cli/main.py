@@ -73,7 +73,7 @@ def make_app(commands: Sequence[Callable[..., None]], flags: Callable[..., None]
 
 
 class _LogLines(logging.Formatter):
-    """A name in a message can neither forge a line nor steer a terminal."""
+    """A log format in which a name can neither forge a line nor steer a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))

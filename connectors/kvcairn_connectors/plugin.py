@@ -24,7 +24,10 @@ def _is_on() -> bool:
 
 
 def register() -> None:
-    """vLLM offers a plug-in no hook on its configuration, but every entry point makes that in this method."""
+    """Wrap the method that builds vLLM's configuration.
+
+    vLLM offers a plug-in no hook on that, but every entry point calls the method.
+    """
     if os.environ.get(IN_A_GROUP):
         from kvcairn_connectors.vllm.internals.hooks import agree_across_pods
 
@@ -73,7 +76,7 @@ def _configure(flags: Any, build: Any) -> Any:
 
 
 def _stand_back(error: Exception) -> None:
-    """The engine goes on without a connector, and `kvcairn status` says why."""
+    """Let the engine go on without a connector, and have `kvcairn status` say why."""
     why = str(error)
     if not hasattr(error, "level"):  # It is no Gate.
         import vllm

@@ -10,6 +10,8 @@ SHARE = 0.02  # and of the engine's time in the long run.
 
 
 class WaitBudget:
+    """The time that a scheduler may still spend waiting for lookups."""
+
     def __init__(self) -> None:
         self._seconds, self._at = BURST_SECONDS, monotonic()
         self._overdue: Future[Any] | None = None

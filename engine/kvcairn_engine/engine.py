@@ -34,6 +34,8 @@ _WHOLE_WARM_UP_TOKENS = 1024
 
 @dataclass(frozen=True)
 class Options:
+    """An engine's settings."""
+
     role: Role = Role.COMBINED
     page_tokens: int = 64
     chunk_tokens: int = 512  # A multiple of the page, or 0.
@@ -44,6 +46,8 @@ class Options:
 
 
 class Engine:
+    """A model with its cache, and the thread that runs its requests."""
+
     def __init__(self, model: Model, cache: kvcairn.Cache | None, options: Options | None = None) -> None:
         self.model, self.options, self.metrics = model, options or Options(), EngineMetrics()
         self.checkpoints: Checkpoints | None = None
@@ -93,12 +97,15 @@ class Engine:
         self.metrics.caching.set(self.checkpoints is not None)
 
     def _warm_up(self, chunk: int) -> None:
-        """The first pass is slow. It is as large as a request's, so the pool's budget leaves that room."""
+        """Run the first pass, which is slow.
+
+        It is as large as a request's, so the pool's budget leaves that room.
+        """
         length = min(chunk or _WHOLE_WARM_UP_TOKENS, self.model.context or 1 << 30)
         self.model.forward([0] * (2 if self.model.rope_follows_length else length), 0, None)
 
     def start(self, request: Request, tell: Callable[[News], None]) -> Generation:
-        """It waits on the cache."""
+        """Make a request's generation, which waits for the cache."""
         return Generation(request, self.model, self.checkpoints, self._drafter, self.metrics, tell)
 
     def _serve(self) -> None:
@@ -127,7 +134,7 @@ class Engine:
 
     @contextlib.asynccontextmanager
     async def running(self, request: Request) -> AsyncIterator[tuple[Generation, asyncio.Queue[News]]]:
-        """Leaving the block before the generation's end aborts it."""
+        """Run a request. Leaving the block before the generation's end aborts it."""
         if self._started.acquire(blocking=False):
             self._thread.submit(self._serve)
         loop, news = asyncio.get_running_loop(), asyncio.Queue[News]()

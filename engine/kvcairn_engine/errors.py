@@ -6,7 +6,7 @@ SHUTTING_DOWN = "the engine is shutting down"
 
 
 def error_body(message: str, kind: str = "invalid_request_error") -> dict[str, Any]:
-    """As OpenAI's clients expect it."""
+    """An error's body, as OpenAI's clients expect it."""
     text = message.encode(errors="replace").decode()  # It may quote half a surrogate pair from a request.
     return {"error": {"message": text, "type": kind, "param": None, "code": None}}
 

@@ -10,6 +10,8 @@ import kvcairn
 
 
 class EngineMetrics:
+    """The engine's counters and histograms."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached or computed", "source")
@@ -34,6 +36,8 @@ class EngineMetrics:
 
 
 class ClientCollector(Collector):
+    """Gives Prometheus the cache client's counters."""
+
     def __init__(self, cache: kvcairn.Cache) -> None:
         self._cache = cache
 

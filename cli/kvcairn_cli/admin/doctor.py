@@ -24,6 +24,8 @@ CERTIFICATE_DAYS = 14
 
 
 class Finding(NamedTuple):
+    """One thing that the doctor has found."""
+
     level: Literal["ok", "warning", "error"]
     about: str
     text: str
@@ -126,7 +128,7 @@ def _check_together(states: dict[str, NodeState]) -> Iterator[Finding]:
 
 
 def _check_cache_cluster() -> Iterator[Finding]:
-    """A node that is missing cannot say so itself."""
+    """Findings from the CacheCluster's conditions, since a node that is missing cannot say so itself."""
     if (kubectl := KUBECTL.get()) and (key := kubectl.reached):
         conditions = kubectl.get("cachecluster", key.name).get("status", {}).get("conditions", [])
         if not any(condition["type"] == "Ready" for condition in conditions):

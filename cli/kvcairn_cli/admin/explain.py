@@ -118,7 +118,7 @@ def of_request(remote: Remote, request_id: str) -> list[dict[str, Any]]:
 def _look_up_now(
     remote: Remote, tokens_for: Callable[[str], list[int]], model: str, tenant: str
 ) -> list[admin_messages.PastLookup]:
-    """In the space where the prompt gets furthest."""
+    """Look a prompt up in the space where the prompt gets furthest."""
     states = remote.states().values()
     homes = [
         (seen.tenant, space) for state in states for seen in state.engines for space in seen.engine.spaces
@@ -148,7 +148,7 @@ def _parse_tokens(text: str) -> list[int]:
 
 
 def _name_on_the_hub(weights: str) -> str:
-    """Any client may have chosen it, so it must never be taken for a path here."""
+    """A model's name on the hub. Any client may have chosen it, so it must never be taken for a path here."""
     name = without_revision(weights)
     if name == "local" or not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name) or Path(name).exists():
         raise Failure(f"{name!r} is not a model's name on the hub: name its tokenizer with --tokenizer")

@@ -115,7 +115,10 @@ def _preview_redis(
     states: dict[str, admin_messages.NodeState],
     errors: dict[str, str],
 ) -> admin_messages.Previewed:
-    """Through one node. If there is a Redis and none can ask it, `errors` says why."""
+    """Ask one node what a purge would remove from Redis.
+
+    If there is one and none can ask it, `errors` says why.
+    """
     for peer in remote.cluster.peers():
         if (state := states.get(str(peer.address))) and state.redis:
             try:

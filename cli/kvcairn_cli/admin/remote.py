@@ -35,6 +35,8 @@ CacheAddress = Annotated[
 
 
 class Remote:
+    """A cache's nodes, as an administrator asks them."""
+
     def __init__(self, cluster: Cluster, name: str = "") -> None:
         self.cluster, self.name = cluster, name
         self.errors: dict[str, str] = {}  # By address, for the nodes that did not answer the last question.
@@ -71,7 +73,7 @@ def reach(
     flag: str = "--cache",
     read_only: bool = False,
 ) -> Iterator[Remote]:
-    """`read_only` chooses the credential under kubectl. Elsewhere the user does."""
+    """Connect to a cache. `read_only` chooses the credential under kubectl. Elsewhere the user does."""
     # Each command says itself what it could not reach.
     logging.getLogger("kvcairn").setLevel(logging.CRITICAL)
     if kubectl := KUBECTL.get():

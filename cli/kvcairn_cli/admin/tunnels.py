@@ -25,6 +25,8 @@ _LISTING_SECONDS = 5.0
 
 
 class Kubectl:
+    """The user's kubectl, with its flags."""
+
     def __init__(self, flags: list[str]) -> None:
         self.command = ["kubectl", *flags]
         self.reached: Key | None = None
@@ -75,7 +77,7 @@ class Kubectl:
 
     @contextlib.contextmanager
     def reach(self, name: str | None, one_node: bool, read_only: bool) -> Iterator[tuple[Address, Dialer]]:
-        """`name` is a CacheCluster's, or with `one_node` a pod's."""
+        """Open tunnels to a cache's nodes. `name` is a CacheCluster's, or with `one_node` a pod's."""
         key = self.reached = self._find(name, one_node)
         credential, authorities = self._access(key, read_only)
         context = trusting(authorities)
@@ -131,7 +133,7 @@ class _Tunnel:
 
 
 class _Tunnels:
-    """Nodes go by their pods' names."""
+    """The tunnels to one cache's nodes, which go by their pods' names."""
 
     def __init__(self, kubectl: Kubectl, key: Key, only: str | None) -> None:
         self._kubectl, self._key, self._only = kubectl, key, only

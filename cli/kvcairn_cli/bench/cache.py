@@ -56,6 +56,8 @@ def restore(cache: kvcairn.Cache, space: kvcairn.Space, tokens: Any, kv: Any) ->
 
 
 class CacheClient(Client):
+    """A benchmark client that stores and loads through the cache."""
+
     def __init__(self, payload: Payload, work: Work, target: BenchTarget, shared_memory: bool) -> None:
         super().__init__(payload)
         self._work, self._space = work, work.shape.space(target.model)
@@ -95,7 +97,7 @@ def only_shared_memory(team: Team) -> bool:
 def cache_paths(
     pool: ClientPool, work: Work, target: BenchTarget, forget: Callable[[], object]
 ) -> tuple[Group, Callable[[], bool]]:
-    """Also returns whether every `shm_load` so far was what it says."""
+    """The cache's paths, and a call that says whether every `shm_load` so far used shared memory."""
     tcp, shm = (pool.add(CacheClient, work, target, shared_memory) for shared_memory in (False, True))
     storing = store_path("tcp_store", tcp, forget, "raw_tcp")
     storing.after = lambda: shm.call("follow", tcp.call("tokens"))

@@ -16,6 +16,8 @@ _PROGRAM = "import sys; from kvcairn_cli.bench.worker import serve; serve(*map(i
 
 
 class _Process:
+    """One client process."""
+
     def __init__(self, number: int, size: int, python: str, environment: Mapping[str, str] | None) -> None:
         self.pipe, theirs = Pipe()
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
@@ -47,7 +49,10 @@ class _Process:
 
 
 class ClientPool:
-    """Each process has a payload of `size` bytes, which all its clients share."""
+    """Client processes that act together.
+
+    Each process has a payload of `size` bytes, which all its clients share.
+    """
 
     def __init__(
         self,

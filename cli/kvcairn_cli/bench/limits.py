@@ -27,6 +27,8 @@ Stream = socket.socket | BatchedTls
 
 
 class Memcpy(Client):
+    """A benchmark client that only copies its payload."""
+
     def load(self) -> None:
         np.copyto(self.payload.target, self.payload.source)
 
@@ -85,6 +87,8 @@ class RawSender(Client):
 
 
 class Receiver(Client):
+    """A benchmark client that receives a raw stream."""
+
     def __init__(self, payload: Payload, ports: list[int], tls: Path | None) -> None:
         super().__init__(payload)
         self._port = ports[payload.number]

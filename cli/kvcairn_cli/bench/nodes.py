@@ -27,13 +27,13 @@ def available_memory() -> int:
 
 
 def ignore_environment() -> None:
-    """A node of our own must not use the user's Redis, nor its clients the user's credential and CA."""
+    """Clear the variables through which our own node would use the user's Redis, credential or CA."""
     for name in ("REDIS", "CONNECTION_DIR", "CREDENTIAL", "CREDENTIAL_FILE", "CA_FILE", "SHARED_MEMORY_DIR"):
         os.environ.pop(f"KVCAIRN_{name}", None)
 
 
 def require_answer(target: BenchTarget) -> None:
-    """With a request that any tenant may make."""
+    """Check that the cache answers, with a request that any tenant may make."""
     credential_file, ca_file = map(target.access.get, ("credential_file", "ca_file"))
     with reach(target.address, credential_file, ca_file, and_peers=False) as remote:
         remote.ask(wire.Ping(), wire.Pong)

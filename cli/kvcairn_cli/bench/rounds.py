@@ -13,7 +13,10 @@ from kvcairn_cli.common.options import Failure
 
 @dataclass
 class Path:
-    """Only `run` is timed. Of several paths with one name, the fastest is reported, with its `setting`."""
+    """One thing that is measured.
+
+    Only `run` is timed. Of several paths with one name, the fastest is reported, with its `setting`.
+    """
 
     name: str
     size: int
@@ -49,7 +52,7 @@ Group = list[Path]
 
 
 def load_path(name: str, team: Team, limit: str = "") -> Path:
-    """Into a wiped buffer. No client checks its bytes before all have finished."""
+    """A path that loads into a wiped buffer. No client checks its bytes before all have finished."""
     size = team.pool.count * team.pool.size
     return Path(
         name,
@@ -62,7 +65,7 @@ def load_path(name: str, team: Team, limit: str = "") -> Path:
 
 
 def store_path(name: str, team: Team, forget: Callable[[], object], limit: str = "") -> Path:
-    """Of a new sequence, whose bytes the next load checks. `forget` makes room for it."""
+    """A path that stores a new sequence, whose bytes the next load checks. `forget` makes room for it."""
 
     def before() -> None:
         forget()
@@ -72,7 +75,10 @@ def store_path(name: str, team: Team, forget: Callable[[], object], limit: str =
 
 
 def measure(groups: Sequence[Group], rounds: int) -> dict[str, Path]:
-    """One more round comes first and is not counted: it opens connections and touches memory."""
+    """Time all paths in interleaved rounds.
+
+    One more round comes first and is not counted: it opens connections and touches memory.
+    """
     shuffler = random.Random(0)
     for number in range(rounds + 1):
         for group in shuffler.sample(groups, len(groups)):

@@ -15,6 +15,8 @@ _STEP = 1 << 20
 
 @dataclass(frozen=True)
 class Shape:
+    """The shape of a model's KV."""
+
     name: str
     layers: int
     kv_heads: int

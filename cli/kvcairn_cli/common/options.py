@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def _local_path(text: str) -> Path:
-    """Taken as they stand, these would make folders called `file:` or `~`."""
+    """A path as a user types it. Taken as they stand, some would make folders called `file:` or `~`."""
     if url := re.match(r"\w+://", text):
         raise typer.BadParameter(f"give a path on this machine, without {url[0]}")
     if ",/" in text:
@@ -26,7 +26,7 @@ def _local_path(text: str) -> Path:
 
 
 def file_option(text: str, *names: str, metavar: str = "FILE", envvar: str | None = None) -> Any:
-    """Whoever reads the file says what is wrong with it."""
+    """A flag that takes a path. Whoever reads the file says what is wrong with it."""
     return typer.Option(*names, metavar=metavar, parser=_local_path, envvar=envvar, help=text)
 
 

@@ -12,7 +12,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _plain(value: Any) -> Any:
-    """As JSON takes it, with digests in hex."""
+    """A value as JSON takes it, with digests in hex."""
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.asdict(value)
     if isinstance(value, dict):
@@ -27,7 +27,7 @@ def print_json(value: Any) -> None:
 
 
 def printable(text: str) -> str:
-    """Names come from clients, and must not steer a terminal."""
+    """The text with nothing that could steer a terminal, since names come from clients."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 

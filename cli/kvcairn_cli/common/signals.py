@@ -10,13 +10,13 @@ STOP_SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
 
 
 def clean_up_on_sigterm() -> None:
-    """SIGTERM then unwinds the stack, as Ctrl-C does, so that child processes and scratch data go too."""
+    """Make SIGTERM unwind the stack, as Ctrl-C does, so that child processes and scratch data go too."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 @contextlib.contextmanager
 def until_stopped(interrupts: bool = False) -> Iterator[Callable[[float], bool]]:
-    """For a command that only a signal ends. Yields a call that waits some seconds for one.
+    """Catch the signals that end a command. Yields a call that waits some seconds for one.
 
     With `interrupts` a signal also has its usual effect, and so ends a call that blocks. That alone would not
     do, since Python can drop a handler's exception: a failing `int()` replaces it with its own.

@@ -14,6 +14,8 @@ class EngineRefused(Failure):
 
 
 class Answer(NamedTuple):
+    """An engine's answer, with its times."""
+
     id: str
     text: str
     tokens: list[int]
@@ -23,7 +25,7 @@ class Answer(NamedTuple):
 
 
 def ask(url: str, route: str, body: dict[str, Any]) -> Answer:
-    """Greedy, so that two engines' answers can be compared."""
+    """Send a request, with greedy sampling, so that two engines' answers can be compared."""
     body = body | {
         "temperature": 0,
         "stream": True,

@@ -40,7 +40,7 @@ _POLICY = (
 
 
 class _Watch:
-    """`data` is all that the page shows, as JSON."""
+    """The dashboard's view of the cache. `data` is all that the page shows, as JSON."""
 
     def __init__(self, remote: Remote) -> None:
         self.data = b""
@@ -98,7 +98,10 @@ class _Watch:
 
 
 class _Routes(BaseHTTPRequestHandler):
-    """Making one answers the request on `connection`. No route takes a body, and none is ever read."""
+    """The HTTP handler.
+
+    Making one answers the request on `connection`. No route takes a body, and none is ever read.
+    """
 
     def __init__(self, watch: _Watch, connection: socket.socket) -> None:
         self._watch = watch

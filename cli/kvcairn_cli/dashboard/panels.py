@@ -30,7 +30,7 @@ def _sum(nodes: Iterable[Samples], name: str, by: str = "", **only: str) -> Valu
 
 
 def _quantile(part: float, buckets: Values) -> float | None:
-    """As Prometheus estimates it."""
+    """A histogram's quantile, as Prometheus estimates it."""
     bounds = sorted((float(bound), count) for bound, count in buckets.items())
     if not bounds or not (rank := part * bounds[-1][1]):
         return None
@@ -43,7 +43,7 @@ def _quantile(part: float, buckets: Values) -> float | None:
 
 
 def point(before: dict[str, Samples], now: dict[str, Samples], seconds: float) -> dict[str, Values]:
-    """By panel. Nodes are by incarnation, so one that has restarted starts afresh."""
+    """One point for each panel. Nodes are by incarnation, so one that has restarted starts afresh."""
     rates = [
         {series: (value - before[node].get(series, 0.0)) / seconds for series, value in samples.items()}
         for node, samples in now.items()

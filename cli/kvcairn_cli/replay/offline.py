@@ -18,6 +18,8 @@ _BLANK = bytes(DIGEST_BYTES)
 
 
 class ReplayResult(NamedTuple):
+    """What a replay has counted."""
+
     requests: int
     input_tokens: int
     matched_tokens: int
@@ -29,7 +31,7 @@ class ReplayResult(NamedTuple):
 
 
 def look_up(index: Index, use: Asked) -> int:
-    """The tokens that are matched."""
+    """Look a prompt up, and return the tokens that are matched."""
     scope = scope_of(use.tenant)
     chain = scoped(scope, use.chain)
     found = index.match(chain, use.recurrent)

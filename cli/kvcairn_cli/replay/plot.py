@@ -16,7 +16,7 @@ def _text(x: float, y: float, text: str, anchor: str = "middle", colour: str = "
 
 
 def svg(capacities: list[int], hit_rates: dict[str, list[float]]) -> str:
-    """The capacities are spaced evenly, so each should be twice the one before."""
+    """Draw the chart. The capacities are spaced evenly, so each should be twice the one before."""
     tenths = max(1, math.ceil(10 * max(map(max, hit_rates.values()))))
     xs = [_LEFT + (_WIDTH - _LEFT - _RIGHT) * at / (len(capacities) - 1) for at in range(len(capacities))]
 

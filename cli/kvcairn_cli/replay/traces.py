@@ -35,11 +35,15 @@ _SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 
 class TimeUnit(enum.StrEnum):
+    """The unit of a trace's timestamps."""
+
     SECONDS = "s"
     MILLISECONDS = "ms"
 
 
 class _MooncakeRequest(msgspec.Struct):
+    """A line of a Mooncake trace."""
+
     timestamp: _Time
     input_length: wire.Count
     hash_ids: _Ids
@@ -47,6 +51,8 @@ class _MooncakeRequest(msgspec.Struct):
 
 
 class _LmcacheLookup(msgspec.Struct):
+    """A line of an LMCache trace."""
+
     timestamp: _Time
     seq_len: wire.Count
     chunk_size: _BlockTokens
@@ -55,6 +61,8 @@ class _LmcacheLookup(msgspec.Struct):
 
 
 class _AgentRequest(msgspec.Struct):
+    """A request in an agent's trace."""
+
     t: _Time
     length: wire.Count | None = msgspec.field(name="in", default=None)
     out: wire.Count = 0
@@ -63,6 +71,8 @@ class _AgentRequest(msgspec.Struct):
 
 
 class _AgentTrace(msgspec.Struct):
+    """An agent's trace."""
+
     block_size: _BlockTokens
     requests: list[_AgentRequest]
 
@@ -130,6 +140,8 @@ def _checked(use: Use) -> Use:
 
 
 class _Reader:
+    """Turns the lines of any kind of trace into uses."""
+
     def __init__(self, block_tokens: int | None, time_unit: TimeUnit | None) -> None:
         self.uses: list[Use] = []
         self.assumed_milliseconds: list[float] = []
@@ -173,7 +185,7 @@ class _Reader:
         raise ValueError('expected an object with "hash_ids", "chunk_hashes", "requests" or "event"')
 
     def _request_uses(self, item: Any, kind: str, block_tokens: int, unit: TimeUnit) -> list[Use]:
-        """With the block size and the unit of its kind, unless the user gave others."""
+        """A request's uses, with the block size and the unit of its kind, unless the user gave others."""
         fields = {ours: item[theirs] for theirs, ours in _ALIASES.items() if theirs in item} | item
         request = msgspec.convert(fields, _MooncakeRequest, strict=False)
         if unit == TimeUnit.MILLISECONDS and not self._time_unit:
@@ -187,7 +199,7 @@ class _Reader:
 
 
 def _check_milliseconds(times: list[float]) -> None:
-    """Mooncake's are whole, and count from 0. Others may be seconds, if those give a likely pace."""
+    """Refuse timestamps that look like seconds. Mooncake's are whole milliseconds, and count from 0."""
     first, last = min(times, default=0), max(times, default=0)
     odd = first if _EARLIEST_UNIX_SECONDS < first < _LATEST_SECONDS else next((t for t in times if t % 1), 0)
     if odd and 0 < last - first < _LONGEST_MEAN_GAP_SECONDS * (len(times) - 1):
@@ -210,6 +222,6 @@ def read_trace(
 
 
 def bytes_a_token(uses: list[Use]) -> float:
-    """Of whole pages, on average over the stores."""
+    """A token's bytes in whole pages, on average over the stores."""
     sizes = [use.page_bytes / use.page_tokens for use in uses if isinstance(use, Wrote) and use.page_bytes]
     return sum(sizes) / len(sizes) if sizes else _TOKEN_BYTES

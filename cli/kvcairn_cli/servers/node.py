@@ -39,7 +39,10 @@ _TRIM_SECONDS = 5.0
 
 
 def _trim_heap() -> None:
-    """glibc keeps what each thread once needed, and the node would creep towards its pod's limit."""
+    """Give free memory back to the system.
+
+    glibc keeps what each thread once needed, and the node would creep towards its pod's limit.
+    """
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

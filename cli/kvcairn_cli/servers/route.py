@@ -15,7 +15,7 @@ log = logging.getLogger("kvcairn.route")
 
 
 def _url(given: str) -> str:
-    """An address alone has the port that `kvcairn serve` has by default."""
+    """An engine's base URL. An address alone has the port that `kvcairn serve` has by default."""
     if "://" not in given:
         address, slash, path = given.strip().partition("/")
         given = f"http://{parse_address(address, DEFAULT_PORT)}{slash}{path}"
@@ -27,7 +27,7 @@ def _url(given: str) -> str:
 
 
 def _urls(given: str) -> list[str]:
-    """Other routers take a list with commas."""
+    """The URLs in a list with commas, as other routers take it."""
     if "@" in given:  # It would show in the log and in /health.
         raise ValueError("an engine's URL takes no user or password")
     return [_url(each) for each in given.strip(", ").split(",")]

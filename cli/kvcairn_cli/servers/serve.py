@@ -35,6 +35,8 @@ log = logging.getLogger("kvcairn.engine")
 
 
 class Dtype(enum.StrEnum):
+    """The dtypes in which a model can be loaded."""
+
     AUTO = "auto"
     FLOAT32 = "float32"
     FLOAT16 = "float16"

@@ -22,7 +22,7 @@ TRANSFER_STEP = 32
 
 
 def _names(keys: list[ObjectKey]) -> list[bytes]:
-    """Of every field that LMCache compares, so one that a later version adds is in them too."""
+    """The objects' names, from every field that LMCache compares, also one that a later version adds."""
     return [encode(dataclasses.asdict(key.identity)) for key in keys]
 
 
@@ -33,7 +33,7 @@ def _bitmap(done: list[bool]) -> Bitmap:
 
 
 class KvcairnAdapter(L2AdapterInterface):  # type: ignore[misc]
-    """Made by LMCache's plugin loader, from `adapter_params`.
+    """The cache as an L2 adapter. LMCache's plugin loader makes it from `adapter_params`.
 
     It reports no usage to LMCache: the nodes evict by themselves, so that figure could only grow.
     """

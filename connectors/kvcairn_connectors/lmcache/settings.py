@@ -7,6 +7,8 @@ import msgspec
 
 
 class AdapterSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The adapter's settings."""
+
     address: str = msgspec.field(default_factory=lambda: os.environ.get("KVCAIRN_CACHE", ""))
     namespace: str = "lmcache"
     timeout: float = 1.0

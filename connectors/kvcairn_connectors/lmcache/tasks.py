@@ -37,7 +37,10 @@ class Tasks(Generic[T]):
         self._counts = Counter[str]()
 
     def submit(self, objects: int, work: Work, result: Callable[[list[bool]], T]) -> int:
-        """`work` says for which of some objects it succeeded, and `result` puts that in LMCache's terms."""
+        """Queue a task.
+
+        `work` says for which of some objects it succeeded, and `result` puts that in LMCache's terms.
+        """
         deadline = time.monotonic() + self._seconds
         with self._lock:
             task, admitted = next(self._ids), self._pending < MAX_PENDING

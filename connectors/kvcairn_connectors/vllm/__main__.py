@@ -22,6 +22,8 @@ _TOLERANCE = 0.1
 
 
 class _Completion(NamedTuple):
+    """One reply of the engine under test."""
+
     tokens: list[int]
     likeliest: list[dict[int, float]]
     cached: int
@@ -43,7 +45,10 @@ def _generate(
 
 
 def _distance(reply: _Completion, whole: _Completion, start: int) -> float:
-    """In log-probability, until they part. Rounding alone can part them, where two tokens are nearly tied."""
+    """How far two replies differ in log-probability, until they part.
+
+    Rounding alone can part them, where two tokens are nearly tied.
+    """
     distance = 0.0
     for token, own, expected, theirs in zip(
         reply.tokens, reply.likeliest, whole.tokens[start:], whole.likeliest[start:], strict=False

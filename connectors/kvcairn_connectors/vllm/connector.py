@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
+    """The connector that vLLM makes, once in its scheduler and once in each worker."""
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._counts: Counter[str] = Counter()
@@ -135,7 +137,10 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """None, so vLLM still zeroes new blocks. A load runs after that, and may not fill its last."""
+        """Name no group, so that vLLM still zeroes new blocks.
+
+        A load runs after that, and may not fill its last.
+        """
         return ()
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -187,7 +192,7 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.greeting if self._worker else None
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
-        """No job depends on this step's forward pass, so they all start before it."""
+        """Start a step's jobs, before its forward pass, on which none depends."""
         super().bind_connector_metadata(connector_metadata)
         if self._worker and type(connector_metadata) is not KVConnectorMetadata:
             self._worker.start(connector_metadata)

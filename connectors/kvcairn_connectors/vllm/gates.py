@@ -9,6 +9,8 @@ RANKS_MISSING = "group", "not every rank has the connector: give every pod of th
 
 
 class Gate(Exception):
+    """A reason not to cache an engine or a request, or to cache it at a lower level."""
+
     def __init__(self, name: str, why: str, level: str = UNCACHED) -> None:
         super().__init__(name, why, level)  # So that it pickles.
         self.name, self.why, self.level = name, why, level

@@ -23,6 +23,8 @@ IDLE_SECONDS = 0.005
 
 @dataclass
 class Greeting(KVConnectorHandshakeMetadata):
+    """What a worker tells the scheduler at its start."""
+
     layers: dict[str, Layer]
     gate: Gate | None
 
@@ -35,6 +37,8 @@ class Rollback(NamedTuple):
 
 
 class WorkerJob(NamedTuple):
+    """One load or save for the workers."""
+
     ticket: Ticket | None  # Without one, a load is to fail.
     blocks: Blocks
     rollback: Rollback | None = None
@@ -42,6 +46,8 @@ class WorkerJob(NamedTuple):
 
 @dataclass
 class StepJobs(KVConnectorMetadata):
+    """What the scheduler sends the workers with a step."""
+
     registration: tuple[Space, Arrangement] | None = None
     loads: dict[str, WorkerJob] = field(default_factory=dict)  # By request.
     saves: dict[int, WorkerJob] = field(default_factory=dict)
@@ -50,6 +56,8 @@ class StepJobs(KVConnectorMetadata):
 
 @dataclass
 class Results(KVConnectorWorkerMetadata):
+    """What the workers send back."""
+
     load_seconds: dict[str, float] = field(default_factory=dict)
     saves: Counter[int] = field(default_factory=Counter)  # How many ranks are done with each one's blocks.
 

@@ -9,6 +9,8 @@ from kvcairn_connectors.vllm.gates import Gate
 
 
 class ConnectorSettings(msgspec.Struct, forbid_unknown_fields=True):
+    """The connector's settings."""
+
     address: str = ""
     histories: Literal["mixed", "strict"] = "mixed"
     revision: str = ""

@@ -31,6 +31,8 @@ _RATES = {
 
 @dataclass
 class Stats(KVConnectorStats):
+    """The counts since vLLM last asked."""
+
     def reset(self) -> None:
         self.data: dict[str, float] = {}
 
@@ -41,7 +43,10 @@ class Stats(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, float]:
-        """Rates come from the sums, as a mean of rates would weigh a small load like a large one."""
+        """The figures for vLLM's log.
+
+        Rates come from the sums, as a mean of rates would weigh a small load like a large one.
+        """
         rates = {
             name: scale * self.data.get(above, 0) / self.data[below]
             for name, (above, below, scale) in _RATES.items()
@@ -54,6 +59,8 @@ class Stats(KVConnectorStats):
 
 
 class ConnectorMetrics(KVConnectorPromMetrics):
+    """The connector's Prometheus metrics."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._counters = {

@@ -21,6 +21,8 @@ from kvcairn_connectors.vllm.settings import ConnectorSettings
 
 
 class WorkerSide:
+    """The connector in one of vLLM's workers."""
+
     def __init__(
         self, config: Any, cache_config: Any, settings: ConnectorSettings, counts: Counter[str]
     ) -> None:
@@ -119,7 +121,7 @@ class WorkerSide:
                 roll_back(modules[name], running, job.rollback.blocks[layer.table], job.rollback.token)
 
     def finished_loads(self) -> tuple[set[str], set[str]]:
-        """All that have ended, and those of them that failed."""
+        """The requests whose loads have ended, and those of them that failed."""
         ended = self._take_done(self._loads, "load_seconds")
         self._results.load_seconds |= {request: time for request, time in ended.items() if time is not None}
         return set(ended), {request for request, seconds in ended.items() if seconds is None}

@@ -35,17 +35,24 @@ _GATES = {
 
 
 class Prompt(NamedTuple):
+    """A prompt in tokens, with its images."""
+
     tokens: list[int]
     history: int = 0  # Where a chat's history ends in them.
     images: tuple[Image, ...] = ()
 
 
 class StreamOptions(BaseModel):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored. Those of OpenAI's that would change the answer are served or refused."""
+    """The fields that completions and chats share.
+
+    Unknown fields are ignored. Those of OpenAI's that would change the answer are served or refused.
+    """
 
     max_tokens: Positive | None = None
     n: Positive = 1
@@ -146,6 +153,8 @@ def _check_tokens(name: str, tokens: list[int], model: Model) -> None:
 
 
 class CompletionBody(Body):
+    """The body of `/v1/completions`."""
+
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     max_tokens: Positive | None = 16
     logprobs: Alternatives | None = None
@@ -170,10 +179,14 @@ class CompletionBody(Body):
 
 
 class TextFormat(BaseModel):
+    """OpenAI's `response_format`, of which only text is served."""
+
     type: Literal["text"]
 
 
 class ChatBody(Body):
+    """The body of `/v1/chat/completions`."""
+
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: Positive | None = None
     logprobs: bool = False

@@ -15,7 +15,7 @@ _OPEN_ENDED_CONTEXT = 1 << 18
 
 
 def encode(tokenizer: Any, text: str, context: int | None, **options: Any) -> list[int]:
-    """Tokenising takes many times a text's size in memory, so one that cannot fit is spared it."""
+    """Tokenise a text. That takes many times its size in memory, so one that cannot fit is refused first."""
     if len(text) > (most := CHARACTERS_A_TOKEN * (context or _OPEN_ENDED_CONTEXT)):
         raise BadRequest(f"the prompt has {len(text)} characters, and this model's limit is {most}")
     return list(tokenizer.encode(text, **options))
@@ -56,7 +56,7 @@ def chat_prompt(
 
 
 def _normalised(number: int, message: Message, knows_tools: bool, image_urls: list[Any] | None) -> Message:
-    """Templates want text as content, and a call's arguments as an object."""
+    """A message as templates want it: text as its content, and a call's arguments as an object."""
     if not isinstance(message.get("role"), str):
         raise BadRequest(f"messages[{number}] has no role")
     if image_urls is not None:

@@ -15,7 +15,7 @@ CLIENT_SECONDS = 30.0
 
 
 def drop_stalled_readers(listener: socket.socket) -> None:
-    """The kernel ends each connection whose client has taken nothing for that long."""
+    """Have the kernel end each connection whose client has taken nothing for too long."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * CLIENT_SECONDS))
 
 
@@ -25,7 +25,10 @@ def _check_size(size: int) -> None:
 
 
 class RequestLimits:
-    """Counts bytes as they arrive, so that a body that is only announced keeps nobody out."""
+    """The limits on requests and their bodies.
+
+    Bytes count as they arrive, so that a body that is only announced keeps nobody out.
+    """
 
     def __init__(self) -> None:
         self._requests = self._held = 0

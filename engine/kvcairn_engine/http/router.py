@@ -30,6 +30,8 @@ _LOST = (aiohttp.ClientError, TimeoutError)
 
 @dataclass(eq=False)
 class _Backend:
+    """One engine behind the router."""
+
     url: str
     role: str | None = None  # None while it is down.
     space: str | None = None
@@ -59,6 +61,8 @@ def _prefixes(body: Any) -> list[bytes]:
 
 
 class Router:
+    """Sends each request to an engine."""
+
     def __init__(self, urls: list[str]) -> None:
         self._turns = 0
         self._engines = [_Backend(url) for url in urls]
@@ -72,7 +76,7 @@ class Router:
         self.app.cleanup_ctx.append(self._watching)
 
     def run(self, listener: socket.socket) -> None:
-        """Until a signal."""
+        """Serve until a signal."""
         web.run_app(
             self.app,
             sock=listener,
@@ -133,7 +137,7 @@ class Router:
         return web.json_response({"engines": engines}, status=200 if serving else 503)
 
     def _candidates(self, roles: tuple[str, ...], prefixes: list[bytes]) -> Iterator[_Backend]:
-        """The conversation's own engine, unless that is overloaded; then the others, the least busy first."""
+        """The engines to try: the conversation's own unless it is overloaded, then the least busy."""
         untried = list(self._engines)
         while able := [engine for engine in untried if engine.role in roles]:
             chosen = min(able, key=lambda engine: (engine.requests, engine.last_turn))
@@ -152,7 +156,7 @@ class Router:
 
     @contextlib.asynccontextmanager
     async def _asking(self, engine: _Backend) -> AsyncIterator[None]:
-        """If the engine is lost, the block ends with no error."""
+        """Count a request to an engine. If the engine is lost, the block ends with no error."""
         try:
             async with asyncio.timeout(None) as deadline:
                 engine.deadlines.add(deadline)
@@ -196,7 +200,10 @@ class Router:
         return web.json_response(error_body("no decode or combined engine is up", "server_error"), status=503)
 
     async def _prefill(self, path: str, sent: dict[str, Any], prefixes: list[bytes]) -> None:
-        """Whatever comes of it, the decoder computes what it does not find in the cache."""
+        """Have a prefill engine compute the prompt.
+
+        Whatever comes of it, the decoder computes what it does not find in the cache.
+        """
         for engine in self._candidates(("prefill",), prefixes):
             async with (
                 self._asking(engine),
@@ -209,7 +216,10 @@ class Router:
 
 
 async def _relay(reply: aiohttp.ClientResponse, request: web.Request, stream: web.StreamResponse) -> bool:
-    """False if the engine shuts down before the first token, so that another can take over."""
+    """Pass a reply on.
+
+    Returns False if the engine shuts down before the first token, so that another can take over.
+    """
     while event := await reply.content.readuntil(b"\n\n"):
         if not stream.prepared and event.startswith(b'data: {"error"') and SHUTTING_DOWN.encode() in event:
             return False

@@ -20,7 +20,10 @@ SHUTDOWN_SECONDS = 10
 
 
 class _Admitting:
-    """The routes get a body once all of it is there. Probes and scrapes have none, and are always let in."""
+    """Middleware that gives the routes a body once all of it is there.
+
+    Probes and scrapes have none, and are always let in.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app, self._admission = app, limits.RequestLimits()
@@ -46,7 +49,7 @@ class _Admitting:
 
 
 class _LimitedConnection(H11Protocol):
-    """uvicorn itself waits for ever for a request's head."""
+    """A connection with a deadline for a request's head, for which uvicorn itself waits for ever."""
 
     _timer: asyncio.TimerHandle
 
@@ -69,7 +72,10 @@ class _LimitedConnection(H11Protocol):
 
 
 class Server(uvicorn.Server):
-    """At a signal, requests get some time to finish, and are then ended with an error that says why."""
+    """The HTTP server.
+
+    At a signal, requests get some time to finish, and are then ended with an error that says why.
+    """
 
     def __init__(self, engine: Engine, model_name: str) -> None:
         app = _Admitting(create_app(engine, model_name))

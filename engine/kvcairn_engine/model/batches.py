@@ -34,7 +34,7 @@ def alone(cache: Any) -> Any:
 
 
 def together(caches: Sequence[Any], lengths: Sequence[int]) -> Any:
-    """Nothing is copied if these are the rows of one batch already."""
+    """These caches as one batch. Nothing is copied if these are the rows of one batch already."""
     first, count = caches[0], len(caches)
     if all(
         isinstance(c, Row) and c.batch is first.batch and c[1:3] == (n, count) for n, c in enumerate(caches)

@@ -39,7 +39,7 @@ class Draft:
 
 @contextlib.contextmanager
 def recording(cache: Any, drafts: int) -> Iterator[None]:
-    """Within this, `cache.crop` can take back the drafts of one pass, and it must be called."""
+    """Record one pass, so that `cache.crop` can take back its drafts. That must be called in the block."""
     cache.activate_past_recording(recurrent_states_to_keep=drafts)
     try:
         yield
@@ -105,7 +105,7 @@ class Drafter:
     def _run(
         self, cache: Any, slots: Sequence[int], hidden: torch.Tensor, tokens: Sequence[Sequence[int]]
     ) -> torch.Tensor:
-        """`hidden` is [sequences, new slots, size]."""
+        """Run the head. `hidden` is [sequences, new slots, size]."""
         head, device, new = self._head, self._model.module.device, hidden.shape[1]
         embedded = head.embed_tokens(torch.tensor(tokens, device=device))
         had, ahead = torch.tensor(slots, device=device)[:, None], torch.arange(new, device=device)
@@ -139,7 +139,7 @@ class Drafter:
             draft.cache, draft.slots, draft.output = row, row.length, output[0]
 
     def propose(self, draft: Draft, count: int) -> list[int]:
-        """The drafts' own slots go into a copy, since they are only guesses."""
+        """Guess the next tokens. The drafts' own slots go into a copy, since they are only guesses."""
         assert draft.output is not None
         guess, tokens = Draft(shell_of(batches.alone(draft.cache)), draft.slots, draft.output), list[int]()
         while len(tokens) < count:

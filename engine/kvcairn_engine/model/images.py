@@ -14,6 +14,8 @@ _MOST_PIXELS, _MOST_ASPECT = 1 << 25, 200
 
 
 class Image(NamedTuple):
+    """One image in a prompt."""
+
     start: int
     end: int
     content_hash: str
@@ -41,7 +43,7 @@ def _decode(url: Any) -> PIL.Image.Image:
 def place_images(
     processor: Any, prompt: list[int], history: int, urls: list[Any]
 ) -> tuple[list[int], int, list[Image]]:
-    """From a prompt with one placeholder for each image to one with all of them, and its history's end."""
+    """Expand each image's placeholder in a prompt. Returns its tokens, its history's end, and the images."""
     marker = processor.image_token_id
     places = [at for at, token in enumerate(prompt) if token == marker]
     if len(places) != len(urls):

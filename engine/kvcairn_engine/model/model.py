@@ -18,6 +18,8 @@ VISION_MODELS = ("llava",)
 
 
 class Pass(NamedTuple):
+    """The result of a forward pass."""
+
     logits: torch.Tensor  # For the next token; in a batch, or where all are asked for, one row for each.
     hidden: torch.Tensor  # [tokens, hidden size], as the output head takes it.
     cache: Any
@@ -38,7 +40,7 @@ def _identify(name: str, revision: str | None) -> tuple[str, str | None]:
 
 
 class Model:
-    """One thread at a time may run it."""
+    """A loaded transformers model. One thread at a time may run it."""
 
     def __init__(self, module: Any, tokenizer: Any, weights: str, processor: Any = None) -> None:
         self.processor = processor  # For images, if the model takes them.
@@ -123,7 +125,7 @@ class Model:
         return Pass(logits[0], hidden[0], cache)
 
     def forward_batch(self, tokens: list[int], lengths: Sequence[int], cache: Any) -> Pass:
-        """One token for each row of `cache`, whose rows have these lengths and are padded on the left."""
+        """Run one token for each row of `cache`, whose rows have these lengths and are padded on the left."""
         inputs, longest = {"input_ids": self._tensor(tokens)[:, None]}, max(lengths)
         if min(lengths) < longest:
             padding = longest - self._tensor(lengths)[:, None]

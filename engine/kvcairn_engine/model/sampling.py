@@ -12,6 +12,8 @@ _GREEDY_BELOW = 1e-5
 
 @dataclass(frozen=True)
 class Sampling:
+    """A request's sampling settings."""
+
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -23,7 +25,7 @@ class Sampling:
 
 
 class Sample(NamedTuple):
-    """Log-probabilities are the model's own, before any setting is applied."""
+    """A sampled token. Log-probabilities are the model's own, before any setting is applied."""
 
     token: int
     logprob: float
@@ -31,6 +33,8 @@ class Sample(NamedTuple):
 
 
 class Sampler:
+    """Samples one request's tokens."""
+
     def __init__(self, settings: Sampling) -> None:
         self._settings = settings
         self._counts: Counter[int] = Counter()

@@ -19,6 +19,8 @@ HIDDEN = "hidden"
 
 
 class _LayerKind(NamedTuple):
+    """What a kind of layer keeps between tokens."""
+
     paged: bool = False
     window: bool = False
     linear: bool = False
@@ -104,7 +106,7 @@ class Snapshots:
         )
 
     def take(self, cache: Any, length: int, hidden: torch.Tensor) -> Snapshot:
-        """With a recurrent layout, `length` must be all that `cache` has seen."""
+        """Take a snapshot. With a recurrent layout, `length` must be all that `cache` has seen."""
         kv, state = [], {HIDDEN: hidden.clone()}
         for number, (layer, kind) in enumerate(zip(cache.layers, self._kinds, strict=True)):
             # Each step replaces the keys and values, but writes into the linear states.
@@ -139,7 +141,10 @@ class Snapshots:
 
 
 def empty_kv(layout: kvcairn.Layout, length: int) -> list[tuple[torch.Tensor, ...]]:
-    """Layer by layer, in memory that torch reuses, so that the next pass frees each as it extends it."""
+    """Allocate KV layer by layer, so that the next pass frees each as it extends it.
+
+    torch reuses that memory.
+    """
     return [
         tuple(torch.empty((g.kv_heads, length, size), dtype=getattr(torch, g.dtype)) for size in g.part_sizes)
         for g in layout.groups

@@ -10,7 +10,10 @@ _MOST_UNFINISHED_TOKENS = 4
 
 
 class TextStream:
-    """Holds back half a character, and whatever may turn out to begin a stop string."""
+    """Turns tokens into text.
+
+    It holds back half a character, and whatever may turn out to begin a stop string.
+    """
 
     def __init__(self, tokenizer: Any, context: Sequence[int], stops: Sequence[str]) -> None:
         self.stopped = False

@@ -36,6 +36,8 @@ class Resume(NamedTuple):
 
 
 class Checkpoints:
+    """Restores prefixes from the cache, and stores captures in it."""
+
     def __init__(
         self,
         model: Model,
@@ -101,7 +103,7 @@ class Checkpoints:
         return Snapshot(hit.length, kv, state), "cache"
 
     def report_first_token(self, resume: Resume, seconds: float, restored: int) -> None:
-        """For the model's thread only."""
+        """Report a request's time to its first token. For the model's thread only."""
         saved = self.prefill_rate.seconds_for(restored) if resume.source == "cache" else 0.0
         self._cache.report_first_token(resume.space, seconds, resume.source, saved)
 

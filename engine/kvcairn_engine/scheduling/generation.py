@@ -21,6 +21,8 @@ from kvcairn_engine.scheduling.checkpoints import Checkpoints
 
 @dataclass(frozen=True)
 class Request:
+    """What a client has asked for."""
+
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
@@ -34,6 +36,8 @@ class Request:
 
 
 class TokenStep(NamedTuple):
+    """One generated token, with its text."""
+
     sample: Sample
     text: str
     finish_reason: str | None
@@ -44,7 +48,10 @@ News = TokenStep | Exception | None
 
 
 class Generation:
-    """Making one restores its prefix, on any thread. The rest belongs to the scheduler's."""
+    """One running request.
+
+    Making one restores its prefix, on any thread. The rest belongs to the scheduler's.
+    """
 
     def __init__(
         self,
@@ -101,14 +108,17 @@ class Generation:
         return len(self.tokens) - len(self.request.prompt)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
-        """Of one chunk. A GPU may still be busy with it, so only the sum up to the first token is true."""
+        """Record the time of one chunk.
+
+        A GPU may still be busy with it, so only the sum up to the first token is true.
+        """
         self._prefill_tokens += tokens
         self._prefill_seconds += seconds
         if self._checkpoints and self.replied:
             self._checkpoints.prefill_rate.note(self._prefill_tokens, self._prefill_seconds)
 
     def sample(self, logits: torch.Tensor) -> bool:
-        """Returns whether another token may follow before `settle`."""
+        """Sample a token. Returns whether another token may follow before `settle`."""
         sample = self._sampler.sample(logits)
         self.tokens.append(sample.token)
         self._metrics.generated_tokens.inc()
@@ -131,7 +141,7 @@ class Generation:
         return bool(self._checkpoints and self._text.may_stop and self._uncut is None)
 
     def settle(self) -> None:
-        """After a pass, once the caches hold exactly the `computed` tokens."""
+        """Take the captures that are due after a pass, once the caches hold exactly the `computed` tokens."""
         steps, self._untold = self._untold, []
         for step in steps:
             self._tell(step)
@@ -173,7 +183,7 @@ class Generation:
             self._captured, self.last_capture = length, capture
 
     def _capture_pages(self) -> None:
-        """Of a middle chunk. A state for each would take more room than they do."""
+        """Store the pages of a middle chunk. A state for each would take more room than they do."""
         assert self._checkpoints
         length = self.computed
         if length > self._captured and length % self._resume.space.page_tokens == 0:

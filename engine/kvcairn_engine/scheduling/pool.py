@@ -19,7 +19,7 @@ _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_b
 
 
 def default_budget(device: torch.device) -> int:
-    """A quarter of what the warm-up's peak has left. Running sequences need the rest."""
+    """The pool's bytes: a quarter of what the warm-up's peak has left. Running sequences need the rest."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 4  # torch keeps its peak reserved.
     peak, spare = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 4 * _MOST_ON_A_CPU
@@ -30,12 +30,12 @@ def default_budget(device: torch.device) -> int:
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """A view would keep a whole batch's memory."""
+    """The tensor in memory of its own, since a view would keep a whole batch's."""
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
 
 class CheckpointPool:
-    """Threads may share it."""
+    """The recent checkpoints on the device. Threads may share it."""
 
     def __init__(self, budget: int) -> None:
         self.budget, self.used = budget, 0
@@ -56,7 +56,7 @@ class CheckpointPool:
                 self.used -= self._entries.popitem(last=False)[1][2]
 
     def get(self, version: Hashable) -> tuple[Snapshot, list[bytes]] | None:
-        """With a state of its own, since passes write into that, and with its pages' content hashes."""
+        """A checkpoint and its pages' content hashes. Its state is a copy, since passes write into that."""
         with self._lock:
             if version not in self._entries:
                 return None

@@ -28,6 +28,8 @@ def _by_length(generations: list[Generation]) -> list[list[Generation]]:
 
 
 class Scheduler:
+    """Runs the engine's requests, a step at a time."""
+
     def __init__(
         self,
         model: Model,
@@ -96,7 +98,10 @@ class Scheduler:
                 self._drafter.repair(drafts, hidden, [g.tokens[g.computed] for g in restored])
 
     def _prefill(self, waiting: list[Generation]) -> None:
-        """They take turns, so a short prompt waits for one chunk of a long one, and not for all."""
+        """Prefill one chunk.
+
+        Prompts take turns, so a short one waits for one chunk of a long one, and not for all.
+        """
         turn = waiting.index(self._last_prefilled) + 1 if self._last_prefilled in waiting else 0
         left, self._last_prefilled = self._chunk or math.inf, None
         for generation in waiting[turn:] + waiting[:turn]:
@@ -162,7 +167,10 @@ class Scheduler:
                     self._settle(generation)
 
     def _speculate(self, generation: Generation) -> None:
-        """A draft stands if the request's own sampler picks it, so the tokens are those of a plain run."""
+        """Check a request's drafts.
+
+        A draft stands if the request's own sampler picks it, so the tokens are those of a plain run.
+        """
         assert self._drafter and generation.draft
         count = min(self._drafter.count, generation.request.max_tokens - generation.replied - 1)
         if not count:

@@ -13,7 +13,7 @@ from kvcairn_connectors.vllm.internals.requests import adapter_folder, settled_t
 
 
 class Adapters:
-    """Each is known by the path that requests give."""
+    """The LoRA adapters in use, each by the path that requests give."""
 
     def __init__(self) -> None:
         self._stamps: dict[str, tuple[Path, str]] = {}  # At first, from before vLLM read it.
@@ -23,7 +23,7 @@ class Adapters:
         self._reader = ThreadPoolExecutor(1, "kvcairn-adapter")
 
     def note_load(self, lora: Any) -> None:
-        """vLLM is about to read it, and waits for that anyway."""
+        """Record an adapter's files as vLLM is about to read them, which it waits for anyway."""
         self._note_use(lora)
         with contextlib.suppress(Exception):  # vLLM meets the same, and tells the client.
             self._stamp_first(lora.lora_path)
@@ -34,7 +34,10 @@ class Adapters:
         return self._reader.submit(self._read, lora)
 
     def _note_use(self, lora: Any) -> None:
-        """vLLM knows an adapter by its id, and its KV by its path. If they part, neither can be trusted."""
+        """Check an adapter's id against its path. vLLM knows an adapter by its id, and its KV by its path.
+
+        If they part, neither can be trusted.
+        """
         path = self._paths.setdefault(lora.lora_int_id, lora.lora_path)
         if path != lora.lora_path or lora.load_inplace:
             self._spoiled |= {lora.lora_int_id, path}

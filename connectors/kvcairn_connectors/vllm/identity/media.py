@@ -19,6 +19,8 @@ _UNSURE = "media_without_hash", "an image or sound is not named by a hash of its
 
 @dataclass(slots=True)
 class _Hash:
+    """What is known of one image's or sound's content."""
+
     digest: str = ""
     is_spoiled: bool = False
     given: int = 0  # The scheduler's thread counts its items here,
@@ -26,12 +28,17 @@ class _Hash:
 
 
 class MediaNames:
+    """Names the images and sounds of requests by their content."""
+
     def __init__(self) -> None:
         self._hashes = OrderedDict[str, _Hash]()
         self._reader = ThreadPoolExecutor(1, "kvcairn-media")
 
     def name(self, config: Any, request: Any) -> Future[Media]:
-        """For every request with media, also one that is not cached."""
+        """Begin to name a request's media.
+
+        Call it for every request with media, also one that is not cached.
+        """
         items = [(item, self._note(item.hash)) for item in media_of(config, request)]
         return self._reader.submit(self._read, items)
 

@@ -20,6 +20,8 @@ _START_SECONDS = 10
 
 
 class Spaces:
+    """An engine's base space, and its variants for adapters and salts."""
+
     def __init__(self, config: Any, settings: ConnectorSettings, arrangement: Arrangement) -> None:
         self._epoch = ""
         self._variant = functools.lru_cache(1024)(self._make_variant)
@@ -53,5 +55,5 @@ class Spaces:
         return self._variant(adapter, salt, extras, self._epoch)
 
     def start_afresh(self) -> None:
-        """Nothing names the weights now, so no other engine can be known to have the same."""
+        """Move to a space of this engine's own, since nothing names its weights now."""
         self._epoch = secrets.token_hex(16)

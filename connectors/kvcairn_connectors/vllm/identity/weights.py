@@ -21,18 +21,24 @@ _LOADERS_OF_THE_FOLDER = {
 
 
 def stamp(folder: Path, time: str = "st_ctime_ns") -> str:
-    """It changes with any of the files, and is quick to get. Raises OSError."""
+    """A quick hash of a folder that changes with any of its files. Raises OSError."""
     files = [(s.st_ino, s.st_size, getattr(s, time)) for s in map(Path.stat, weight_files(folder))]
     return blake3(repr(files).encode()).hexdigest(16)
 
 
 def _stamp_model(model: str) -> str:
-    """Not by ctime, which changes when the kubelet gives a shared volume to another replica's group."""
+    """A model's stamp.
+
+    It leaves out ctime, which changes when the kubelet gives a shared volume to another replica's group.
+    """
     return stamp(Path(model), "st_mtime_ns")
 
 
 def note_before_loading(model: str) -> None:
-    """The files are hashed only after they are loaded, in a child of this process."""
+    """Record the model's stamp.
+
+    The files are hashed only after they are loaded, in a child of this process.
+    """
     with contextlib.suppress(OSError):
         os.environ[_STAMP] = f"{_stamp_model(model)} {model}"
 

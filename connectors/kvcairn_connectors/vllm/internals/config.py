@@ -76,6 +76,8 @@ class Source(NamedTuple):
 
 
 class Facts(NamedTuple):
+    """What the connector needs to know of vLLM's configuration."""
+
     weights: Source
     draft_method: str | None
     draft_weights: Source | None  # If they are not among the model's.
@@ -112,7 +114,7 @@ def facts_of(config: Any) -> Facts:
 
 
 def tensor_rank() -> int:
-    """Of this worker."""
+    """This worker's tensor-parallel rank."""
     return int(get_tensor_model_parallel_rank())
 
 
@@ -160,7 +162,7 @@ def _default(field: dataclasses.Field[Any]) -> Any:
 
 
 def describe(config: Any) -> dict[str, Any]:
-    """For a space's `settings`."""
+    """The settings that decide the KV, for a space's `settings`."""
     model = config.model_config
     described = {
         "engine": f"vllm {vllm.__version__}",

@@ -128,7 +128,7 @@ def _release() -> tuple[int, ...]:
 
 
 def is_tested(checked_version: str) -> bool:
-    """By us, or by the user with the self-check."""
+    """Whether this vLLM has been tested, by us or by the user with the self-check."""
     return _release() in TESTED or vllm.__version__ == checked_version
 
 
@@ -142,7 +142,10 @@ def check_release(checked_version: str) -> None:
 
 
 def _has(owner: Any, name: str) -> bool:
-    """An instance's attributes are known only from the code that sets them."""
+    """Whether a class or module has this name.
+
+    An instance's attributes are known only from the code that sets them.
+    """
     return hasattr(owner, name) or any(
         name in inspect.get_annotations(each)
         or any(
@@ -170,7 +173,7 @@ def _moved_names() -> Iterator[str]:
 
 
 def _moved_hooks() -> Iterator[str]:
-    """Those of the connector that vLLM no longer calls, or would call with other arguments."""
+    """The connector's hooks that vLLM no longer calls, or would call with other arguments."""
     from kvcairn_connectors.vllm.connector import KvcairnConnector as ours
 
     yield from (f"the hook {name}" for name in sorted(ours.__abstractmethods__))

@@ -14,7 +14,10 @@ from kvcairn_connectors.vllm.internals.requests import settled_tokens
 
 
 class _Tally(RequestSpecDecodeMetrics):
-    """vLLM drops the tokens past a stop without a trace, except in a request's statistics."""
+    """Follows a request's accepted drafts.
+
+    vLLM drops the tokens past a stop without a trace, except in a request's statistics.
+    """
 
 
 def start_tally(request: Any, drafts: int) -> None:

@@ -11,7 +11,7 @@ from vllm.v1.core.kv_cache_utils import (
 
 
 def blocks_stored(request: Any, start: int, end: int, block: int) -> list[Any]:
-    """For the whole blocks from token `start` to `end`, under the hashes that vLLM's own events use."""
+    """Events for the whole blocks from token `start` to `end`, under the hashes of vLLM's own events."""
     first, last = start // block, min(end // block, len(request.block_hashes))
     if first >= last:
         return []

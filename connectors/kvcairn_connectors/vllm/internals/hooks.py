@@ -14,6 +14,8 @@ _READ_ONLY = {
 
 
 class Watcher(Protocol):
+    """What is told when vLLM changes its weights or loads an adapter."""
+
     def before_weights_change(self, call: str) -> None: ...
 
     def before_adapter_loads(self, lora: Any) -> None: ...
@@ -58,7 +60,10 @@ def _wrap_the_core() -> None:
 
 
 def watch(watcher: Watcher) -> None:
-    """In the scheduler's process, through which every call to the workers passes, between two steps."""
+    """Add a watcher, in the scheduler's process.
+
+    Every call to the workers passes there, between two steps.
+    """
     _wrap_the_core()
     _watchers.add(watcher)
 
@@ -82,7 +87,9 @@ def _drop_unless_all_have_it(worker: Any, *_: Any, **__: Any) -> None:
 
 @functools.cache
 def agree_across_pods() -> None:
-    """Each pod adds the connector by itself, and ranks that have one would wait for ever for any other.
+    """Have all ranks drop the connector unless all have it.
+
+    Each pod adds the connector by itself, and ranks that have one would wait for ever for any other.
 
     The scheduler has every rank's answer to the first call before it makes the second.
     """

@@ -8,6 +8,8 @@ def block_tokens(cache_config: Any, table: int) -> int:
 
 
 class VllmBlockPool:
+    """Pins and unpins blocks in vLLM's pool."""
+
     def __init__(self, manager: Any) -> None:
         self._pool = manager.block_pool
         self.hash_block: int = self._pool.hash_block_size
@@ -20,11 +22,11 @@ class VllmBlockPool:
         self._pool.touch([self._pool.blocks[number] for number in ids])
 
     def unpin(self, ids: list[int]) -> None:
-        """Backwards, as vLLM does: a sequence's end is evicted first."""
+        """Unpin blocks backwards, as vLLM does: a sequence's end is evicted first."""
         self._pool.free_blocks(self._pool.blocks[number] for number in reversed(ids))
 
     def kept_states(self, step: Any) -> dict[str, dict[int, dict[int, int]]]:
-        """By request, length and table: blocks that vLLM keeps for its prefix cache, and writes no more."""
+        """The blocks that vLLM keeps and writes no more, by request, length and table."""
         kept: dict[str, dict[int, dict[int, int]]] = {}
         for name, offers in step.kv_connector_block_state.boundary_state_offloads.items():
             for table, block, length in offers:

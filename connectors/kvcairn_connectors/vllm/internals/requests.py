@@ -54,7 +54,7 @@ def media_of(config: Any, request: Any) -> list[MediaItem]:
 
 
 def digest_of(item: MediaItem) -> str:
-    """Slow. Empty if its content cannot be read."""
+    """The hash of an item's content, or "" if that cannot be read. It is slow."""
     # vLLM's cache gives the same object to each request with that hash.
     if item.data and not hasattr(item.data, "kvcairn_digest"):
         with contextlib.suppress(TypeError, RuntimeError):
@@ -88,12 +88,12 @@ def has_failed(request: Any) -> bool:
 
 
 def settled_tokens(request: Any) -> int:
-    """Those whose step has ended."""
+    """The request's tokens whose step has ended."""
     return int(request.num_computed_tokens - request.num_in_flight_tokens)
 
 
 def keep_state_at(request: Any, length: int) -> None:
-    """vLLM then offers it to be saved."""
+    """Have vLLM keep the state at this length, and offer it to be saved."""
     request.shared_prefix_boundary = max(request.shared_prefix_boundary, length)
 
 
@@ -106,7 +106,7 @@ def cut_last_token(config: Any, request: Any, hash_block: int) -> None:
 
 
 def adapter_folder(path: str) -> Path:
-    """One from the hub is downloaded."""
+    """An adapter's folder. One from the hub is downloaded."""
     from vllm.lora.utils import get_adapter_absolute_path  # Slow to import.
 
     return Path(get_adapter_absolute_path(path))

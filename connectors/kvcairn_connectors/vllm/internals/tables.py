@@ -8,6 +8,8 @@ from kvcairn_connectors.vllm.messages import Blocks
 
 
 class BlockTables:
+    """Reads requests' block tables in vLLM's KV manager."""
+
     def __init__(self, manager: Any, cache_config: Any, arrangement: Arrangement) -> None:
         self._manager, self._sources = manager, cache_config.kv_cache_groups
         self._groups = dict(zip(arrangement.tables, arrangement.layout.groups, strict=True))
@@ -16,7 +18,7 @@ class BlockTables:
         self.state_block: int = max((self._sources[table].block_size for table in self.states), default=1)
 
     def states_at(self, request: Any, length: int, further: int = 0) -> dict[int, int]:
-        """By table, the block of the running state or one `further` on. Empty if there is none."""
+        """The block of the running state or one `further` on, by table. It is empty if there is none."""
         tables, found = self._manager.get_block_ids(request.request_id), {}
         for table in self.states:
             source = self._sources[table]
@@ -40,7 +42,10 @@ class BlockTables:
     def at(
         self, request: Any, length: int, checkpoint: bool = True, states: dict[int, int] | None = None
     ) -> Blocks | None:
-        """None if vLLM has let one go. `states` are blocks by table; by default the running state's."""
+        """The blocks of a request's first tokens, or None if vLLM has let one go.
+
+        `states` are blocks by table; by default the running state's.
+        """
         blocks, states = [], states or self.states_at(request, length)
         for table, ids in enumerate(self._manager.get_block_ids(request.request_id)):
             group, source = self._groups.get(table), self._sources[table]
@@ -57,7 +62,7 @@ class BlockTables:
         return blocks
 
     def keep_private(self, request: Any, length: int) -> None:
-        """A load fills a window's first block only from the window's start, so vLLM must not share it."""
+        """Keep vLLM from sharing a window's first block, which a load fills only from the window's start."""
         for table, group in self._groups.items():
             first, unfilled = divmod(length - group.slots(length), self._sources[table].block_size)
             if group.window and unfilled:
@@ -65,7 +70,7 @@ class BlockTables:
                 passed[request.request_id] = max(passed.get(request.request_id, 0), first + 1)
 
     def beyond(self, blocks: Blocks, tokens: int, windows: bool) -> Blocks:
-        """With -1 for the pages' blocks, and perhaps the windows', that end within so many tokens."""
+        """The blocks, with -1 for those of pages, and perhaps of windows, that end within so many tokens."""
         result = []
         for table, ids in enumerate(blocks):
             group = self._groups.get(table)

@@ -12,6 +12,8 @@ _HARMLESS_SECONDS = 0.05
 
 
 class Costs:
+    """The engine's recent speeds of loading and of prefill."""
+
     def __init__(self) -> None:
         self._loads: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # When, and seconds for each byte.
         self._prefills: deque[float] = deque(maxlen=_SAMPLES)  # Seconds for each token.

@@ -27,6 +27,8 @@ _FRESH_SECONDS = 10.0
 
 @dataclass
 class _PendingLookup:
+    """A waiting request's lookup."""
+
     space: kvcairn.Space
     first_asked: float
     asked: float
@@ -37,6 +39,8 @@ class _PendingLookup:
 
 @dataclass
 class _PendingLoad:
+    """A load that the workers have yet to finish."""
+
     hit: kvcairn.Hit
     tokens: int
     size: int
@@ -52,6 +56,8 @@ def _size(lookup: _PendingLookup, hit: kvcairn.Hit) -> int:
 
 
 class Loads:
+    """The lookups and loads of waiting requests."""
+
     def __init__(
         self,
         cache: kvcairn.Cache,
@@ -70,7 +76,7 @@ class Loads:
         self._closer = ThreadPoolExecutor(1, "kvcairn-release")  # Giving a lease back may have to dial.
 
     def look_up(self, request: Any, tokens: Tokens, space: kvcairn.Space, local: int) -> kvcairn.Hit | None:
-        """None until there is an answer."""
+        """Start or poll a request's lookup. Returns None until there is an answer."""
         name, now = request.request_id, time.monotonic()
         lookup = self._lookups.get(name)
         if lookup and not lookup.answer.done():
@@ -112,7 +118,7 @@ class Loads:
         return 0 if lookup.declined else hit.length - local
 
     def start(self, request: Any, tokens: int) -> kvcairn.Hit | None:
-        """The request has its blocks, with room for so many tokens of the offer. Returns the hit."""
+        """Start a load, once the request has blocks for so many tokens of the offer. Returns the hit."""
         name = request.request_id
         lookup = self._lookups.get(name)
         hit = lookup.answer.result() if lookup and lookup.answer.done() else None

@@ -12,7 +12,7 @@ from kvcairn.util.prefill_rate import PrefillRate
 
 @dataclass
 class _Prefill:
-    """From a request's arrival, or its return after a preemption, to its next token."""
+    """The time from a request's arrival, or its return after a preemption, to its next token."""
 
     request: Any
     outcome: wire.Outcome
@@ -27,13 +27,18 @@ class _Prefill:
 
 
 class RequestOutcomes:
+    """Follows each request to its first token, and reports what the cache did for it."""
+
     def __init__(self, cache: kvcairn.Cache, tensor_ranks: int) -> None:
         self._outbox, self._gpus, self._rate = cache.outcomes, tensor_ranks, PrefillRate()
         self._outbox.by_engine = True
         self._prefills: dict[str, _Prefill] = {}
 
     def admitted(self, request: Any, model: str, arrived: float, local: int) -> None:
-        """`local` is vLLM's own hit. A request comes again if its load fails, or it is preempted."""
+        """Begin to follow a request.
+
+        `local` is vLLM's own hit. A request comes again if its load fails, or it is preempted.
+        """
         if (name := request.request_id) not in self._prefills:
             outcome = wire.Outcome(as_text(model), as_text(name), request.num_tokens, local)
             is_first = request.num_tokens == request.num_prompt_tokens
@@ -45,13 +50,13 @@ class RequestOutcomes:
             prefill.outcome.declined = declined
 
     def loaded(self, name: str, tokens: int) -> None:
-        """With 0 tokens the load has failed."""
+        """Record a load. With 0 tokens the load has failed."""
         if prefill := self._prefills.get(name):
             prefill.outcome.loaded_tokens = max(tokens, prefill.outcome.loaded_tokens)
             prefill.outcome.declined = "" if tokens else "load_failed"
 
     def step(self, scheduled: dict[str, int]) -> None:
-        """Before a step with so many tokens of each request."""
+        """Record a step that is about to run, with so many tokens of each request."""
         if not self._prefills:
             return
         now, tokens = time.monotonic(), sum(scheduled.values())

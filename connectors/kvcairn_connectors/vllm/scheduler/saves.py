@@ -39,6 +39,8 @@ class Tokens:
 
 @dataclass(eq=False)
 class _Save:
+    """One save under way."""
+
     length: int
     checkpoint: bool
     blocks: Blocks
@@ -69,6 +71,8 @@ class Run:
 
 
 class Saves:
+    """The saves under way."""
+
     def __init__(
         self,
         cache: kvcairn.Cache,
@@ -100,7 +104,10 @@ class Saves:
         states: dict[int, int] | None = None,
         rollback: Rollback | None = None,
     ) -> bool:
-        """Of tokens that are computed by the end of this step. False if their blocks are gone."""
+        """Queue a save of tokens that are computed by the end of this step.
+
+        Returns False if their blocks are gone.
+        """
         page = run.space.page_tokens
         length -= 0 if checkpoint else length % page
         if length <= (0 if checkpoint else run.paged):

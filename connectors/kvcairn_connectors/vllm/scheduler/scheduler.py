@@ -29,6 +29,8 @@ from kvcairn_connectors.vllm.settings import ConnectorSettings
 
 @dataclass
 class _Followed:
+    """What the connector keeps about one request."""
+
     request: Any
     tokens: Tokens
     adapter: Future[str] | None
@@ -46,7 +48,10 @@ class _Followed:
 
 
 class SchedulerSide:
-    """Making one raises the Gate that leaves the whole engine uncached, if there is one."""
+    """The connector in vLLM's scheduler.
+
+    Making one raises the Gate that leaves the whole engine uncached, if there is one.
+    """
 
     def __init__(
         self,
@@ -156,7 +161,7 @@ class SchedulerSide:
         return self._loads.offer(request, local)
 
     def admitted(self, request: Any, tokens: int) -> None:
-        """Called again when a load is done."""
+        """Record that a request has its blocks. vLLM calls it again when a load is done."""
         if (followed := self._followed.get(request.request_id)) and followed.space and not followed.loaded:
             self._outcomes.admitted(request, followed.space.model, followed.arrived, followed.local)
             followed.found, followed.loaded = self._loads.start(request, tokens) or followed.found, tokens > 0
@@ -238,7 +243,7 @@ class SchedulerSide:
             self.saves.add(run, end, False)
 
     def finished(self, request: Any) -> dict[str, Any] | None:
-        """Returns `kv_transfer_params` for the reply."""
+        """Save what is left of a request that has ended. Returns `kv_transfer_params` for the reply."""
         try:
             return self._save_the_rest(request)
         finally:
@@ -308,7 +313,10 @@ class SchedulerSide:
         self._leave_spoiled()
 
     def _leave_spoiled(self) -> None:
-        """Those that are running go on with the new weights."""
+        """Stop caching the requests of an adapter that has changed.
+
+        Those that are running go on with the new weights.
+        """
         for name, followed in self._followed.items():
             if self._adapters.is_spoiled(followed.request.lora_request):
                 followed.space = followed.run = None

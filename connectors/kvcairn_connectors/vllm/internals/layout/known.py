@@ -66,7 +66,10 @@ def class_of(module: Any) -> str:
 
 
 def backend_of(module: Any) -> Any:
-    """Chunked attention derives its own, which reads the same cache through other block tables."""
+    """A layer's attention back end.
+
+    Chunked attention derives its own, which reads the same cache through other block tables.
+    """
     backend = module.get_attn_backend()
     return backend.__base__ if class_of(module) == _CHUNKED else backend
 
@@ -77,7 +80,10 @@ def is_replicated(spec: Any, module: Any) -> bool:
 
 
 def check_model(config: Any) -> None:
-    """Also the layers that have no cache, since what they compute reaches those that have."""
+    """Gate a model with unknown layers.
+
+    Those without a cache count too, since what they compute reaches the others.
+    """
     for name, module in modules_of(config).items():
         if not hasattr(module, "get_attn_backend"):  # Experts and the like are listed there too.
             continue
@@ -95,7 +101,7 @@ def check_model(config: Any) -> None:
 
 
 def check_spec(name: str, source: Any, spec: Any) -> None:
-    """`source` is its group in vLLM."""
+    """Gate a cache spec that is not known. `source` is its group in vLLM."""
     manager, kind = source.manager_cls.__name__, type(spec).__name__
     if kind not in _SPECS.get(manager, ()) or not isinstance(spec.tokens_per_state, int):
         raise Gate("cache_spec", f"{name} has a {kind} under {manager}")

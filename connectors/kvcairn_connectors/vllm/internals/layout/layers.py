@@ -21,6 +21,8 @@ _PAGE_TOKENS = 64
 
 
 class Layer(NamedTuple):
+    """One of vLLM's layers, as the cache stores it."""
+
     table: int  # The number of vLLM's group, whose block ids it uses.
     group: Group  # Of this one layer.
     detail: str = ""  # What else decides its bytes.

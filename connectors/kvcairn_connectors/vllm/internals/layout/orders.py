@@ -33,13 +33,18 @@ _DATA_BYTES = {
 
 
 class Order(NamedTuple):
+    """How tokens lie within a layer's blocks."""
+
     buffer: Buffer
     sizes: tuple[int, int]  # Of a slot's two parts.
     detail: str  # What else decides the bytes.
 
 
 def _cpu_rows(tensor: Any, module: Any) -> Buffer | None:
-    """The CPU's kernels order a block to suit the instruction set, so have them write one, and look."""
+    """The buffer of a CPU back end.
+
+    The CPU's kernels order a block to suit the instruction set, so have them write one, and look.
+    """
     _, heads, block, both = tensor.shape
     written = tensor.new_empty(2, block, heads, both // 2)
     written.view(-1)[:] = tensor.new_tensor([at * at % 251 for at in range(written.numel())])

@@ -13,7 +13,7 @@ _SOURCE, _TARGET, _EXPECTED = 1, 2, 3  # No request has any block yet, and block
 def round_trip(
     buffers: Buffers, own: Arrangement, declared: dict[str, tuple[Layer, Buffer]], modules: dict[str, Any]
 ) -> None:
-    """For the first layer of each group, since layers of different groups lie in the same memory."""
+    """Check a copy on each group's first layer, since layers of different groups lie in the same memory."""
     first = 0
     for group in own.layout.groups:
         name, (layer, buffer) = own.names[first], declared[own.names[first]]
@@ -32,13 +32,18 @@ def round_trip(
 
 
 class _Trip:
+    """The round trip of one layer."""
+
     def __init__(self, buffers: Buffers, own: Arrangement, layer: int, group: Group, buffer: Buffer) -> None:
         self._buffers, self._layer, self._group, self._buffer = buffers, layer, group, buffer
         self._groups, self._torch = own.layout.groups, sys.modules["torch"]
         self._blocks = buffer.tensor.view(self._torch.uint8)
 
     def _copy(self, length: int) -> None:
-        """A window's block may be longer than the window, and then only the window's end of it moves."""
+        """Copy so many tokens.
+
+        A window's block may be longer than the window, and then only the window's end of it moves.
+        """
         self._blocks[_TARGET].zero_()
         self._blocks[_TARGET].sum().item()  # Waits for the GPU.
         # Only this layer moves, but every group's ids are checked.
@@ -59,7 +64,10 @@ class _Trip:
         return bool((source == target).sum().item() == round(moved * source.numel()))
 
     def cuts_where_vllm_writes(self, module: Any) -> bool:
-        """vLLM's kernel writes a whole block, and into another its first tokens, which we must copy."""
+        """Whether we copy the same part of a block as vLLM writes.
+
+        Its kernel writes a whole block, and into another its first tokens, which we must copy.
+        """
         block, torch, tensor = self._buffer.block, self._torch, module.kv_cache
         cut, chance = min(3, block - 1, self._group.window or block), torch.Generator()
         keys, values = (

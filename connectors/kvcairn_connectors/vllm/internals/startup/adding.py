@@ -35,14 +35,17 @@ _TAKE_A_CONNECTOR = {"deepseek_v4", "kimi_k3", "minimax_m3", "mistral", "qwen3_5
 
 
 def make_safe(flags: Any) -> Finish:
-    """For flags that name our connector."""
+    """The last step of building a configuration whose flags name our connector."""
     flags.kv_transfer_config.kv_load_failure_policy = "recompute"
     note_before_loading(flags.model)
     return lambda config, _: _accept_no_more(config, flags)
 
 
 def add_connector(flags: Any) -> Finish:
-    """For flags that do not. vLLM changes those that it builds from, so the second build has a copy."""
+    """The last step of building a configuration whose flags lack our connector.
+
+    vLLM changes those that it builds from, so the second build has a copy.
+    """
     check_release("")
     again = copy.deepcopy(flags)
     note_before_loading(flags.model)
@@ -69,7 +72,7 @@ def add_connector(flags: Any) -> Finish:
 
 
 def _words_of(error: ValueError) -> str:
-    """Without what pydantic puts around them."""
+    """An error's words, without what pydantic puts around them."""
     return re.sub(r"(?s)^\d+ validation error.*?Value error, |\s*\[type=.*", "", str(error))
 
 
@@ -123,7 +126,10 @@ def _has_its_front_end_elsewhere(parallel: Any) -> bool:
 
 
 def _accept_no_more(config: Any, flags: Any) -> Any:
-    """vLLM takes a connector to mean a trusted proxy, and lets requests bring embeddings and token ids."""
+    """Keep requests to what they could bring without a connector.
+
+    vLLM takes one to mean a trusted proxy, and lets requests bring embeddings and token ids.
+    """
     from vllm.renderers import online_renderer
 
     if hasattr(online_renderer, "_OFFLOAD_ONLY_CONNECTORS"):  # 0.35 takes the ids with no connector too.
@@ -164,7 +170,10 @@ def _check_start(config: Any) -> None:
 
 
 def _counts_ranks_itself(connector: dict[str, Any]) -> bool:
-    """With ours beside it, vLLM would wait for all. NIXL and LMCache have the method, and give none."""
+    """Whether another connector counts its finished ranks itself.
+
+    With ours beside it, vLLM would wait for all. NIXL and LMCache have the method, and give none.
+    """
     from vllm.config import KVTransferConfig
 
     count = KVConnectorFactory.get_connector_class(KVTransferConfig(**connector)).get_finished_count
@@ -173,7 +182,10 @@ def _counts_ranks_itself(connector: dict[str, Any]) -> bool:
 
 
 def _may_refuse(module: str, has_drafts: bool) -> bool:
-    """Its source is read and not imported, which could take the GPU in the wrong process."""
+    """Whether a model's code may refuse a connector.
+
+    Its source is read and not imported, which could take the GPU in the wrong process.
+    """
     package, *parts = module.split(".")
     if package != "vllm":
         return False
@@ -185,7 +197,10 @@ def _may_refuse(module: str, has_drafts: bool) -> bool:
 
 
 def _check_group(config: Any) -> None:
-    """The label is a pod's, and an engine may have several."""
+    """Check that all of an engine's pods can have the connector.
+
+    The label is a pod's, and an engine may have several.
+    """
     from vllm.platforms import current_platform
 
     parallel = config.parallel_config
