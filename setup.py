@@ -3,7 +3,7 @@
 from setuptools import Extension, setup
 
 KERNELS = "kernels/kvcairn_kernels"
-PARTS = "packed", "blocks", "gpu", "crc32c", "keys", "tls"
+PARTS = "packed", "blocks", "gpu", "crc32c", "tls"
 
 setup(
     ext_modules=[

@@ -5,10 +5,7 @@ cuda.py. mapping.py maps the arena, and tls.py lets the C code use Python's TLS 
 """
 
 from kvcairn_kernels._native import (
-    chain_keys,
     checksum,
-    content_hash,
-    count_authentic,
     count_equal,
     crc32c,
     has_input,
@@ -19,10 +16,7 @@ from kvcairn_kernels._native import (
 )
 
 __all__ = [
-    "chain_keys",
     "checksum",
-    "content_hash",
-    "count_authentic",
     "count_equal",
     "crc32c",
     "has_input",

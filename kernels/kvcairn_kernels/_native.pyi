@@ -35,18 +35,6 @@ def gpu_constants() -> bytes: ...
 def crc32c(data: Any, /) -> int:
     """The checksum of a small buffer. This call keeps the GIL."""
 
-def chain_keys(keys: Any, tokens: bytes, page_bytes: int, /) -> None:
-    """Fill in all of `keys` after the first."""
-
-def content_hash(sums: NDArray[np.uint32], content_hashes: Any, /) -> None:
-    """Fill in a content_hash for each row of `sums`."""
-
-def count_authentic(stored: NDArray[np.uint32], content_hashes: Any, keys: Any, versions: Any, /) -> int:
-    """How many leading rows of sums give these versions, of which the first is their parent's.
-
-    Their `content_hashes` are filled in.
-    """
-
 def count_equal(
     computed: NDArray[np.uint32], numbers: NDArray[np.uint32], stored: NDArray[np.uint32], entries: int, /
 ) -> int:

@@ -8,7 +8,6 @@
 #include <sys/socket.h>
 
 #include "gpu.h"
-#include "keys.h"
 #include "tls.h"
 
 static crc_kernel kernels[CRC_MAX_KERNELS];
@@ -197,47 +196,12 @@ static PyObject *py_gpu_constants(PyObject *self, PyObject *unused) {
     return PyBytes_FromStringAndSize((char *)constants, sizeof constants);
 }
 
-/* ---- Checksums and digests */
+/* ---- Checksums */
 
 static PyObject *py_crc32c(PyObject *self, PyObject *args) {
     Py_buffer data;
     if (!PyArg_ParseTuple(args, "y*", &data)) return NULL;
     return finish(&data, 1, PyLong_FromUnsignedLong(kernels[chosen].run(0, NULL, data.buf, (size_t)data.len, false)));
-}
-
-static PyObject *py_chain_keys(PyObject *self, PyObject *args) {
-    Py_buffer b[2]; /* keys, tokens */
-    Py_ssize_t page_bytes;
-    if (!PyArg_ParseTuple(args, "w*y*n", &b[0], &b[1], &page_bytes)) return NULL;
-    if (require(page_bytes > 0 && b[0].len == (b[1].len / page_bytes + 1) * DIGEST_BYTES, "expected one key more than pages")) {
-        PyThreadState *thread = release_for(b[1].len);
-        chain_keys(b[0].buf, b[1].buf, (size_t)page_bytes, (size_t)(b[1].len / page_bytes));
-        retake(thread);
-    }
-    return finish(b, 2, none());
-}
-
-static PyObject *py_content_hash(PyObject *self, PyObject *args) {
-    Py_buffer b[2]; /* sums, content_hashes */
-    if (!PyArg_ParseTuple(args, "y*w*", &b[0], &b[1])) return NULL;
-    size_t entries = (size_t)b[1].len / DIGEST_BYTES;
-    PyThreadState *thread = release_for(b[0].len);
-    hash_entries(b[0].buf, entries ? (size_t)b[0].len / sizeof(uint32_t) / entries : 0, entries, b[1].buf);
-    retake(thread);
-    return finish(b, 2, none());
-}
-
-static PyObject *py_count_authentic(PyObject *self, PyObject *args) {
-    Py_buffer b[4]; /* stored, content_hashes, keys, versions */
-    if (!PyArg_ParseTuple(args, "y*w*y*y*", &b[0], &b[1], &b[2], &b[3])) return NULL;
-    size_t entries = (size_t)b[1].len / DIGEST_BYTES, good = 0;
-    if (require(entries && b[2].len == b[1].len && b[3].len == b[1].len + DIGEST_BYTES, "expected a row of each for every entry")) {
-        PyThreadState *thread = release_for(b[0].len + b[3].len);
-        hash_entries(b[0].buf, (size_t)b[0].len / sizeof(uint32_t) / entries, entries, b[1].buf);
-        good = count_true_versions(b[2].buf, b[1].buf, b[3].buf, entries);
-        retake(thread);
-    }
-    return finish(b, 4, PyLong_FromSize_t(good));
 }
 
 static size_t count_equal(const uint32_t *stored, size_t slices, const uint32_t *numbers, size_t count,
@@ -261,7 +225,7 @@ static PyObject *py_count_equal(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*y*y*n", &b[0], &b[1], &b[2], &entries)) return NULL;
     size_t good = 0;
     if (require(entries > 0 && b[0].len == b[1].len * entries, "expected a row of each for every entry")) {
-        PyThreadState *thread = release_for(b[0].len / 4); /* Comparing is quicker than hashing. */
+        PyThreadState *thread = release_for(b[0].len / 4); /* Comparing is quicker than copying. */
         good = count_equal(b[2].buf, (size_t)(b[2].len / entries) / sizeof(uint32_t), b[1].buf,
                            (size_t)b[1].len / sizeof(uint32_t), b[0].buf, (size_t)entries);
         retake(thread);
@@ -326,9 +290,6 @@ static PyMethodDef methods[] = {
     {"locate", py_locate, METH_VARARGS, NULL},
     {"gpu_constants", py_gpu_constants, METH_NOARGS, NULL},
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
-    {"chain_keys", py_chain_keys, METH_VARARGS, NULL},
-    {"content_hash", py_content_hash, METH_VARARGS, NULL},
-    {"count_authentic", py_count_authentic, METH_VARARGS, NULL},
     {"count_equal", py_count_equal, METH_VARARGS, NULL},
     {"tls_start", py_tls_start, METH_VARARGS, NULL},
     {"tls_expect", py_tls_expect, METH_NOARGS, NULL},

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from blake3 import blake3
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -141,16 +140,6 @@ def test_an_extent_table_gives_each_byte_its_place_or_is_refused(
 def test_ranges_out_of_order_or_beyond_an_entry_are_refused(ranges):
     with pytest.raises(ValueError, match="do not fit"):
         locate(np.array([0, 9], np.uint32).tobytes(), 100, range(1), np.array(ranges).reshape(-1, 2), 1 << 20)
-
-
-@pytest.mark.parametrize("slices", [0, 1, 15, 16, 255, 256, 512, 767, 768, 1281, 20_000])
-def test_seals_and_page_keys_are_the_library_s_blake3(slices):
-    sums, made = random_bytes(19, 4 * slices).view(np.uint32), np.empty(19, "V16")
-    kernels.content_hash(sums, made)
-    assert made.tolist() == [blake3(b"S" + row.tobytes()).digest(16) for row in sums]
-    if slices:
-        kernels.chain_keys(made[:2], tokens := sums[0].tobytes(), len(tokens))
-        assert made[1].tobytes() == blake3(b"P" + made[0].tobytes() + tokens).digest(16)
 
 
 @pytest.mark.parametrize("lend", [False, True])

@@ -6,13 +6,18 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-import kvcairn_kernels as kernels
-
 DIGEST_BYTES = 16
+# blake3 gives up the GIL for any longer input. Beside a busy thread, getting it back can take 5 ms.
+_MOST_BYTES_WITH_GIL = 2047
 
 
 def digest(data: bytes) -> bytes:
-    return blake3(data).digest(DIGEST_BYTES)
+    if len(data) <= _MOST_BYTES_WITH_GIL:
+        return blake3(data).digest(DIGEST_BYTES)
+    hasher = blake3()
+    for at in range(0, len(data), _MOST_BYTES_WITH_GIL):
+        hasher.update(data[at : at + _MOST_BYTES_WITH_GIL])
+    return hasher.digest(DIGEST_BYTES)
 
 
 def split(digests: bytes) -> list[bytes]:
@@ -51,11 +56,10 @@ def page_key(previous_key: bytes, tokens: bytes) -> bytes:
 
 def page_keys(space: bytes, tokens: bytes, page_bytes: int) -> list[bytes]:
     """The space's digest, then each whole page's key."""
-    keys = np.empty(len(tokens) // page_bytes + 1, f"V{DIGEST_BYTES}")
-    keys[0] = space
-    kernels.chain_keys(keys, tokens, page_bytes)
-    chain: list[bytes] = keys.tolist()
-    return chain
+    keys = [key := space]
+    for end in range(page_bytes, len(tokens) + 1, page_bytes):
+        keys.append(key := page_key(key, tokens[end - page_bytes : end]))
+    return keys
 
 
 def checkpoint_key(last_page_key: bytes, tail_tokens: bytes, media: bytes = b"") -> bytes:
@@ -64,14 +68,23 @@ def checkpoint_key(last_page_key: bytes, tail_tokens: bytes, media: bytes = b"")
 
 def content_hashes(sums: NDArray[np.uint32]) -> list[bytes]:
     """The content hash of each page or checkpoint, from its row of checksums."""
-    kernels.content_hash(sums, made := np.empty(len(sums), f"V{DIGEST_BYTES}"))
-    listed: list[bytes] = made.tolist()
-    return listed
+    data, size = sums.tobytes(), sums.shape[1] * sums.itemsize
+    return [digest(b"S" + data[row * size : (row + 1) * size]) for row in range(len(sums))]
 
 
 def version(parent_version: bytes, key: bytes, content_hash: bytes) -> bytes:
     """The version of an entry, which stands for its bytes and for all that came before them."""
     return digest(b"V" + parent_version + key + content_hash)
+
+
+def count_true_versions(versions: bytes, keys: bytes, hashes: list[bytes]) -> int:
+    """How many leading entries have the version that is stated. `versions` begins with their parent's."""
+    stated = split(versions)
+    entries = zip(stated[:-1], split(keys), hashes, stated[1:], strict=True)
+    for number, (parent, key, content_hash, own) in enumerate(entries):
+        if version(parent, key, content_hash) != own:
+            return number
+    return len(hashes)
 
 
 def opening(first_tokens: bytes) -> bytes:

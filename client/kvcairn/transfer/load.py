@@ -15,6 +15,7 @@ import numpy as np
 import kvcairn_kernels as kernels
 from kvcairn.cluster.peer import Peer
 from kvcairn.memory.selection import Selection
+from kvcairn.model import hashing
 from kvcairn.model.hashing import DIGEST_BYTES
 from kvcairn.model.page_format import SUM_BYTES
 from kvcairn.model.ticket import Ticket
@@ -86,8 +87,9 @@ class Load:
         """How many of the entries have the stored checksums that their versions stand for."""
         if self.next_pass:
             return len(taken.entries)
-        content_hashes = self.content_hashes[taken.first : taken.first + len(taken.entries)]
-        return kernels.count_authentic(self.stored_sums(taken), content_hashes, taken.keys, taken.versions)
+        content_hashes = hashing.content_hashes(self.stored_sums(taken))
+        self.content_hashes[taken.first : taken.first + len(content_hashes)] = content_hashes
+        return hashing.count_true_versions(taken.versions, taken.keys, content_hashes)
 
     def verify(self, taken: "_BatchPart", authentic: int) -> None:
         selection, first, count = taken.selection, taken.first, len(taken.entries)

@@ -9,11 +9,13 @@ import pytest
 from blake3 import blake3
 
 import kvcairn
+from kvcairn.model import hashing
 from kvcairn.model.keys import Keys
 from tests.support import ATTENTION, Run
 
 DERIVE = """
 import kvcairn
+from kvcairn import _digests
 from kvcairn.model.keys import Keys
 space = kvcairn.Space("org/name@1", kvcairn.Layout(4, 2, 64, "float16"), 4, settings={"b": 1.5, "a": [None]})
 keys = Keys(space.info, range(10))
@@ -34,11 +36,24 @@ def test_keys_are_the_same_in_every_process(seed):
 
 def test_page_keys_are_blake3_s_own_at_every_page_size():
     tokens = np.random.default_rng(0).integers(0, 1 << 32, 1000, np.uint32)
-    for size in range(1, 260):
+    for size in (*range(1, 260), 507, 508, 1000):
         expected = [ATTENTION.digest]
         for end in range(size, 1001, size):
             expected.append(blake3(b"P" + expected[-1] + tokens[end - size : end].tobytes()).digest(16))
         assert Keys(msgspec.structs.replace(ATTENTION.info, page_tokens=size), tokens).chain == expected
+
+
+@pytest.mark.parametrize(
+    ("slices", "content_hash"),
+    [
+        (64, "a1d365667ed313db3af5aa04561de521"),
+        (512, "61eb92d9c692776d9a5cc3e08be0069f"),
+        (1280, "99bb109cb2aea32ad7de3e0b0e8ecebb"),
+    ],
+)
+def test_seals_are_those_of_format_1_at_any_length(slices, content_hash):
+    sums = np.tile(np.arange(slices, dtype=np.uint32), (3, 1))
+    assert hashing.content_hashes(sums) == [bytes.fromhex(content_hash)] * 3
 
 
 def test_every_field_makes_another_space():
