@@ -11,7 +11,6 @@ setup(
             "kvcairn_kernels._native",
             sources=[f"{KERNELS}/{name}.c" for name in ("module", *PARTS)],
             depends=[f"{KERNELS}/{name}.h" for name in ("address", *PARTS)],
-            libraries=["dl"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-O3", "-Wall", "-fvisibility=hidden"],
             py_limited_api=True,

@@ -2,14 +2,15 @@
 
 import datetime
 import ipaddress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.rig import NotInstalled
 
 
-def issue(folder: Path) -> Path:
-    """A new authority, and its certificate for loopback, good for five days."""
+def issue(folder: Path, hosts: Sequence[str] = (), days: float = 5) -> Path:
+    """A new authority, and its certificate for loopback and these host names."""
     try:
         from cryptography import x509
         from cryptography.hazmat.primitives import hashes, serialization
@@ -28,7 +29,7 @@ def issue(folder: Path) -> Path:
             own_key.public_key(),
             x509.random_serial_number(),
             now - datetime.timedelta(1),
-            now + datetime.timedelta(5),
+            now + datetime.timedelta(days),
         )
         identifiers = (
             x509.SubjectKeyIdentifier.from_public_key(own_key.public_key()),
@@ -40,7 +41,9 @@ def issue(folder: Path) -> Path:
 
     folder.mkdir(exist_ok=True)
     signing = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    names = x509.SubjectAlternativeName(
+        [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), *map(x509.DNSName, hosts)]
+    )
     (folder / "ca.pem").write_bytes(certificate("ca", ca_key, x509.BasicConstraints(True, 0), signing))
     (folder / "cert.pem").write_bytes(certificate("node", key, names))
     (folder / "key.pem").write_bytes(

@@ -19,6 +19,7 @@ from kvcairn.protocol.admin_messages import NO_ROOM, Progress
 from kvcairn.protocol.dialer import Dialer, in_zone, resolve, trust
 from kvcairn.protocol.peer_messages import StopReport
 from kvcairn.util.address import Address
+from kvcairn_kernels.tls import unchecked_client
 from kvcairn_node.cluster.directory import INCARNATION_CHARS
 from kvcairn_node.cluster.handover import Handover
 from kvcairn_node.cluster.neighbours import Neighbours
@@ -32,7 +33,7 @@ from kvcairn_node.server.listener import Listener, at_most
 from kvcairn_node.server.services import Services
 from kvcairn_node.server.state import StateCollector
 from kvcairn_node.server.tenants import Tenants
-from kvcairn_node.server.tls import ServerTls, unchecked
+from kvcairn_node.server.tls import ServerTls
 from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.shared_io import SharedIO
 from kvcairn_node.storage.storage import Storage
@@ -67,7 +68,7 @@ class Node:
         self._tls = ServerTls(config.tls_cert, config.tls_key, config.allow_plain_file)
         self._peer_dialer = in_zone(self._dialer_for_peers(), config.zone, config.zone_file)
         # A node's certificate is for its name, and it calls itself by its address.
-        own_tls = unchecked() if self._tls.offered else None
+        own_tls = unchecked_client() if self._tls.offered else None
         self._own_dialer = Dialer(session.PEER_ENGINE, lambda: self._tenants.own_credential, lambda: own_tls)
         with contextlib.ExitStack() as self._parts:
             self._start(config)
@@ -202,7 +203,7 @@ class Node:
             lambda: context.value if context and self._tls.required else None,
             lambda: context and context.refresh(),
             # While TLS is being turned on. What would have gone in the clear is no worse off unchecked.
-            (lambda: context.value) if context else functools.cache(unchecked),
+            (lambda: context.value) if context else functools.cache(unchecked_client),
         )
 
     def _cluster_with(self, more: Sequence[Address]) -> Cluster:

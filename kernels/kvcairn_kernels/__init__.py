@@ -1,7 +1,7 @@
 """Move and checksum bytes, in C and CUDA. Private to kvcairn.
 
 mover.py has what is moved and where to, and moves it on the CPU; gpu_mover.py does that on a GPU, through
-cuda.py. mapping.py maps the arena, and tls.py lets the C code use Python's TLS connections.
+cuda.py. mapping.py maps the arena, and tls.py makes TLS connections for the C code, through openssl.py.
 """
 
 from kvcairn_kernels._native import (

@@ -40,9 +40,9 @@ def count_equal(
 ) -> int:
     """How many leading entries have the `computed` sums in those columns of `stored`."""
 
-def tls_start(library: str | None, /) -> bool: ...
-def tls_expect() -> None: ...
-def tls_claim(fd: int, /) -> int: ...
+def tls_use(read: int, write: int, get_error: int, clear_errors: int, /) -> None:
+    """Give the addresses of the OpenSSL functions that tls.h names."""
+
 def map_over(place: memoryview, fd: int, /) -> None:
     """Map the start of a file in place of part of an anonymous mapping."""
 

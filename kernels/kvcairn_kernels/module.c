@@ -235,19 +235,11 @@ static PyObject *py_count_equal(PyObject *self, PyObject *args) {
 
 /* ---- The rest */
 
-static PyObject *py_tls_start(PyObject *self, PyObject *args) {
-    const char *library;
-    return PyArg_ParseTuple(args, "z", &library) ? PyBool_FromLong(tls_start(library)) : NULL;
-}
-
-static PyObject *py_tls_expect(PyObject *self, PyObject *unused) {
-    tls_expect();
+static PyObject *py_tls_use(PyObject *self, PyObject *args) {
+    i64 at[4];
+    if (!PyArg_ParseTuple(args, "LLLL", at, at + 1, at + 2, at + 3)) return NULL;
+    openssl = (tls_functions){(void *)at[0], (void *)at[1], (void *)at[2], (void *)at[3]};
     return none();
-}
-
-static PyObject *py_tls_claim(PyObject *self, PyObject *args) {
-    int fd;
-    return PyArg_ParseTuple(args, "i", &fd) ? PyLong_FromVoidPtr(tls_claim(fd)) : NULL;
 }
 
 static PyObject *py_map_over(PyObject *self, PyObject *args) {
@@ -291,9 +283,7 @@ static PyMethodDef methods[] = {
     {"gpu_constants", py_gpu_constants, METH_NOARGS, NULL},
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
     {"count_equal", py_count_equal, METH_VARARGS, NULL},
-    {"tls_start", py_tls_start, METH_VARARGS, NULL},
-    {"tls_expect", py_tls_expect, METH_NOARGS, NULL},
-    {"tls_claim", py_tls_claim, METH_VARARGS, NULL},
+    {"tls_use", py_tls_use, METH_VARARGS, NULL},
     {"map_over", py_map_over, METH_VARARGS, NULL},
     {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
     {"use", py_use, METH_VARARGS, NULL},

@@ -75,7 +75,8 @@ def count_leases_from_one():
 
 def start_node(**settings):
     tree._GROWTH, turns._MARK_SLOTS = 32, 1 << 8
-    channel.ssl = SimpleNamespace(SSLSocket=(Script, socket.socket))  # Bulk bytes then pass through Python.
+    # Bulk bytes then pass through Python.
+    channel.tls = SimpleNamespace(SOCKETS=(Script, socket.socket), handle_of=lambda _: 0)
     Channel.has_read_ahead = lambda _: False
     return Node(Config(Address("127.0.0.1", 0), None, 256 << 10, **settings)).start()
 

@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import secrets
 import socket
-import ssl
 import time
 from collections.abc import Callable, Generator
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from kvcairn.protocol import admin_messages, peer_messages
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import Channel, ProtocolError, frame
+from kvcairn_kernels import tls
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.observe.metrics import NodeMetrics
 from kvcairn_node.observe.probes import PROBE_ENGINE
@@ -138,7 +138,7 @@ def _take_request(client: Caller, credential: str) -> None:
 
 
 def _check_tls(client: Caller) -> None:
-    if client.node.tls.required and not isinstance(client.channel.socket, ssl.SSLSocket):
+    if client.node.tls.required and not isinstance(client.channel.socket, tls.SOCKETS):
         raise ProtocolError(wire.WANTS_TLS, "incompatible")
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-import ssl
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,18 +18,14 @@ class ServerTls:
         if (cert is None) != (key is None):
             raise StartError("--tls-cert and --tls-key go together")
 
-        def load() -> ssl.SSLContext:
-            assert cert
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.minimum_version = ssl.TLSVersion.TLSv1_2
-            context.num_tickets = 0
+        def load() -> tls.Context:
+            assert cert and key
             try:
-                context.load_cert_chain(cert, key, password=lambda: "")
+                return tls.server(cert, key)
             except OSError as error:
                 raise ValueError(
                     f"cannot use the certificate {cert} with the key {key}: {error.strerror}"
                 ) from error
-            return context
 
         try:
             self._context = Reloading(load, cert, key).read() if cert and key else None
@@ -54,12 +49,6 @@ class ServerTls:
         """The connection with TLS if the client starts it. A plain client is told later what is wrong."""
         connection.settimeout(HANDSHAKE_SECONDS)
         if self._context and connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
-            connection = tls.wrap(self._context.value, connection, server_side=True)
+            connection = self._context.value.wrap(connection, None)
         with connection:
             yield connection
-
-
-def unchecked() -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context

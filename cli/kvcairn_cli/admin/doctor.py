@@ -1,6 +1,5 @@
 """`kvcairn doctor`"""
 
-import ssl
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from kvcairn_cli.admin.status import engines_of
 from kvcairn_cli.admin.views.spaces import differences
 from kvcairn_cli.common.options import CaFile, CredentialFile, Failure
 from kvcairn_cli.common.output import AsJson, print_json, printable
+from kvcairn_kernels import tls
 from kvcairn_node.observe import probes
 
 CLOCK_SECONDS = 5
@@ -40,18 +40,12 @@ def _try_node(peer: Peer, read_only: bool) -> Iterator[Finding]:
             probes.check_ready(peer)
         yield Finding("ok", address, "stores, finds and loads a page")
         with peer.connection() as connection:
-            certificate = (
-                connection.socket.getpeercert() if isinstance(connection.socket, ssl.SSLSocket) else None
-            )
+            days = tls.days_valid(connection.socket)
     except (probes.Unhealthy, OSError) as error:
         yield Finding("error", address, f"a trial store and load failed: {error}")
         return
-    if certificate:
-        days = (ssl.cert_time_to_seconds(str(certificate["notAfter"])) - time.time()) / 86400
-        if days < CERTIFICATE_DAYS:
-            yield Finding(
-                "warning", address, f"its certificate expires in {days:.0f} days; replace its files"
-            )
+    if days < CERTIFICATE_DAYS:
+        yield Finding("warning", address, f"its certificate expires in {days:.0f} days; replace its files")
 
 
 def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Iterator[Finding]:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import ssl
 import struct
 import threading
 from functools import partial
@@ -19,6 +18,7 @@ from kvcairn_cli.bench.tuning import parallel_counts, tuned
 from kvcairn_cli.bench.work import Payload
 from kvcairn_cli.bench.worker import BenchFailed, Client, Setting
 from kvcairn_kernels.mapping import map_to_write, reserve
+from kvcairn_kernels.tls import Context, client, server
 
 KIB, MIB = 1 << 10, 1 << 20
 _OPENING = struct.Struct("2Q")  # The socket buffer, and whether TLS is batched.
@@ -37,12 +37,12 @@ def memcpy(pool: ClientPool) -> Group:
     return [load_path("memcpy", pool.add(Memcpy))]
 
 
-def _secured(stream: socket.socket, context: ssl.SSLContext | None, batched: int, server: bool) -> Stream:
+def _secured(stream: socket.socket, context: Context | None, batched: int, serves: bool) -> Stream:
     if not context:
         return stream
     if batched:
-        return BatchedTls(stream, context, server)
-    return context.wrap_socket(stream, server, server_hostname=None if server else "127.0.0.1")
+        return BatchedTls(stream, context, serves)
+    return context.settings.wrap_socket(stream, serves, server_hostname=None if serves else "127.0.0.1")
 
 
 class RawSender(Client):
@@ -50,10 +50,7 @@ class RawSender(Client):
 
     def __init__(self, payload: Payload, tls: Path | None) -> None:
         super().__init__(payload)
-        self._context = None
-        if tls:
-            self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            self._context.load_cert_chain(tls / "cert.pem", tls / "key.pem")
+        self._context = server(tls / "cert.pem", tls / "key.pem") if tls else None
         # The same kind of memory as a node's. It is a file, so the kernel can also send it without a copy.
         self._file = os.memfd_create("payload")
         self._memory = map_to_write(self._file, self.size)
@@ -76,7 +73,7 @@ class RawSender(Client):
             tune(plain)
             if buffer:
                 plain.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, buffer)
-            stream, request = _secured(plain, self._context, batched, server=True), bytearray(_REQUEST.size)
+            stream, request = _secured(plain, self._context, batched, serves=True), bytearray(_REQUEST.size)
             while stream.recv_into(memoryview(request), len(request)):
                 at, end, chunk, sendfile = _REQUEST.unpack(request)
                 while at < end:
@@ -92,7 +89,7 @@ class Receiver(Client):
     def __init__(self, payload: Payload, ports: list[int], tls: Path | None) -> None:
         super().__init__(payload)
         self._port = ports[payload.number]
-        self._context = ssl.create_default_context(cafile=tls / "ca.pem") if tls else None
+        self._context = client(tls / "ca.pem") if tls else None
         self._open: dict[tuple[int, int], list[Stream]] = {}  # They stay open, and so warm.
 
     def configure(self, setting: Setting) -> None:
@@ -105,7 +102,7 @@ class Receiver(Client):
             plain.connect(("127.0.0.1", self._port))
             tune(plain)
             plain.sendall(_OPENING.pack(buffer, batched))
-            self._streams.append(_secured(plain, self._context, batched, server=False))
+            self._streams.append(_secured(plain, self._context, batched, serves=False))
 
     def load(self) -> None:
         self.in_threads(self._receive, range(self._setting["streams"]))

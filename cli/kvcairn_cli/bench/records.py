@@ -1,7 +1,6 @@
 """A raw TLS stream whose records are moved in C, with no checksums and no protocol."""
 
 import socket
-import ssl
 
 import numpy as np
 
@@ -15,10 +14,10 @@ _SECONDS = 3600
 class BatchedTls:
     """The calls of a blocking socket that a raw stream needs."""
 
-    def __init__(self, stream: socket.socket, context: ssl.SSLContext, server_side: bool) -> None:
+    def __init__(self, stream: socket.socket, context: tls.Context, server_side: bool) -> None:
         name = None if server_side else stream.getpeername()[0]
-        self._channel = Channel(tls.wrap(context, stream, server_side=server_side, server_hostname=name))
-        self._channel.socket.settimeout(_SECONDS)
+        stream.settimeout(_SECONDS)
+        self._channel = Channel(context.wrap(stream, name))
 
     def send(self, data: memoryview | bytes) -> int:
         self._channel.allow(_SECONDS)

@@ -83,7 +83,7 @@ class Channel:
 
     def has_read_ahead(self) -> bool:
         """Between messages: whether TLS holds the start of the next, of which the socket shows nothing."""
-        if isinstance(self.socket, ssl.SSLSocket):
+        if isinstance(self.socket, tls.SOCKETS):
             self.socket.settimeout(0)
             with contextlib.suppress(ssl.SSLWantReadError):
                 self._ahead = self.socket.recv(1)
@@ -117,7 +117,7 @@ class Channel:
 
     @property
     def _is_plain(self) -> bool:
-        return isinstance(self.socket, socket.SocketType) and not isinstance(self.socket, ssl.SSLSocket)
+        return isinstance(self.socket, socket.SocketType) and not isinstance(self.socket, tls.SOCKETS)
 
     def receive(self, *expected: type[M], most_bytes: int = MAX_FRAME_BYTES, patience: float = 0.0) -> M:
         """With `patience`, a frame that has begun gets those seconds, and the time for its bytes."""
@@ -140,7 +140,7 @@ class Channel:
 
     def send_bulk(self, pieces: Pieces, mover: Mover = UNSTAGED, lend: bool = False) -> None:
         """Plain spans need no `mover`. What is lent must not change until a reply."""
-        if not isinstance(self.socket, ssl.SSLSocket):
+        if not isinstance(self.socket, tls.SOCKETS):
             mover.move(pieces, Packed(self.seconds_left(), fd=self.socket.fileno(), lend=lend), True)
             return
         # Or each record of 16 KiB would be a packet of its own.
@@ -149,7 +149,7 @@ class Channel:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
 
     def receive_bulk(self, pieces: Pieces, mover: Mover = UNSTAGED) -> None:
-        if isinstance(self.socket, ssl.SSLSocket):
+        if isinstance(self.socket, tls.SOCKETS):
             mover.move(pieces, self._under_tls(self._read_into), False)
         else:
             mover.move(pieces, Packed(self.seconds_left(), fd=self.socket.fileno()), False)

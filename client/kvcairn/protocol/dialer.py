@@ -2,7 +2,6 @@
 
 import os
 import socket
-import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from kvcairn.protocol.channel import Channel, ProtocolError
 from kvcairn.util.address import Address
 from kvcairn.util.files import Reloading, read_secret
 from kvcairn_kernels import has_input, tls
+from kvcairn_kernels.tls import Context as TlsContext
 
 
 def resolve(address: Address) -> list[Address]:
@@ -30,24 +30,24 @@ class Dialer:
 
     engine: str = ""
     credential: Callable[[], str] = lambda: ""
-    tls: Callable[[], ssl.SSLContext | None] = lambda: None
+    tls: Callable[[], TlsContext | None] = lambda: None
     refresh: Callable[[], object] = lambda: None
-    tls_if_wanted: Callable[[], ssl.SSLContext | None] = lambda: None  # For a node that refuses us without.
+    tls_if_wanted: Callable[[], TlsContext | None] = lambda: None  # For a node that refuses us without.
     zone: Callable[[], str] = lambda: ""
     # `kubectl kvcairn` has its own way to the nodes.
     resolve: Callable[[Address], list[Address]] = resolve
     connect: Callable[[Address, float], socket.socket] = socket.create_connection
 
 
-def trusting(authorities: str) -> ssl.SSLContext | None:
+def trusting(authorities: str) -> TlsContext | None:
     """For certificates as a Secret holds them, where none means no TLS."""
-    return ssl.create_default_context(cadata=authorities) if authorities.strip() else None
+    return tls.client(authorities) if authorities.strip() else None
 
 
-def trust(ca_file: Path) -> Reloading[ssl.SSLContext]:
-    def load() -> ssl.SSLContext:
+def trust(ca_file: Path) -> Reloading[TlsContext]:
+    def load() -> TlsContext:
         try:
-            return ssl.create_default_context(cafile=ca_file)
+            return tls.client(Path(ca_file))
         except OSError as error:
             raise ValueError(f"cannot read certificates from {ca_file}: {error.strerror}") from error
 
@@ -71,10 +71,10 @@ def dialer_in(engine: str, folder: Path) -> Dialer:
     """For a mounted Secret, which may come after the engine has started, or never."""
     files = folder / "credential", folder / "ca.crt"
 
-    def load() -> tuple[str, ssl.SSLContext | None]:
+    def load() -> tuple[str, TlsContext | None]:
         return read_secret(files[0]), trusting(files[1].read_text())
 
-    access = Reloading[tuple[str, ssl.SSLContext | None]](load, *files).read(until_then=("", None))
+    access = Reloading[tuple[str, TlsContext | None]](load, *files).read(until_then=("", None))
 
     def credential() -> str:
         if not access.value[0]:  # Without it we do not know whether to use TLS, so nothing is sent.
@@ -109,14 +109,14 @@ class Connection(Channel):
                 raise
             self._open(address, name, context, deadline)
 
-    def _open(self, address: Address, name: str, context: ssl.SSLContext | None, deadline: float) -> None:
+    def _open(self, address: Address, name: str, context: TlsContext | None, deadline: float) -> None:
         self.deadline = deadline
         super().__init__(self._dialer.connect(address, self.seconds_left()))
         self.deadline = deadline
         try:
             if context:
                 self.socket.settimeout(self.seconds_left())
-                self.socket = tls.wrap(context, self.socket, server_hostname=name)
+                self.socket = context.wrap(self.socket, name)
             self.welcome = self._greet()
         except OSError as error:
             self.socket.close()

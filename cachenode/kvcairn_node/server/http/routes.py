@@ -3,13 +3,13 @@
 import json
 import re
 import socket
-import ssl
 import threading
 from http.server import BaseHTTPRequestHandler
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from kvcairn_kernels import tls
 from kvcairn_node.observe import probes
 from kvcairn_node.server.http import locate
 from kvcairn_node.server.listener import hang_up
@@ -39,7 +39,7 @@ class _NodeRoutes(BaseHTTPRequestHandler):
 
     def __init__(self, connection: socket.socket, node: Services) -> None:
         self._node = node
-        self._encrypted = isinstance(connection, ssl.SSLSocket)
+        self._encrypted = isinstance(connection, tls.SOCKETS)
         super().__init__(connection, connection.getpeername(), None)  # type: ignore[arg-type]
 
     def do_GET(self) -> None:

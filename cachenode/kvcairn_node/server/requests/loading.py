@@ -2,12 +2,12 @@
 
 import contextlib
 import logging
-import ssl
 import time
 from collections import deque
 
 from kvcairn.model.hashing import DIGEST_BYTES
 from kvcairn.protocol import messages as wire
+from kvcairn_kernels import tls
 from kvcairn_kernels.mover import locate, spans_in
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.quotas.shares import SCOPE_BYTES
@@ -54,7 +54,7 @@ def read(client: Caller, request: wire.Read) -> None:
         end = min(request.end, len(index.renew(client.lease_owner, request.lease, time.monotonic())))
     transports = node.transports(request.transports)
     # A reader that stalls past its time would get whatever that memory holds next, maybe another tenant's.
-    may_hold = not node.tenants.required and not isinstance(client.channel.socket, ssl.SSLSocket)
+    may_hold = not node.tenants.required and not isinstance(client.channel.socket, tls.SOCKETS)
     reading = Reading(node.storage, request.lease, end, portions, transports)
     _read_local(client, reading, request.first, end, transports, may_hold)
 
