@@ -1,6 +1,7 @@
 """Files of JSON values, as people and their editors save them."""
 
 import gzip
+import io
 import json
 import re
 import zlib
@@ -10,7 +11,7 @@ from typing import Any
 
 from kvcairn_cli.common.options import Failure
 
-_SPACE = re.compile(r"[\s\ufeff]*")  # With byte-order marks, which joined files have in the middle too.
+_SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined have byte-order marks between their values.
 
 
 def for_each_value(path: Path, take: Callable[[Any], object]) -> None:
@@ -44,9 +45,9 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
             data = gzip.decompress(data)
-        return re.sub("\r\n?", "\n", data.decode())
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise Failure(
             f"{path}, line {line}: not UTF-8 text; give JSON or JSON lines, saved as UTF-8"
         ) from error
