@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from kvcairn_cli.common.options import Failure
+from kvcairn_cli.demo.command import Result
 from kvcairn_cli.demo.dialogues import BUILT_IN, read_dialogues
 from tests.cli.test_manual import check_promised_keys
 
@@ -32,6 +33,12 @@ def check_results(printed, models, turns):
             assert results[number - 1]["prompt_tokens"] <= result["cached_tokens"] < result["prompt_tokens"]
         else:
             assert result["cached_tokens"] == 0
+
+
+@pytest.mark.parametrize(("reused", "speed_up"), [(0, "-"), (90, "4.0x")])
+def test_a_speed_up_is_shown_only_for_a_turn_that_reused_something(reused, speed_up):
+    row = Result("model", 100, reused, 0.1, 0.4, True).row(1)
+    assert row.split()[2:] == [str(reused), str(100 - reused), "0.100", "s", "0.400", "s", speed_up, "same"]
 
 
 @pytest.mark.long

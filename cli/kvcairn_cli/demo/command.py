@@ -34,10 +34,12 @@ class Result(NamedTuple):
     same_output: bool
 
     def row(self, turn: int) -> str:
-        recomputed, speed_up = self.prompt_tokens - self.cached_tokens, self.ttft_cold_s / self.ttft_cached_s
+        recomputed = self.prompt_tokens - self.cached_tokens
+        # With nothing reused, both engines did the same work, and their times differ only by chance.
+        speed_up = f"{self.ttft_cold_s / self.ttft_cached_s:.1f}x" if self.cached_tokens else "-"
         return (
             f"{turn:4}  {self.prompt_tokens:6}  {self.cached_tokens:6}  {recomputed:10}  "
-            f"{self.ttft_cached_s:9.3f} s  {self.ttft_cold_s:11.3f} s  {speed_up:7.1f}x  "
+            f"{self.ttft_cached_s:9.3f} s  {self.ttft_cold_s:11.3f} s  {speed_up:>8}  "
             f"{'same' if self.same_output else 'DIFFERS'}"
         )
 
