@@ -376,14 +376,10 @@ def test_a_dead_node_s_arena_is_unmapped(node_process, connect):
     wait_for(lambda: arena not in mappings())
 
 
-@pytest.mark.parametrize(("versions", "reason"), [((2, 3), "not_stored"), ((3,), "incompatible")])
-def test_protocol_versions_are_settled_at_the_handshake(
-    node_process, connect, monkeypatch, caplog, versions, reason
-):
-    monkeypatch.setattr(wire, "VERSIONS", versions)
-    cache = connect(node_process())
-    assert cache.match(HYBRID, [1, 2]).reason == reason
-    assert ("the client speaks protocol [3], and this node [2]" in caplog.text) == (reason == "incompatible")
+def test_protocol_versions_that_differ_are_named_at_the_handshake(node_process, connect, monkeypatch, caplog):
+    monkeypatch.setattr(wire, "VERSION", 3)
+    assert connect(node_process()).match(HYBRID, [1, 2]).reason == "incompatible"
+    assert "the client speaks protocol [3], and this node [2]" in caplog.text
 
 
 @pytest.mark.parametrize("junk", [b"GET ", b"KVCN\xff\xff\xff\xff", b"KVCN\x01\0\0\0\xc1"])

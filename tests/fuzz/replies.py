@@ -61,7 +61,7 @@ def prepare(folder):
     logging.getLogger("kvcairn").exception = lambda *what: unexpected.append(logging.traceback.format_exc())
     Cluster._watch = lambda cluster: cluster._first_round.set()
     Connection.is_usable = lambda _: True
-    Connection._greet = lambda _: wire.Welcome(wire.VERSIONS[0], "node", wire.Pong())
+    Connection._greet = lambda _: wire.Welcome("node", wire.Pong())
     arena = _guarded_arena(unexpected)
     Peer.shared = lambda *_: arena
     dialer = Dialer("fuzz", connect=lambda *_: said.script)

@@ -26,7 +26,7 @@ SPACE = kvcairn.Space("fuzz@1", kvcairn.Layout(1, 1, 4, "uint8"), 4)
 HYBRID = kvcairn.Space("fuzz@2", kvcairn.Layout(1, 1, 4, "uint8", recurrent=True), 4)
 TOKENS = list(range(10))
 KV, STATE = np.arange(80, dtype=np.uint8).reshape(1, 2, 1, 10, 4), {"ssm": np.arange(3)}
-HELLO = [wire.MAGIC, {"type": "Hello", "versions": list(wire.VERSIONS)}]
+HELLO = [wire.MAGIC, {"type": "Hello", "versions": [wire.VERSION]}]
 _AROUND = ("Hello", "Welcome", "Ping", "Pong")
 
 

@@ -105,11 +105,11 @@ def serve(node: Services, connection: socket.socket) -> Session:
     with node.tls.accept(connection) as sock, contextlib.ExitStack() as held:
         client = Caller(node, Channel(sock), node.metrics, Identity("", False))
         try:
-            credential, version = yield from _greet(client)
+            credential = yield from _greet(client)
             is_own = client.identity.is_admin and client.engine in _OWN_ENGINES
             if not is_own:
                 held.enter_context(node.admission.connection(client.identity.tenant))
-            client.reply(wire.Welcome(version, node.incarnation, node.status(), node.offer))
+            client.reply(wire.Welcome(node.incarnation, node.status(), node.offer))
             while True:
                 yield from _input(client.channel, wire.IDLE_SECONDS, "" if is_own else client.identity.tenant)
                 with contextlib.nullcontext() if is_own else node.admission.request(client.identity.tenant):
@@ -179,8 +179,8 @@ def _answer(client: Caller, request: wire.Message) -> None:
     client.metrics.request_seconds.labels(name).observe(time.monotonic() - started)
 
 
-def _greet(client: Caller) -> Generator[Wait, None, tuple[str, int]]:
-    """Settle who the client is. Returns its credential, and the protocol's version."""
+def _greet(client: Caller) -> Generator[Wait, None, str]:
+    """Settle who the client is. Returns its credential."""
     node, channel, credential = client.node, client.channel, ""
     channel.allow(caller.CLIENT_SECONDS)
     if channel.read(len(wire.MAGIC)) != wire.MAGIC:
@@ -189,10 +189,9 @@ def _greet(client: Caller) -> Generator[Wait, None, tuple[str, int]]:
         )
     hello = channel.receive(wire.Hello, most_bytes=wire.MAX_GREETING_BYTES)
     _check_tls(client)
-    version = max(set(wire.VERSIONS) & set(hello.versions), default=None)
-    if version is None:
+    if wire.VERSION not in hello.versions:
         raise ProtocolError(
-            f"the client speaks protocol {hello.versions[:8]}, and this node {list(wire.VERSIONS)}",
+            f"the client speaks protocol {hello.versions[:8]}, and this node {[wire.VERSION]}",
             "incompatible",
         )
     if node.tenants.required:
@@ -207,4 +206,4 @@ def _greet(client: Caller) -> Generator[Wait, None, tuple[str, int]]:
     client.identity, client.engine = identity, hello.engine
     if hello.engine == PROBE_ENGINE and identity.is_admin:
         client.is_probe, client.metrics = True, _UNCOUNTED
-    return credential, version
+    return credential

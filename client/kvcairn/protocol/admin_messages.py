@@ -210,7 +210,7 @@ class RedisState(msgspec.Struct):
     listed: bool
     queued: int
     eviction_policy: str  # Empty if it is not known.
-    lacks_shares: bool = False  # It has tenants, and cannot find out how much Redis holds.
+    lacks_shares: bool  # It has tenants, and cannot find out how much Redis holds.
 
 
 class NodeState(Message):
@@ -241,13 +241,13 @@ class NodeState(Message):
     tls: bool
     loopback_only: bool
     # Those in prompts, and then those loaded at each of `CAPACITIES`.
-    recent_tokens: list[float] = msgspec.field(default_factory=list)
-    tenant_names: tuple[str, ...] = ()  # The tenants that it lets in.
-    tenants_digest: str = ""  # SHA-256 of the tenants file that is in force.
-    balance: BalanceState = msgspec.field(default_factory=BalanceState)
-    refused_files: tuple[str, ...] = ()  # Why a file that has changed is not in use.
-    limits_met: tuple[str, ...] = ()  # Lately.
-    savings: list[Savings] = msgspec.field(default_factory=list)
+    recent_tokens: list[float]
+    tenant_names: tuple[str, ...]  # The tenants that it lets in.
+    tenants_digest: str  # SHA-256 of the tenants file that is in force.
+    balance: BalanceState
+    refused_files: tuple[str, ...]  # Why a file that has changed is not in use.
+    limits_met: tuple[str, ...]  # Lately.
+    savings: list[Savings]
     models: list[ModelUsage] = msgspec.field(default_factory=list)  # Only if they were asked for.
     read_only: bool = False  # The asker's credential is.
 
@@ -266,7 +266,7 @@ def savings_of(states: Iterable[NodeState]) -> Savings:
 
 def hit_rates(states: Iterable[NodeState]) -> dict[float, float]:
     """The recent hit rate of these nodes together, at each of `CAPACITIES`. Empty before any lookup."""
-    counts = [state.recent_tokens for state in states if state.recent_tokens]
+    counts = [state.recent_tokens for state in states]
     return rates_of([sum(column) for column in zip(*counts, strict=False)] or [0])
 
 

@@ -125,7 +125,7 @@ class Connection(Channel):
             raise
 
     def _greet(self) -> wire.Welcome:
-        self.send(wire.Hello(list(wire.VERSIONS), self._dialer.engine), preamble=wire.MAGIC)
+        self.send(wire.Hello([wire.VERSION], self._dialer.engine), preamble=wire.MAGIC)
         answer = self.receive(wire.Welcome, wire.Challenge)
         if isinstance(answer, wire.Challenge):
             if not self._credential:
@@ -133,8 +133,6 @@ class Connection(Channel):
             mac = hashing.proof(self._credential, answer.nonce)
             answer = self.ask(wire.Proof(mac, hashing.fingerprint(self._credential)), wire.Welcome)
         assert isinstance(answer, wire.Welcome)
-        if answer.version not in wire.VERSIONS:
-            raise ProtocolError("the node chose a protocol version that was not offered", "incompatible")
         return answer
 
     def is_usable(self) -> bool:

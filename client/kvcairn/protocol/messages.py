@@ -11,7 +11,7 @@ import msgspec
 from kvcairn.model.identity import MAX_CANDIDATES, MAX_PAGES, Digest, Label, Order, Origin, SpaceInfo, Text
 
 MAGIC = b"KVCN"
-VERSIONS = (2,)
+VERSION = 2
 
 WANTS_TLS = "the node wants TLS: give the client a CA file"
 
@@ -95,7 +95,7 @@ class Refused(Message):
 
 
 class Hello(Message):
-    """A client's first message."""
+    """A client's first message. It has this shape in every version, so any node can say why it refuses."""
 
     versions: Annotated[list[int], msgspec.Meta(max_length=256)]
     engine: Label = ""
@@ -146,7 +146,6 @@ class Offer(msgspec.Struct, omit_defaults=True):
 class Welcome(Message):
     """The node's last message of the handshake."""
 
-    version: int
     incarnation: str
     status: Pong
     offer: Offer = msgspec.field(default_factory=Offer)

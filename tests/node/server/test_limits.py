@@ -29,7 +29,7 @@ def dial(stack):
         channel = Channel(stack.enter_context(socket.create_connection(address)))
         channel.allow(30)
         if greet:
-            channel.send(wire.Hello(list(wire.VERSIONS)), wire.MAGIC)
+            channel.send(wire.Hello([wire.VERSION]), wire.MAGIC)
             channel.receive(wire.Welcome)
         return channel
 
