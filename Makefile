@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := kernels/kvcairn_kernels
-EXTENSION := $(KERNELS)/_native.abi3.so
+NATIVE := $(wildcard kernels/*/*.[ch])
+EXTENSION := kernels/kvcairn_kernels/_native.abi3.so
 DOCKER ?= docker
 REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvcairn/Chart.yaml)
@@ -33,7 +33,7 @@ $(VENV)/.installed: pyproject.toml setup.py requirements-dev.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt --editable '.[engine,operator,cuda13,nixl]'
 	@touch $@ $(EXTENSION)
 
-$(EXTENSION): $(wildcard $(KERNELS)/*.[ch]) | $(VENV)/.installed
+$(EXTENSION): $(NATIVE) | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-deps --editable .
 
 lint: setup
@@ -79,7 +79,7 @@ test-engines: setup engines
 	$(BIN)/pytest tests/connectors --numprocesses 2 --dist loadgroup $(ARGS)
 	VLLM_RELEASE=older $(BIN)/pytest $(OLDER_TESTS) --numprocesses 2 --dist loadgroup
 
-.venv-gpu/.installed: pyproject.toml setup.py tests/connectors/vllm/no-deps.txt $(wildcard $(KERNELS)/*.[ch])
+.venv-gpu/.installed: pyproject.toml setup.py tests/connectors/vllm/no-deps.txt $(NATIVE)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet "$$(grep '^vllm==' tests/connectors/vllm/no-deps.txt)" pytest pytest-timeout hypothesis --editable '.[cuda13]'
 	@touch $@

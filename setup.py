@@ -2,15 +2,16 @@
 
 from setuptools import Extension, setup
 
-KERNELS = "kernels/kvcairn_kernels"
+NATIVE, PACKAGE = "kernels/native", "kernels/kvcairn_kernels"
 PARTS = "packed", "blocks", "gpu", "crc32c", "tls"
 
 setup(
     ext_modules=[
         Extension(
             "kvcairn_kernels._native",
-            sources=[f"{KERNELS}/{name}.c" for name in ("module", *PARTS)],
-            depends=[f"{KERNELS}/{name}.h" for name in ("address", *PARTS)],
+            sources=[f"{NATIVE}/{name}.c" for name in ("module", *PARTS)],
+            depends=[f"{PACKAGE}/address.h", *(f"{NATIVE}/{name}.h" for name in PARTS)],
+            include_dirs=[PACKAGE],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-O3", "-Wall", "-fvisibility=hidden"],
             py_limited_api=True,

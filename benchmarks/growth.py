@@ -190,7 +190,7 @@ def clients(bench: Bench, count: int) -> None:
     node, cache = bench.start()
     address = parse_address(node.address)
     with bench.timed("connecting"):
-        crowd = [Connection(address, "", Dialer(connect=partial(_dial, n)), 60) for n in range(count)]
+        crowd = [Connection.open(address, "", Dialer(connect=partial(_dial, n)), 60) for n in range(count)]
     for each in crowd:
         bench.stack.enter_context(each.socket)
     pause = max(0.5, crowd[-1].ask(wire.Ping(), wire.Pong).ping_seconds)

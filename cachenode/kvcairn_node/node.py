@@ -65,7 +65,7 @@ class Node:
         self._tenants = Tenants(
             config.tenants, bool(config.shared_memory or config.nixl), config.viewer_credential_file
         ).read()
-        self._tls = ServerTls(config.tls_cert, config.tls_key, config.allow_plain_file)
+        self._tls = ServerTls(config.tls_cert, config.tls_key, config.allow_plain_file).read()
         self._peer_dialer = in_zone(self._dialer_for_peers(), config.zone, config.zone_file)
         # A node's certificate is for its name, and it calls itself by its address.
         own_tls = unchecked_client() if self._tls.offered else None

@@ -1,7 +1,14 @@
-"""Move and checksum bytes, in C and CUDA. Private to kvcairn.
+"""Move and checksum bytes, in C and CUDA. It is private to kvcairn.
 
-mover.py has what is moved and where to, and moves it on the CPU; gpu_mover.py does that on a GPU, through
-cuda.py. mapping.py maps the arena, and tls.py makes TLS connections for the C code, through openssl.py.
+mover.py      what is moved and where to, and the CPU's way to move it
+gpu_mover.py  the same on a GPU
+cuda.py       the CUDA driver
+blocks.cu     the GPU's kernel, which is compiled when it is first used
+address.h     where a slice lies, for that kernel and for the C code
+mapping.py    shared memory in huge pages
+tls.py        TLS connections whose bytes the C code can move
+openssl.py    the calls into OpenSSL
+_native.pyi   the C extension, whose source is in kernels/native
 """
 
 from kvcairn_kernels._native import (

@@ -27,7 +27,7 @@ _HIGHEST_PRIORITY = -100  # The driver takes its nearest.
 
 
 class DeviceError(OSError):
-    pass
+    """A call of the CUDA driver has failed."""
 
 
 def _bindings(name: str) -> Any:
@@ -61,7 +61,7 @@ def call(name: str, *arguments: Any) -> Any:
 
 
 def entry_point(name: str) -> int:
-    """For the C code to call."""
+    """The address of a driver function, for the C code to call."""
     return int(call("cuGetProcAddress", name.encode(), _API_VERSION, 0)[0])
 
 
@@ -71,7 +71,7 @@ def name_of(status: int) -> str:
 
 @functools.cache
 def _brief(name: str) -> Any:
-    """For the few calls that every transfer makes. cuda-bindings would give the GIL away at each."""
+    """A driver function that keeps the GIL, for the few calls that every transfer makes."""
     return ctypes.PYFUNCTYPE(ctypes.c_int)(entry_point(name))
 
 
@@ -81,7 +81,10 @@ def _call_briefly(name: str, *arguments: Any) -> None:
 
 
 def device_of(address: int) -> int:
-    """Not through cuda-bindings, whose release 13.2 answers 0 for every device."""
+    """The GPU that has this address.
+
+    It does not use cuda-bindings, whose release 13.2 answers 0 for every one.
+    """
     number, ordinal = ctypes.c_int(), _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     _call_briefly("cuPointerGetAttribute", ctypes.byref(number), int(ordinal), ctypes.c_uint64(address))
     return number.value
@@ -132,7 +135,7 @@ class Handle:
 
 
 class Gpu:
-    """Any call may raise DeviceError."""
+    """One GPU and its context. Any call may raise DeviceError."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -140,7 +143,10 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """In the relaxed mode, or a call here would spoil a graph that the engine is capturing meanwhile."""
+        """Make its context current.
+
+        The capture mode is relaxed, or a call would spoil a graph that the engine is capturing.
+        """
         _call_briefly("cuCtxPushCurrent", self._context)
         mode = ctypes.c_int(_RELAXED_CAPTURE)
         _brief("cuThreadExchangeStreamCaptureMode")(ctypes.byref(mode))
@@ -158,7 +164,7 @@ class Gpu:
         return int(self.call("cuMemGetInfo")[0])
 
     def allocate(self, size: int) -> Handle:
-        """It is not from a pool, so it can be exported."""
+        """Allocate device memory. It is not from a pool, so it can be exported."""
         return Handle(self, self.call("cuMemAlloc", size), "cuMemFree")
 
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
@@ -181,14 +187,14 @@ class Gpu:
         return ctypes.string_at(handle.getPtr(), _driver().CU_IPC_HANDLE_SIZE)
 
     def open_exported(self, exported: bytes) -> Handle:
-        """Another process's device memory."""
+        """Map another process's device memory."""
         handle, size = _driver().CUipcMemHandle(), _driver().CU_IPC_HANDLE_SIZE
         ctypes.memmove(handle.getPtr(), exported.ljust(size), size)
         lazy_peers = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         return Handle(self, self.call("cuIpcOpenMemHandle", handle, lazy_peers), "cuIpcCloseMemHandle")
 
     def engine_stream(self, of_torch: bool) -> int:
-        """The current one, of the library that the engine's tensors are from."""
+        """The current stream of the library that the engine's tensors are from."""
         if of_torch:
             return int(sys.modules["torch"].cuda.current_stream(self.number).cuda_stream)
         return int(cupy.cuda.get_current_stream(self.number).ptr) if (cupy := sys.modules.get("cupy")) else 0
@@ -199,7 +205,7 @@ class Gpu:
 
     @functools.cached_property
     def _kernel(self) -> tuple[int, Handle]:
-        """That of blocks.cu, and its constants."""
+        """The compiled kernel of blocks.cu, and its constants."""
         major, minor = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
         module = self.call("cuModuleLoadData", compile_kernel(f"sm_{major}{minor}")[0])
         constants = gpu_constants()
@@ -236,7 +242,7 @@ def gpu(number: int) -> Gpu:
 
 
 class Event(Handle):
-    """A thread that waits for it sleeps, where by default CUDA would spin."""
+    """A CUDA event. A thread that waits for it sleeps, where by default CUDA would spin."""
 
     def __init__(self, device: Gpu, after_stream: int | None = None) -> None:
         self._event = ctypes.c_void_p()
@@ -268,12 +274,12 @@ class Stream(Handle):
         super().__init__(device, made, "cuStreamDestroy")
 
     def copy(self, host: int, on_device: int, size: int, to_device: bool) -> None:
-        """Queue it. The host memory must be pinned or registered."""
+        """Queue a copy. The host memory must be pinned or registered."""
         with self.device.current():
             for at, length in registered_pieces(host, size):
                 ends = on_device + at - host, at
                 call("cuMemcpyAsync", *(ends if to_device else ends[::-1]), length, self.value)
 
     def wait(self) -> None:
-        """For all that is queued."""
+        """Wait for all that is queued."""
         Event(self.device, self.value).wait()

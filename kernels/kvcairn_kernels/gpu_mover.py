@@ -13,7 +13,10 @@ _CALLS = "cuMemcpyAsync cuGraphLaunch cuEventRecord cuStreamWaitEvent cuEventSyn
 
 
 class GpuMover(Mover):
-    """For one thread. It takes all its memory at once, since later the engine may have left none."""
+    """Moves pieces that are on a GPU, for one thread.
+
+    It takes all its memory at once, since later the engine may have left none.
+    """
 
     SLOT_BYTES = 16 << 20
     # On an H100 the copy engine reaches 37 GB/s in pieces of 256 KiB, and 49 in pieces of 1 MiB.

@@ -13,7 +13,7 @@ _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25  # Linux 5.14 and 6.1
 
 
 def _map_aligned(fd: int, size: int, protection: int) -> memoryview:
-    """Huge pages need an aligned address, and Python's mmap cannot be given one."""
+    """Map a file at an aligned address, which huge pages need and Python's mmap cannot be given."""
     room = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE, protection)
     start = -np.frombuffer(room, np.uint8).ctypes.data % _HUGE_PAGE
     map_over(memoryview(room)[start : start + size], fd)
@@ -26,7 +26,7 @@ def map_shared(fd: int) -> memoryview:
 
 
 def map_to_write(fd: int, size: int) -> memoryview:
-    """An empty memfd, to be given to `reserve` before it is used."""
+    """Map an empty memfd, to be given to `reserve` before it is used."""
     os.ftruncate(fd, size)
     return _map_aligned(fd, size, mmap.PROT_READ | mmap.PROT_WRITE)
 

@@ -73,7 +73,10 @@ class Packed(NamedTuple):
 
 
 def array_slices(table: Any) -> Slices:
-    """For rows of (address, rows, row bytes, stride) in plain arrays. Their block ids are `ONE_BLOCK`."""
+    """A slice table for rows of (address, rows, row bytes, stride) in plain arrays.
+
+    Their block ids are `ONE_BLOCK`.
+    """
     given = np.asarray(table, np.int64).reshape(-1, 4)
     slices = np.empty((len(given), len(PAGED_SLICE.names or ())), np.int64)
     slices[:] = 0, 0, 0, 0, 0, 1 << 31, 0, 0, 0, 0, 1
@@ -82,7 +85,7 @@ def array_slices(table: Any) -> Slices:
 
 
 def piece_of(address: int, size: int) -> Piece:
-    """One slice, which is these contiguous bytes."""
+    """A piece with one slice, which is these contiguous bytes."""
     slices = np.array([(address, 0, 1, size, size, 1 << 31, 0, 0, size, 0, 1)], PAGED_SLICE)
     return Piece(slices, ONE_BLOCK, 0, np.zeros((1, 1), np.uint32))
 
@@ -121,7 +124,10 @@ class Mover:
         self.staging: NDArray[np.uint8] = np.empty(stagings * self.STAGING_BYTES, np.uint8)
 
     def move(self, pieces: Pieces, packed: Packed, gather: bool) -> None:
-        """To the packed side with `gather`, and otherwise from it. Raises OSError if that fails."""
+        """Move pieces to the packed side with `gather`, and otherwise from it.
+
+        Raises OSError if that fails.
+        """
         _native.move(pieces, packed, gather, self.staging, b"")
 
     def read(self, target: NDArray[Any], packed: Packed) -> None:

@@ -310,7 +310,7 @@ def test_a_writer_that_goes_silent_leaves_nothing(node, monkeypatch, transport):
     monkeypatch.setattr(caller, "CLIENT_SECONDS", 0.5)
     keys = Keys(ATTENTION.info, range(32))
     origins = [(32, kvcairn.Origin("", "", "", 0))]
-    writer = Connection(node.address, "", Dialer(), 30)
+    writer = Connection.open(node.address, "", Dialer(), 30)
     with writer.socket:
         part = wire.Slices(ranges=np.array([0, 1000], np.int64).tobytes()), wire.Slices()
         chain = b"".join(keys.chain)
@@ -325,7 +325,7 @@ def test_a_writer_that_goes_silent_leaves_nothing(node, monkeypatch, transport):
 
 @pytest.fixture
 def arena_file(node, stack):
-    connection = Connection(node.address, "", Dialer(), 30)
+    connection = Connection.open(node.address, "", Dialer(), 30)
     with connection.socket, socket.socket(socket.AF_UNIX) as local:
         local.connect("\0" + connection.welcome.offer.arena_socket)
         local.sendall(connection.welcome.offer.arena_token)

@@ -4,6 +4,7 @@ import contextlib
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 from kvcairn.util.files import Reloading
 from kvcairn_kernels import tls
@@ -14,6 +15,8 @@ _TLS_HANDSHAKE = b"\x16"
 
 
 class ServerTls:
+    """The node's certificate, and whether clients must use TLS."""
+
     def __init__(self, cert: Path | None, key: Path | None, allow_plain_file: Path | None = None) -> None:
         if (cert is None) != (key is None):
             raise StartError("--tls-cert and --tls-key go together")
@@ -27,13 +30,19 @@ class ServerTls:
                     f"cannot use the certificate {cert} with the key {key}: {error.strerror}"
                 ) from error
 
-        try:
-            self._context = Reloading(load, cert, key).read() if cert and key else None
-        except ValueError as error:
-            raise StartError(str(error)) from error
+        self._context = Reloading(load, cert, key) if cert and key else None
         self.offered = self.required = self._context is not None
         self._allow_plain_file = allow_plain_file
+
+    def read(self) -> Self:
+        """Read the files for the first time. Raises StartError."""
+        try:
+            if self._context:
+                self._context.read()
+        except ValueError as error:
+            raise StartError(str(error)) from error
         self.refresh()
+        return self
 
     @property
     def error(self) -> str:

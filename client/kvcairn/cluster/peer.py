@@ -82,7 +82,7 @@ class Peer:
 
     def _dial(self, seconds: float) -> Connection:
         started = time.monotonic()
-        connection = Connection(self.address, self.name, self.dialer, min(seconds, self.timeout))
+        connection = Connection.open(self.address, self.name, self.dialer, min(seconds, self.timeout))
         connection.deadline = started + seconds
         self.incarnation = connection.welcome.incarnation
         self._note_status(connection.welcome.status)

@@ -40,6 +40,12 @@ def due(seconds: float, bulk_bytes: int) -> float:
     return time.monotonic() + seconds + bulk_bytes / SLOWEST_BYTES_PER_SECOND
 
 
+def seconds_until(deadline: float) -> float:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise TimeoutError("timed out")
+    return left
+
+
 def frame(message: Message) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(_LENGTH_BYTES, "little") + body
@@ -54,7 +60,10 @@ def tune(sock: socket.socket) -> None:
 
 
 class Channel:
-    """Every call raises OSError on failure, and TimeoutError once the time that was allowed has passed."""
+    """One connection between a client and a node.
+
+    Every call raises OSError on failure, and TimeoutError once the time that was allowed has passed.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         tune(sock)
@@ -66,10 +75,7 @@ class Channel:
         self.deadline = min(until, due(seconds, bulk_bytes))
 
     def seconds_left(self) -> float:
-        left = self.deadline - time.monotonic()
-        if left <= 0:
-            raise TimeoutError("timed out")
-        return left
+        return seconds_until(self.deadline)
 
     def send(self, message: Message, preamble: bytes = b"") -> None:
         self.write(memoryview(preamble + frame(message)))
@@ -91,7 +97,7 @@ class Channel:
         return False
 
     def read(self, size: int) -> bytearray:
-        """It takes memory as the bytes come, and not on the other side's word."""
+        """Read so many bytes. It takes memory as they come, and not on the other side's word."""
         data, self._ahead = bytearray(self._ahead), b""
         while len(data) < size:
             piece = bytearray(min(size - len(data), _PIECE_BYTES))
@@ -120,7 +126,10 @@ class Channel:
         return isinstance(self.socket, socket.SocketType) and not isinstance(self.socket, tls.SOCKETS)
 
     def receive(self, *expected: type[M], most_bytes: int = MAX_FRAME_BYTES, patience: float = 0.0) -> M:
-        """With `patience`, a frame that has begun gets those seconds, and the time for its bytes."""
+        """Read one message of an expected kind.
+
+        With `patience`, a frame that has begun gets those seconds, and the time for its bytes.
+        """
         # This gives up the GIL once, where Python's calls would six times, and wait for an engine's step at
         # each.
         body = take_frame(self.socket.fileno(), most_bytes, self.seconds_left()) if self._is_plain else None
@@ -139,7 +148,10 @@ class Channel:
         return self.receive(expected)
 
     def send_bulk(self, pieces: Pieces, mover: Mover = UNSTAGED, lend: bool = False) -> None:
-        """Plain spans need no `mover`. What is lent must not change until a reply."""
+        """Send the bytes of these pieces.
+
+        Plain spans need no `mover`. What is lent must not change until a reply.
+        """
         if not isinstance(self.socket, tls.SOCKETS):
             mover.move(pieces, Packed(self.seconds_left(), fd=self.socket.fileno(), lend=lend), True)
             return
@@ -155,7 +167,10 @@ class Channel:
             mover.move(pieces, Packed(self.seconds_left(), fd=self.socket.fileno()), False)
 
     def send_file(self, file: int, spans: Spans) -> None:
-        """Without TLS only. The kernel reads the file's memory until the other side has received it."""
+        """Send spans of a file.
+
+        Without TLS only. The kernel reads the file's memory until the other side has received it.
+        """
         send_file(self.socket.fileno(), file, spans, self.seconds_left())
 
     def _under_tls(self, in_python: Callable[[memoryview], None]) -> Packed:
@@ -165,5 +180,8 @@ class Channel:
 
 
 def socket_address(name: str, directory: str | Path | None) -> str:
-    """An abstract socket, unless there is a directory: pods share one, but no network namespace."""
+    """The address of an arena's socket.
+
+    It is abstract, unless there is a directory: pods share one, but no network namespace.
+    """
     return os.path.join(directory, os.path.basename(name)) if directory else "\0" + name

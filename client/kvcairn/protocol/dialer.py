@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from kvcairn.model import hashing
 from kvcairn.model.identity import as_label
 from kvcairn.protocol import messages as wire
-from kvcairn.protocol.channel import Channel, ProtocolError
+from kvcairn.protocol.channel import Channel, ProtocolError, seconds_until
 from kvcairn.util.address import Address
 from kvcairn.util.files import Reloading, read_secret
 from kvcairn_kernels import has_input, tls
@@ -40,7 +41,7 @@ class Dialer:
 
 
 def trusting(authorities: str) -> TlsContext | None:
-    """For certificates as a Secret holds them, where none means no TLS."""
+    """A TLS context for certificates as a Secret holds them, where none means no TLS."""
     return tls.client(authorities) if authorities.strip() else None
 
 
@@ -68,7 +69,7 @@ def dialer_from(engine: str, credential: str, credential_file: Path | None, ca_f
 
 
 def dialer_in(engine: str, folder: Path) -> Dialer:
-    """For a mounted Secret, which may come after the engine has started, or never."""
+    """A dialer for a mounted Secret, which may come after the engine has started, or never."""
     files = folder / "credential", folder / "ca.crt"
 
     def load() -> tuple[str, TlsContext | None]:
@@ -85,7 +86,10 @@ def dialer_in(engine: str, folder: Path) -> Dialer:
 
 
 def in_zone(dialer: Dialer, zone: str, zone_file: Path | None) -> Dialer:
-    """The file counts if no zone is given. A pod learns its zone only once it has a machine."""
+    """The dialer with a zone.
+
+    The file counts if no zone is given. A pod learns its zone only once it has a machine.
+    """
     if zone or not zone_file:
         return replace(dialer, zone=lambda: zone)
     read = Reloading(
@@ -95,24 +99,38 @@ def in_zone(dialer: Dialer, zone: str, zone_file: Path | None) -> Dialer:
 
 
 class Connection(Channel):
-    """To a numeric address. A certificate must be for `name`, the host as the user gave it."""
+    """A client's connection to a numeric address.
 
-    def __init__(self, address: Address, name: str, dialer: Dialer, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        self._credential, self._tls = dialer.credential(), dialer.tls()
+    A certificate must be for `name`, the host as the user gave it.
+    """
+
+    welcome: wire.Welcome
+
+    def __init__(
+        self, sock: socket.socket, dialer: Dialer, credential: str, context: TlsContext | None
+    ) -> None:
+        super().__init__(sock)
         self.last_used = 0.0
-        self._dialer = dialer
+        self._dialer, self._credential, self._tls = dialer, credential, context
+
+    @classmethod
+    def open(cls, address: Address, name: str, dialer: Dialer, seconds: float) -> "Connection":
+        """Connect and shake hands within so many seconds. Raises OSError."""
+        deadline, credential, usual = time.monotonic() + seconds, dialer.credential(), dialer.tls()
+
+        def attempt(context: TlsContext | None) -> Connection:
+            connection = cls(dialer.connect(address, seconds_until(deadline)), dialer, credential, usual)
+            connection.deadline = deadline
+            return connection._shake_hands(name, context)
+
         try:
-            self._open(address, name, self._tls, deadline)
+            return attempt(usual)
         except ProtocolError as error:
             if str(error) != wire.WANTS_TLS or not (context := dialer.tls_if_wanted()):
                 raise
-            self._open(address, name, context, deadline)
+            return attempt(context)
 
-    def _open(self, address: Address, name: str, context: TlsContext | None, deadline: float) -> None:
-        self.deadline = deadline
-        super().__init__(self._dialer.connect(address, self.seconds_left()))
-        self.deadline = deadline
+    def _shake_hands(self, name: str, context: TlsContext | None) -> Self:
         try:
             if context:
                 self.socket.settimeout(self.seconds_left())
@@ -123,6 +141,7 @@ class Connection(Channel):
             if getattr(error, "reason", "") in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
                 raise ProtocolError("the node has no TLS, or is at its limit of connections") from error
             raise
+        return self
 
     def _greet(self) -> wire.Welcome:
         self.send(wire.Hello([wire.VERSION], self._dialer.engine), preamble=wire.MAGIC)
@@ -145,7 +164,7 @@ class Connection(Channel):
 def dialer_for(
     engine: str, credential: str | None, credential_file: str | Path | None, ca_file: str | Path | None
 ) -> Dialer:
-    """What is not given comes from the environment."""
+    """A dialer with this credential and these authorities. What is not given comes from the environment."""
     if credential is not None and credential_file is not None:
         raise ValueError("give either credential or credential_file, not both")
     folder = os.environ.get("KVCAIRN_CONNECTION_DIR")

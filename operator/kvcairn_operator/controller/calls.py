@@ -27,7 +27,7 @@ class Calls:
 
     def _connect(self, member: Member) -> Connection:
         dialer = Dialer("kvcairn-operator", lambda: self._credential, lambda: self._context)
-        return Connection(
+        return Connection.open(
             Address(member.pod["status"]["podIP"], DEFAULT_PORT), self._key.host, dialer, _SECONDS
         )
 

@@ -19,7 +19,7 @@ from tests.support import ATTENTION, Run, http_get, metric, wait_for
 
 
 def dial(stack, node, dialer=None):
-    connection = Connection(parse_address(str(node.address)), "127.0.0.1", dialer or Dialer(), 60)
+    connection = Connection.open(parse_address(str(node.address)), "127.0.0.1", dialer or Dialer(), 60)
     stack.enter_context(connection.socket)
     return connection
 

@@ -18,7 +18,7 @@ from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
 
 
 def raw(node, credential):
-    return Connection(parse_address(node.address), "", Dialer("", lambda: credential), 30)
+    return Connection.open(parse_address(node.address), "", Dialer("", lambda: credential), 30)
 
 
 def test_another_tenant_cannot_read_find_or_release_a_sequence(node_process, redis, client, tenants):

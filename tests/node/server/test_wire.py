@@ -27,7 +27,7 @@ FILLING = b"\x07"
 @pytest.fixture
 def dial(stack):
     def opened(node, credential=""):
-        connection = Connection(node.address, "", Dialer("", lambda: credential), 30)
+        connection = Connection.open(node.address, "", Dialer("", lambda: credential), 30)
         stack.enter_context(connection.socket)
         return connection
 

@@ -115,7 +115,7 @@ def test_another_tenant_s_stalled_readers_leave_room_to_load_and_store(shared, s
         node.services.offer.transports["nixl"] = b""  # Which is held until its reader answers, however small.
         for seed in range(10, 14):
             hit = stalled.enter_context(b.match(ATTENTION, Run(16 * 40, seed).tokens))
-            reader = Connection(node.address, "", Dialer(credential=lambda: B), 30)
+            reader = Connection.open(node.address, "", Dialer(credential=lambda: B), 30)
             stalled.enter_context(reader.socket)
             reader.send(wire.Read(hit.ticket.lease, 0, 40, (size, 0), (whole, b""), ["nixl"]))
         wait_for(lambda: metric(node, "tenant_held", tenant="b", what="requests") == 4)
@@ -139,7 +139,7 @@ def test_no_tenant_takes_all_connections(shared, monkeypatch, stack, connect):
     node, *_ = shared()
     with pytest.raises(ProtocolError, match=r"tenant b has its limit of 1\d connections"):
         for _ in range(17):
-            stack.enter_context(Connection(node.address, "", Dialer(credential=lambda: B), 30).socket)
+            stack.enter_context(Connection.open(node.address, "", Dialer(credential=lambda: B), 30).socket)
     assert Run(16).store(connect(node, credential=A), ATTENTION) == 16
     assert metric(node, "refusals_total", limit="connections")
 
