@@ -56,7 +56,7 @@ test: lint $(BIN)/redis-server $(BIN)/valkey-server
 test-install: setup
 	$(BIN)/pytest tests/install
 
-# On a cluster of its own. docs/development.md says what it needs.
+# On a cluster of its own. docs/internals/development.md says what it needs.
 test-cluster: setup .venv-vllm/.installed
 	PATH="$(abspath $(BIN)):$$PATH" scripts/test-cluster $(ARGS)
 
@@ -93,7 +93,7 @@ test-gpu: setup-gpu
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU here.")'
 	KVCAIRN_TEST_GPU=1 $(ON_THE_GPU) -m pytest $(GPU_TESTS) $(ARGS)
 
-# The three below are long runs; docs/faults.md describes them.
+# The three below are long runs; docs/internals/faults.md describes them.
 simulate: setup $(BIN)/redis-server
 	$(BIN)/python -m tests.simulation $(ARGS)
 

@@ -43,7 +43,7 @@ class OnStop(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Config:
-    """A node's settings. docs/configuration.md explains the flag behind each."""
+    """A node's settings. docs/reference/configuration.md explains the flag behind each."""
 
     listen: Address
     http: Address | None

@@ -1,6 +1,7 @@
 """Store an engine's KV pages and checkpoints in cache nodes, and resume from them at the exact token.
 
-The names in `__all__` are the public API; see docs/python.md. Each part below imports only those after it.
+The names in `__all__` are the public API; see docs/reference/python.md.
+Each part below imports only those after it.
 
 interfaces/  what the connectors, node, engine, operator and CLI use beyond the public API
 cache.py     `connect` and `Cache`, which users call

@@ -242,7 +242,7 @@ class Cache:
         self.outcomes.add("", outcome)
 
     def stats(self) -> Counter[str]:
-        """This client's counters, which docs/python.md lists."""
+        """This client's counters, which docs/reference/python.md lists."""
         self._cluster.check_process()
         return self._counters.snapshot()
 
@@ -354,7 +354,7 @@ def connect(
 ) -> Cache:
     """A client of the nodes at `address`: "host:port", or several with commas. They need not be up yet.
 
-    A host name stands for all its addresses. docs/python.md explains the options.
+    A host name stands for all its addresses. docs/reference/python.md explains the options.
     """
     if not isinstance(address, str):
         raise TypeError(f"address must be text such as '127.0.0.1:7480', not {type(address).__name__}")

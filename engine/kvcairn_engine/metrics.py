@@ -1,4 +1,4 @@
-"""The engine's Prometheus metrics; docs/serve.md explains each."""
+"""The engine's Prometheus metrics; docs/reference/serve.md explains each."""
 
 from collections.abc import Iterator
 

@@ -11,7 +11,7 @@ from tests.clusters import cli
 from tests.support import HYBRID, Run, metric, wait_for
 
 ROOT = Path(__file__).parents[2]
-REFERENCE = (ROOT / "docs/configuration.md").read_text()
+REFERENCE = (ROOT / "docs/reference/configuration.md").read_text()
 COMMANDS = typer.main.get_command(main.app).commands
 
 
@@ -45,7 +45,7 @@ def test_the_readme_lists_every_page():
 
 
 def check_promised_keys(command, printed):
-    page = (ROOT / "docs/operations.md").read_text()
+    page = (ROOT / "docs/reference/json.md").read_text()
     rows = re.findall(rf"(?m)^\| `{command}` \|(.*?)\| (.*) \|$", page)
     assert rows
     for path, keys in rows:

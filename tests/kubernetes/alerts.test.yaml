@@ -39,35 +39,35 @@ tests:
           - exp_labels: {severity: warning, engine_namespace: a, engine_pod: llm-0, cache_namespace: a, cache: demo}
             exp_annotations:
               summary: "a/llm-0 has the label for demo, but is not connected or serves uncached"
-              runbook: docs/monitoring.md#kvcairnenginenotconnected
+              runbook: docs/reference/alerts.md#kvcairnenginenotconnected
       - alertname: KvcairnEnginesUncached
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, cache_namespace: a, cache: demo, reason: EnginesUncached}
             exp_annotations:
               summary: "Engines of a/demo serve without the cache: EnginesUncached"
-              runbook: docs/monitoring.md#kvcairnenginesuncached
+              runbook: docs/reference/alerts.md#kvcairnenginesuncached
       - alertname: KvcairnCacheDegraded
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, cache_namespace: a, cache: other, reason: NodeDrained}
             exp_annotations:
               summary: "The CacheCluster a/other is degraded: NodeDrained"
-              runbook: docs/monitoring.md#kvcairncachedegraded
+              runbook: docs/reference/alerts.md#kvcairncachedegraded
       - alertname: KvcairnOperatorHasNoLeader
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: "No replica of the kvcairn operator leads, so no cache is changed or repaired"
-              runbook: docs/monitoring.md#kvcairnoperatorhasnoleader
+              runbook: docs/reference/alerts.md#kvcairnoperatorhasnoleader
       - alertname: KvcairnCacheNotReady
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, cache_namespace: a, cache: demo}
             exp_annotations:
               summary: The CacheCluster a/demo is not ready
-              runbook: docs/monitoring.md#kvcairncachenotready
+              runbook: docs/reference/alerts.md#kvcairncachenotready
       - {alertname: KvcairnOperatorDown, eval_time: 25m, exp_alerts: []}
       - alertname: KvcairnOperatorDown
         eval_time: 50m
@@ -75,7 +75,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: "The kvcairn operator is down, so new engine pods get no cache"
-              runbook: docs/monitoring.md#kvcairnoperatordown
+              runbook: docs/reference/alerts.md#kvcairnoperatordown
       - {alertname: KvcairnOperatorFailing, eval_time: 10m, exp_alerts: []}
       - alertname: KvcairnOperatorFailing
         eval_time: 25m
@@ -83,63 +83,63 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The kvcairn operator keeps failing
-              runbook: docs/monitoring.md#kvcairnoperatorfailing
+              runbook: docs/reference/alerts.md#kvcairnoperatorfailing
       - alertname: KvcairnDiskFailing
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, pod: demo-0}
             exp_annotations:
               summary: The disk of a/demo-0 fails or hangs
-              runbook: docs/monitoring.md#kvcairndiskfailing
+              runbook: docs/reference/alerts.md#kvcairndiskfailing
       - alertname: KvcairnDeviceFailing
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, pod: demo-1}
             exp_annotations:
               summary: The GPU of a/demo-1 fails
-              runbook: docs/monitoring.md#kvcairndevicefailing
+              runbook: docs/reference/alerts.md#kvcairndevicefailing
       - alertname: KvcairnRedisDown
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, cache: demo}
             exp_annotations:
               summary: Nodes of a/demo cannot use Redis
-              runbook: docs/monitoring.md#kvcairnredisdown
+              runbook: docs/reference/alerts.md#kvcairnredisdown
       - alertname: KvcairnDamagedEntries
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, pod: demo-0}
             exp_annotations:
               summary: a/demo-0 has dropped damaged entries
-              runbook: docs/monitoring.md#kvcairndamagedentries
+              runbook: docs/reference/alerts.md#kvcairndamagedentries
       - alertname: KvcairnStoresDropped
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, cache: demo}
             exp_annotations:
               summary: Over a tenth of the stores in a/demo do not fit
-              runbook: docs/monitoring.md#kvcairnstoresdropped
+              runbook: docs/reference/alerts.md#kvcairnstoresdropped
       - alertname: KvcairnFileRefused
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, pod: demo-0}
             exp_annotations:
               summary: a/demo-0 cannot use its new tenants file or certificate
-              runbook: docs/monitoring.md#kvcairnfilerefused
+              runbook: docs/reference/alerts.md#kvcairnfilerefused
       - alertname: KvcairnPurgeNotSaved
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, pod: demo-1}
             exp_annotations:
               summary: a/demo-1 cannot write a purge to its disk
-              runbook: docs/monitoring.md#kvcairnpurgenotsaved
+              runbook: docs/reference/alerts.md#kvcairnpurgenotsaved
       - alertname: KvcairnClientsRefused
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, pod: demo-0, limit: open_files}
             exp_annotations:
               summary: a/demo-0 refuses clients at its limit of open_files
-              runbook: docs/monitoring.md#kvcairnclientsrefused
+              runbook: docs/reference/alerts.md#kvcairnclientsrefused
   - interval: 1m
     input_series:
       - {series: 'kvcairn_engine_pod_connected{engine_namespace="a", engine_pod="llm-0", cache_namespace="a", cache="demo"}', values: 1+0x10 0+0x19}

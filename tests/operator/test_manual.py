@@ -32,7 +32,7 @@ def fields(schema, path=()):
 @pytest.mark.parametrize("kind", ["CacheCluster", "CacheTenant"])
 def test_the_reference_has_every_field(kind):
     (version,) = yaml.safe_load(crds.files()[f"{kind.lower()}s.yaml"])["spec"]["versions"]
-    assert described("kubernetes-reference.md", kind) == fields(version["schema"]["openAPIV3Schema"])
+    assert described("reference/resources.md", kind) == fields(version["schema"]["openAPIV3Schema"])
 
 
 def test_the_reference_has_every_chart_value():
@@ -42,4 +42,4 @@ def test_the_reference_has_every_chart_value():
         return {found for name, inner in value.items() for found in paths(inner, (*path, name))}
 
     values = yaml.safe_load((CHART / "values.yaml").read_text())
-    assert described("kubernetes-reference.md", "Chart values") == paths(values)
+    assert described("reference/resources.md", "Chart values") == paths(values)

@@ -1,4 +1,4 @@
-"""A node's Prometheus metrics; docs/node.md explains each."""
+"""A node's Prometheus metrics; docs/reference/node.md explains each."""
 
 from collections import defaultdict
 

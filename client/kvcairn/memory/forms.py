@@ -26,7 +26,7 @@ _INTERLEAVED_ROWS = 4
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """One layer's tensor, which holds `block` slots in each block. docs/buffers.md shows the forms."""
+    """One layer's tensor, which holds `block` slots in each block; see docs/reference/buffers.md."""
 
     tensor: Any
     form: Form

@@ -1,4 +1,4 @@
-"""Every digest that names something in the cache. They are part of the stored format (docs/formats.md)."""
+"""The digests that name things in the cache. They are in the stored format (docs/internals/formats.md)."""
 
 import struct
 

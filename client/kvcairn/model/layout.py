@@ -21,7 +21,7 @@ _SCALED_TOGETHER = 16  # NVFP4 values that share a one-byte scale.
 
 @dataclass(frozen=True)
 class Group:
-    """Consecutive layers whose KV has one shape. docs/python.md explains the kinds.
+    """Consecutive layers whose KV has one shape. docs/reference/python.md explains the kinds.
 
     `value_size` is V's size where it differs from K's; 0 means that the layer has one tensor only.
     """

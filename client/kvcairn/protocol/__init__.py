@@ -1,4 +1,4 @@
-"""What clients and nodes say to each other, and how. docs/formats.md shows the exchanges.
+"""What clients and nodes say to each other, and how. docs/internals/formats.md shows the exchanges.
 
 dialer.py              opening a connection: TLS and the handshake
 channel.py             framed messages and bulk bytes on one connection

@@ -287,7 +287,7 @@ class Measured(Message):
 
 
 class _Use(msgspec.Struct, tag_field="event", omit_defaults=True):
-    """A line of a recorded trace; docs/formats.md describes it."""
+    """A line of a recorded trace; docs/internals/formats.md describes it."""
 
     time: float
     tenant: Label

@@ -1,4 +1,4 @@
-"""The messages between a client and a node; docs/formats.md shows the exchanges.
+"""The messages between a client and a node; docs/internals/formats.md shows the exchanges.
 
 Fields travel by name and unknown ones are ignored, so a field with a default can be added within a version.
 Lists of digests travel as one byte string.

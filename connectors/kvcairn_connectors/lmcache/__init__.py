@@ -1,4 +1,4 @@
-"""kvcairn as an L2 tier of `lmcache server`; see docs/lmcache.md.
+"""kvcairn as an L2 tier of `lmcache server`; see docs/tasks/lmcache.md.
 
 adapter.py   LMCache's L2 interface, over plain objects
 settings.py  what `adapter_params` may hold

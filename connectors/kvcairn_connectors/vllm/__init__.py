@@ -1,4 +1,4 @@
-"""vLLM's way into the cache; see docs/vllm.md. Only the connector's name is public.
+"""vLLM's way into the cache; see docs/reference/vllm.md. Only the connector's name is public.
 
 __main__.py   the self-check
 connector.py  vLLM's hooks, each passed to one of the next two

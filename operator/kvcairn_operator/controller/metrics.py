@@ -1,4 +1,4 @@
-"""The operator's Prometheus metrics; docs/monitoring.md explains each."""
+"""The operator's Prometheus metrics; docs/reference/operator.md explains each."""
 
 from collections.abc import Callable, Iterator
 

@@ -131,7 +131,7 @@ def test_the_bench_passes_through_kvcairn_and_a_restarted_server_gets_its_data_b
 
 
 def test_the_manuals_manifest_names_this_adapter_and_gets_the_address_and_the_package():
-    manual = (venvs.ROOT / "docs/lmcache.md").read_text()
+    manual = (venvs.ROOT / "docs/tasks/lmcache.md").read_text()
     template = yaml.safe_load(re.search("```yaml(.*?)```", manual, re.DOTALL)[1])["spec"]["template"]
     pod, _ = injected(template, "ml", None, Images(node="n", cudaNode="n", client="c", redis="r"))
     (container,) = pod["spec"]["containers"]

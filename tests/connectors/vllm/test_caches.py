@@ -12,7 +12,7 @@ from tests.connectors import venvs
 
 pytestmark = pytest.mark.xdist_group("caches")
 
-PAGE = venvs.ROOT / "docs/models.md"
+PAGE = venvs.ROOT / "docs/reference/models.md"
 HEAD = "| Level | Gate | Architectures |\n|---|---|---|\n"
 UNBUILT = "not built"
 

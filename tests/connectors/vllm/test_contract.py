@@ -54,7 +54,7 @@ def test_one_package_alone_reaches_past_vllm_s_interface_for_connectors_and_list
 
 
 def test_all_that_vllm_hashes_or_is_sent_with_a_request_has_been_reviewed(host):
-    """docs/vllm.md says what becomes of each."""
+    """docs/reference/vllm.md says what becomes of each."""
     keys = ["lora_extra_keys", "mm_extra_keys", "cache_salt_keys", "prompt_embeds_keys"]
     assert once(host, "kinds_of_extra_keys") == keys
     assert once(host, "request_fields") <= set(REQUEST_FIELDS.split())
@@ -63,7 +63,8 @@ def test_all_that_vllm_hashes_or_is_sent_with_a_request_has_been_reviewed(host):
 def test_all_that_vllm_does_otherwise_with_a_connector_has_been_reviewed(host):
     """Read a new one for a refusal, which adding.py must foresee, and for inputs that it lets in."""
     assert once(host, "files_with", "kv_transfer_config|supports_kv_connector") <= set(FILES_THAT_ASK.split())
-    cached = re.search(r"(?m)^\| `exact` \| \| (.*) \|$", (venvs.ROOT / "docs/models.md").read_text())[1]
+    page = (venvs.ROOT / "docs/reference/models.md").read_text()
+    cached = re.search(r"(?m)^\| `exact` \| \| (.*) \|$", page)[1]
     assert once(host, "may_refuse", *cached.split(", "), "Step5ForCausalLM") == ["Step5ForCausalLM"]
 
 

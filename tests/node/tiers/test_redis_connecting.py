@@ -23,7 +23,7 @@ from tests.support import HYBRID, Run, metric, wait_for
 
 pytestmark = pytest.mark.usefixtures("quick_maintenance")
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "redis.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/reference/redis.md").read_text()
 
 
 def linked(url, ca_file=None):

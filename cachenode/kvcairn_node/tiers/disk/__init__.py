@@ -1,4 +1,4 @@
-"""The disk tier. docs/formats.md describes its files.
+"""The disk tier. docs/internals/formats.md describes its files.
 
 files.py         opening, reading, writing and recovering the files
 headers.py       an entry's header

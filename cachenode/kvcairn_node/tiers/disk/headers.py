@@ -1,4 +1,4 @@
-"""A record as one slot of the disk's table; docs/formats.md gives the layout."""
+"""A record as one slot of the disk's table; docs/internals/formats.md gives the layout."""
 
 import struct
 from collections.abc import Callable
