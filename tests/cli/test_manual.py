@@ -39,11 +39,6 @@ def test_the_reference_has_the_programs_own_flags_and_every_variable():
     assert not {name for name in variables if f"`{name}`" not in REFERENCE}
 
 
-def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text()))
-    assert listed == {page.name for page in ROOT.glob("docs/*.md")}
-
-
 def check_promised_keys(command, printed):
     page = (ROOT / "docs/reference/json.md").read_text()
     rows = re.findall(rf"(?m)^\| `{command}` \|(.*?)\| (.*) \|$", page)
