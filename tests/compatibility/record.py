@@ -45,7 +45,7 @@ def _stored(folder, scratch):
             msgspec.json.Encoder().encode_lines(recorder.fetch("golden").uses)
         )
         storage.purge([PURGE])
-        node.services.rules.share()
+        node.services.redis.rules.share()
         client = redis.client
         values = {
             k: client.get(k) if client.type(k) == b"string" else client.hgetall(k)

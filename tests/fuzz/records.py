@@ -50,7 +50,7 @@ def prepare(folder):
     ):
         script.use(cache)
         first.services.purging.drop([Rule(1.0, "tenant")])
-        first.services.rules.share()
+        first.services.redis.rules.share()
         wait_for(lambda: not len(first.storage._index.outbox))
     example = [_dump(server.client, name) for name in sorted(server.client.keys())]
 
@@ -79,10 +79,10 @@ def prepare(folder):
                 assert hit.load()[0].tobytes() == script.KV[..., : hit.length, :].tobytes()
         node.services.purging.drop([Rule(2.0, "another")])
         shared.keep_connected()
-        node.services.rules._start_over()
+        node.services.redis.rules._start_over()
         with contextlib.suppress(TierFailed):
-            node.services.rules.share()
-        node.services.rules.are_known = True
+            node.services.redis.rules.share()
+        node.services.redis.rules.are_known = True
         if crashes:
             raise crashes[0]
 

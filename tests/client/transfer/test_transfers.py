@@ -327,7 +327,7 @@ def test_nixl_carries_each_ranks_shard_over_its_tcp_back_end(node_process, conne
     assert metric(node, "loaded_bytes_total", transport="nixl") == BY_TWO_RANKS
 
 
-@pytest.mark.parametrize("fault", ["_bindings", "Agent._read"])
+@pytest.mark.parametrize("fault", ["_bindings", "NixlAgent._read"])
 @needs_nixl
 def test_where_nixl_does_not_work_tcp_does_with_one_log_line(
     node_process, connect, monkeypatch, caplog, fault

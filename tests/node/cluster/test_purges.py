@@ -200,7 +200,7 @@ def test_a_tenant_s_name_comes_back_to_its_data_only_with_its_credential(
     ]:
         replace(tenants, text)
         node = restart(tenants=tenants)[0] if restarts else node
-        wait_for(lambda: node.services.tenants.tenant_names.names == names)  # noqa: B023
+        wait_for(lambda: node.services.tenants.current.names == names)  # noqa: B023
     cache = connect(node, credential=credential)
     assert run.resumes_at(cache, HYBRID) == hit
     assert run.store(cache, HYBRID) == 40
