@@ -19,7 +19,7 @@ def requests_for(cache, run, expect):
 
 
 def test_a_conversation_stays_on_its_node_while_a_shared_prompt_spreads(nodes, client):
-    cluster = nodes(3)
+    cluster = nodes(3, "--no-rebalance")
     first, second, prompt = client(cluster.address), client(cluster.address), Run(64)
     homes = Counter()
     for seed in range(1, 41):
@@ -32,9 +32,8 @@ def test_a_conversation_stays_on_its_node_while_a_shared_prompt_spreads(nodes, c
         assert cluster.holder(second, HYBRID, run) == home
         homes[home] += 1
     assert len(homes) == 3
-    assert cluster.total("pages") == 3 * 4 + 40 * (
-        8 + 3
-    )  # The prompt once on each node, and nothing else twice.
+    # The prompt once on each node, and nothing else twice.
+    assert cluster.total("pages") == 3 * 4 + 40 * (8 + 3)
 
 
 def test_a_name_is_followed_as_nodes_come_and_go_and_a_newcomer_moves_nothing(
@@ -90,7 +89,9 @@ def test_new_conversations_go_to_the_engine_s_zone_and_any_zone_reads_them(node_
 def test_a_lookup_takes_as_many_requests_with_24_nodes_as_with_3(nodes, redis, client):
     counts = {}
     for size in (3, 24):
-        cluster = nodes(size, "--redis", redis.url, "--no-redis-tier", "--host-memory", "8Mi")
+        cluster = nodes(
+            size, "--redis", redis.url, "--no-redis-tier", "--host-memory", "8Mi", "--no-rebalance"
+        )
         cache, prompt = client(cluster.address), Run(64, seed=size)
         cluster.settle()
         # Some end within a page of a prompt that all share, and some have no whole page at all.

@@ -221,7 +221,7 @@ def test_a_replaced_object_leaves_redis_before_the_new_one_is_there(redis, local
     objects.put(["a"], [b"old"])
     settle(node)
     assert others.get(["a"]) == [b"old"]
-    monkeypatch.setattr(node.services.redis, "copy", lambda end: None)
+    monkeypatch.setattr(node.services.shared, "copy", lambda end: None)
     objects.put(["a"], [b"new"])
     assert others.get(["a"]) == [None]
 
