@@ -187,10 +187,11 @@ class DiskIO:
             self._write_due = due(
                 STALL_SECONDS, size + EXTENT_BYTES * sum(n for _, n in RUN.iter_unpack(stale_runs))
             )
-        done = False
+        erased = done = False
         try:
             self._disk.erase(stale)
             self._disk.scrub(stale_runs)
+            erased = True
             if live_spaces is not None:
                 metadata.compact(live_spaces, index.purges.all)
             if record:
@@ -203,6 +204,9 @@ class DiskIO:
             with self._locked():
                 self._write_due, self._erasing = None, False
                 residency.disk_works = done
+                if not erased:  # Or a restart would bring those entries back.
+                    self._room.stale_slots += set(stale)
+                    self._room.stale_runs.append(stale_runs)
                 if record:
                     residency.end_save(entry, done)
         return record is not None

@@ -1,9 +1,11 @@
+import errno
 import time
 
 import pytest
 
 from kvcairn.protocol.admin_messages import Rule
 from kvcairn_node.config import StartError
+from kvcairn_node.tiers.disk.files import Disk
 from tests.clusters import A, B, replace, settle, tenants_file
 from tests.support import HYBRID, Run, metric, wait_for
 
@@ -41,6 +43,27 @@ def test_what_has_expired_is_gone_from_memory_the_disks_file_and_redis(
     assert earlier.store(brief, HYBRID) == 40
     settle(node), node.close()  # Redis needs no node for it.
     wait_for(lambda: set(redis.client.keys("kvcairn:1:c:*")) == chunks)
+
+
+@pytest.mark.parametrize("step", ["erase", "scrub"])
+def test_what_expired_while_the_disk_failed_is_erased_when_it_works_again(
+    local_node, connect, monkeypatch, tmp_path, step
+):
+    disk = {"disk": tmp_path / "disk", "disk_bytes": 4 << 20}
+    node, run, now = local_node(retention_seconds=20, **disk), Run(40), time.time
+    run.store(connect(node), HYBRID)
+    wait_for(lambda: not metric(node, "disk_queue_entries"))
+
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as failing:
+        failing.setattr(Disk, step, fail)
+        monkeypatch.setattr(time, "time", lambda: now() + 21)
+        wait_for(lambda: not metric(node, "pages") and metric(node, "errors_total", kind="disk_write"))
+    wait_for(lambda: run.kv[0, 0, 0, :2].tobytes() not in (tmp_path / "disk/kvcairn-v1.data").read_bytes())
+    node.close()
+    assert run.resumes_at(connect(local_node(**disk)), HYBRID) == 0
 
 
 @pytest.mark.parametrize("same_bytes", [True, False])
