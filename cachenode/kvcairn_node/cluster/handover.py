@@ -150,7 +150,7 @@ class Handover:
 
     def _is_superseded(self, end: End) -> bool:
         with self._storage.locked() as index:
-            return index.policy.is_superseded(end.entry) and index.tree.is_current(*end)
+            return index.copies.is_old_turn(end.entry) and index.tree.is_current(*end)
 
     def _flush_if_it_fits(self, end: End) -> None:
         with self._storage.locked() as index:

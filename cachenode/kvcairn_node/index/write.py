@@ -179,7 +179,8 @@ class IndexWrite:
         if self.request.arrival != "copy":
             self._index.copies.keep(self.tip)
         elif new:
-            self._index.copies.add(self.tip, sum(extents_for(self._tree.size[entry]) for entry in new), new)
+            demoted = new[:-1] if self.request.superseded else new  # An old turn stays one.
+            self._index.copies.add(self.tip, sum(extents_for(self._tree.size[e]) for e in new), demoted)
 
     def _learn(self, chain: list[int]) -> None:
         request, space, pages = self.request, self.request.space, min(len(chain), self.pages)

@@ -52,7 +52,7 @@ class Export:
         self.origins = index.origins(self._entries)
         self.pinned_seconds = index.pins.seconds_left(end.entry, time.monotonic())
         self.idle_seconds = max(0.0, index.now - index.policy.last_use(end.entry))
-        self.is_superseded = index.policy.is_superseded(end.entry) and end.entry not in index.copies.ends
+        self.is_superseded = index.copies.is_old_turn(end.entry)
         last = self.records[-1]
         self.length, self.pages = last.length, len(self.records) - last.is_checkpoint
         self.chain = [self.space.digest, *(record.key[SCOPE_BYTES:] for record in self.records[: self.pages])]

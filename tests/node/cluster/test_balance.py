@@ -122,6 +122,21 @@ def test_copies_for_a_restart_evict_no_only_copy_and_go_when_the_node_is_back(cl
     assert all(nodes.kept(runs + newer))
 
 
+def test_a_copy_whose_original_never_comes_back_counts_as_lost_and_an_old_turn_does_not(cluster):
+    nodes = cluster(disks=True, rebalance=False).start(0, 1)
+    runs, cache = [Run(40, seed) for seed in range(3)], nodes.client(1)
+    for run in runs:
+        run.store(cache, HYBRID, 12)
+        for length in range(16, 44, 4):
+            run.turn(cache, HYBRID, length, expect=length - 4)
+    copied = nodes.stop(1).copied
+    with nodes[0].storage.locked() as index:
+        old_turns = sum(map(index.copies.is_old_turn, index.copies.ends))
+    handover = nodes[0].services.handover
+    handover.start(flush=False), handover.wait(60)
+    assert len(runs) <= handover.progress.failed == handover.progress.sequences == copied - old_turns < copied
+
+
 @pytest.mark.parametrize("space", [HYBRID, ATTENTION], ids=["hybrid", "attention"])
 @pytest.mark.parametrize("disks", [False, True])
 def test_a_scale_in_that_cannot_keep_all_keeps_the_latest_and_counts_the_rest(cluster, disks, space):

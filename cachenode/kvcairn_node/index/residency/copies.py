@@ -55,6 +55,10 @@ class Copies:
             self._policy.supersede(entry)
             self._residency.reconsider(entry)
 
+    def is_old_turn(self, end: int) -> bool:
+        """A demoted copy has the same rank, but may be all that is left of its conversation."""
+        return self._policy.is_superseded(end) and not (end in self.ends and end in self.ends[end].demoted)
+
     def forget(self, end: int) -> list[int]:
         """Take a copy's mark off, and return the entries that were demoted."""
         if not (copy := self.ends.pop(end, None)):
