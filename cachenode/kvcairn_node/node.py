@@ -223,11 +223,14 @@ class Node:
         noticed = time.monotonic() + 2 * max(PING_SECONDS, self.services.admission.ping_seconds)
         if how != OnStop.NOTHING:
             was_drained = handover.progress.state == "drained"
-            self._report_stop(self._save(how, deadline))
+            saved_by = deadline - min(wire.NODE_WAIT_SECONDS, seconds / 10) * bool(config.peers)
+            self._report_stop(self._save(how, saved_by))
             # Engines are to turn to the copies, and finish the loads that they began here.
             if config.peers and not was_drained:
-                time.sleep(max(0.0, min(noticed, deadline) - time.monotonic()))
+                time.sleep(max(0.0, min(noticed, saved_by) - time.monotonic()))
             if config.peers:
+                with self.storage.locked():
+                    handover.grants_leases = False
                 left = min(wire.NODE_WAIT_SECONDS, deadline - time.monotonic())
                 self.storage.wait_until(lambda index: not index.leases, left)
             if how == OnStop.BOTH and config.disk:  # Or it would come back with copies, and not know them.
@@ -244,6 +247,7 @@ class Node:
             handover.wait(seconds)
             progress = handover.progress
         if progress.state == "draining":
+            handover.give_up()  # Or it would go on to move what is counted as lost.
             progress.why = "the grace period ended"
             log.warning("%s at %d of %d sequences", progress.why, progress.moved, progress.sequences)
         elif progress.failed and config.disk and not progress.on_disk:  # In case the node does come back.

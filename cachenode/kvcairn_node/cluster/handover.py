@@ -45,6 +45,7 @@ class Handover:
     ) -> None:
         self.progress = Progress()
         self.stopping = False
+        self.grants_leases = True  # Guarded by the index's lock.
         self.writes_under_way = 0  # Guarded by the index's lock.
         self._storage, self._shared = storage, shared
         self._neighbours, self._cluster_with = neighbours, cluster_with
@@ -80,6 +81,9 @@ class Handover:
     def wait(self, seconds: float) -> None:
         if self._thread:
             self._thread.join(seconds)
+
+    def give_up(self) -> None:
+        self._cancelled = True
 
     def cancel(self) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ import pytest
 from benchmarks import certificates
 from benchmarks.rig import free_port
 from kvcairn.util.address import parse_address
-from kvcairn_node.cluster import balancing, quotas
+from kvcairn_node.cluster import balancing, quotas, sending
 from kvcairn_node.config import Eviction, OnStop, WritePolicy
 from tests.clusters import A, B, replace, tenants_file
 from tests.support import ATTENTION, HYBRID, Run, check_invariants, metric, wait_for
@@ -192,6 +192,28 @@ def test_a_node_that_is_evicted_waits_for_the_surge_node(cluster):
     leaving.services.handover.expect_room(False)
     stopping.join()
     assert all(nodes.kept(runs))
+
+
+def test_when_the_grace_runs_out_a_load_that_has_begun_ends_and_no_other_begins(cluster, monkeypatch):
+    nodes, run = cluster(rebalance=False).start(0, 1), Run(40)
+    run.store(cache := nodes.client(1), HYBRID)
+    handover, over, waits = nodes[1].services.handover, threading.Event(), []
+
+    def time_out(seconds):
+        waits.append(seconds)
+        wait_for(lambda: handover.progress.sequences)
+
+    monkeypatch.setattr(sending.Sender, "place", lambda *_, **__: over.wait(60) and "it hung")
+    monkeypatch.setattr(handover, "wait", time_out)
+    stopping = threading.Thread(target=nodes[1].prepare_to_stop, args=[OnStop.BOTH, 60])
+    with cache.match(HYBRID, run.tokens) as hit:
+        stopping.start()
+        wait_for(lambda: run.resumes_at(cache, HYBRID) == 0)
+        run.check(hit, HYBRID)
+    stopping.join(), over.set()
+    (stop_report,) = nodes[0].services.neighbours.stop_reports()
+    assert (stop_report.lost, stop_report.why) == (1, "the grace period ended")
+    assert waits[0] <= 55  # The rest is for those loads.
 
 
 def test_new_nodes_get_their_part_while_engines_read_and_a_conversation_stays_together(cluster):

@@ -40,9 +40,10 @@ def acquire(client: Caller, request: wire.Acquire) -> None:
     leased = wire.Leased()
     if request.redis_chain is None:
         with storage.locked(urgent=True) as index:
-            leased = index.acquire(
-                checkpoints, last_page, request.recurrent, None if request.peek else time.monotonic()
-            )
+            if client.node.handover.grants_leases or client.is_probe:
+                leased = index.acquire(
+                    checkpoints, last_page, request.recurrent, None if request.peek else time.monotonic()
+                )
     elif shared and (tier := client.node.shared_tier):
         try:
             entries = tier.best(client.keys(request, request.redis_chain), checkpoints, request.recurrent)
