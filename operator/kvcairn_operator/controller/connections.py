@@ -19,6 +19,9 @@ from kvcairn_operator.resources.names import CACHE_LABEL, CLUSTER_LABEL, HOME_LA
 from kvcairn_operator.resources.settings import Settings
 
 _Place = tuple[str, str]
+Sent = dict[_Place, str]  # The digest of each Secret that was in order, the longest unread first.
+
+_READ_AGAIN = 5  # Of those, in one pass. With no right to watch Secrets, only reading shows drift.
 
 
 def caches_with_secrets(api: Api, settings: Settings) -> list[Key]:
@@ -48,18 +51,24 @@ class Connections:
         self._list = api.get("ConfigMap", settings.namespace, self._name)
         self._listed = set(map(tuple, json.loads(self._list["data"]["secrets"]) if self._list else ()))
 
-    def keep(self, cache: DesiredCache, files: Files) -> list[Cause]:
+    def keep(self, cache: DesiredCache, files: Files, sent: Sent) -> list[Cause]:
         """A namespace that cannot have its Secret is no reason to hold up the cache."""
         children, warnings, changed = Children(self._api, cache), list[Cause](), set[str]()
         wanted = {_place(secret): secret for secret in secrets.connection_secrets(cache, files)}
         self._write_list(self._listed | wanted.keys())
         self._remove_all_but(set(wanted))
+        for place in {*list(sent)[:_READ_AGAIN], *(sent.keys() - wanted.keys())}:
+            del sent[place]
         for (namespace, name), secret in wanted.items():
+            if sent.get((namespace, name)) == (content := digest(secret)):
+                continue
+            sent.pop((namespace, name), None)
             try:
                 if not self._settings.serves(namespace):
                     raise Blocked("", "it is not among the chart's watchNamespaces")
                 self._api.apply(secret, live := children.read("Secret", name, namespace))
                 changed |= {namespace} if live and live.get("data") != secret["data"] else set()
+                sent[namespace, name] = content
             except (ApiError, Blocked) as error:
                 if namespace == self._key.namespace or (
                     isinstance(error, ApiError) and error.code not in (403, 404)

@@ -5,6 +5,7 @@ The webhook cannot post an Event itself: at admission a pod has no uid, and ofte
 
 import contextlib
 import functools
+import math
 import re
 import time
 from collections import defaultdict
@@ -47,6 +48,7 @@ _FAULTS = {
     "CacheNotConnected": "EnginesNotConnected",
     "NoLocalNode": "EnginesWithoutNode",
 }
+_TIMED = {"EnginesNotConnected": "silent", "EnginesWithoutNode": "alone"}  # The state that must last.
 _NOT_STUCK = (None, "PodInitializing", "ContainerCreating")
 # The labels that say a pod's place in its group, each with the leader's value.
 _LEADERS = {
@@ -117,12 +119,16 @@ def _expected_to_connect(pod: Object) -> list[Object]:
     return list(filter(is_expected, pod["spec"]["containers"]))
 
 
+def _full_name(pod: Object) -> str:
+    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+
+
 def _faults(problems: list[tuple[Object, _Problem]]) -> list[tuple[str, str]]:
     """One for each reason, with the pods that have it and the words of the first."""
     faults = []
     for reason in dict.fromkeys(_FAULTS.values()):
         pods = {
-            f"{pod['metadata']['namespace']}/{pod['metadata']['name']}": problem.message
+            _full_name(pod): problem.message
             for pod, problem in problems
             if _FAULTS.get(problem.reason) == reason
         }
@@ -158,6 +164,8 @@ class EnginePods:
         self._tolerations: dict[Key, dict[tuple[str, str], Object]] = {}  # By taint and effect.
 
     def check_engine_pods(self) -> None:
+        reconciler = self._reconciler
+        inherited = {k: f for k, f in reconciler.inherited_faults.copy().items() if k in reconciler.engines}
         pods = [
             pod
             for pod in self._api.each_in(self._settings.namespaces, "Pod", CACHE_LABEL)
@@ -178,6 +186,8 @@ class EnginePods:
             if pod["status"].get("phase") == "Running" and (connected or not _is_worker(pod)):
                 cached = connected and all(engine.level != "uncached" for engine in self._engines(pod))
                 found.append(EnginePod(metadata["namespace"], metadata["name"], key, cached))
+            if key in inherited:
+                self._resume(pod, *inherited[key])
             self._free(pod)
             own = list(self._problems(pod, key, connected))
             if self._belongs(pod, key):
@@ -188,14 +198,20 @@ class EnginePods:
             for problem in own:
                 self._report(pod, problem)
         self.engine_pods = found
-        reconciler = self._reconciler
         reconciler.engine_faults = {
             key: faults for key, each in problems.items() if (faults := _faults(each))
         }
+        for key in inherited:
+            reconciler.inherited_faults.pop(key, None)
         self._tolerations = {key: each for key, each in self._tolerations.items() if key in reconciler.caches}
         reconciler.engine_tolerations = {
             key: [each[name] for name in sorted(each)] for key, each in self._tolerations.items()
         }
+
+    def _resume(self, pod: Object, reason: str, message: str) -> None:
+        """A pod that the last leader named has had its time."""
+        if reason in _TIMED and _full_name(pod) in re.split("[, ]", message.partition(":")[0]):
+            self._records[pod["metadata"]["uid"]].since[_TIMED[reason]] = -math.inf
 
     def _belongs(self, pod: Object, key: Key) -> bool:
         """A label alone must not let any namespace make a cache Degraded, or restart its nodes."""

@@ -11,7 +11,7 @@ from kvcairn_operator.builders.cache import Blocked, DesiredCache, Tenant, diges
 from kvcairn_operator.builders.pods import DISK_VOLUME, check_all_is_used
 from kvcairn_operator.controller.calls import Calls
 from kvcairn_operator.controller.children import Children
-from kvcairn_operator.controller.connections import Connections, hasten
+from kvcairn_operator.controller.connections import Connections, Sent, hasten
 from kvcairn_operator.controller.pool import NodePool
 from kvcairn_operator.controller.purge_rules import PurgeRuleStore
 from kvcairn_operator.decisions import status
@@ -40,9 +40,11 @@ class Reconciler:
         self.degraded: dict[Key, str] = {}
         # From the check on engine pods.
         self.engine_faults: dict[Key, list[Cause]] = {}
+        self.inherited_faults: dict[Key, Cause] = {}  # What the last leader found, until it has looked.
         self.engine_tolerations: dict[Key, list[Object]] = {}
         self._rule_stores: dict[Key, PurgeRuleStore] = {}
         self._files: dict[Key, secrets.NodeFiles] = {}  # Of the last pass.
+        self._sent: dict[Key, Sent] = {}
         self._stop_reports: dict[Key, set[str]] = {}  # Those that have their Event, by incarnation.
 
     def reconcile(self, key: Key) -> float | None:
@@ -53,6 +55,9 @@ class Reconciler:
         tenants = list(map(Tenant.of, declared))
         cache, members, states = None, list[Member](), list[Status]()
         if resource and "deletionTimestamp" not in resource["metadata"]:
+            last = condition_of(resource, "Degraded")
+            if key not in self.caches and last.get("reason", "").startswith("Engines"):
+                self.inherited_faults[key] = last["reason"], last["message"]
             try:
                 cache = self.caches[key] = self._cache_of(key, resource, tenants)
                 members = self._members(cache)
@@ -89,7 +94,13 @@ class Reconciler:
         """Owner references take the rest."""
         for known in (self.ready, self.degraded, self.hit_rates, self.caches, self.engines):
             known.pop(key, None)
-        for remembered in (self._rule_stores, self._files, self._stop_reports):
+        for remembered in (
+            self.inherited_faults,
+            self._rule_stores,
+            self._files,
+            self._stop_reports,
+            self._sent,
+        ):
             remembered.pop(key, None)
         Connections(self._api, self._settings, key).remove()
 
@@ -140,7 +151,8 @@ class Reconciler:
         ):
             step = Step(step.replicas, "Overlapping", f"nodes take both the old and the new for {changing}")
         refusal = self._refusal(live) if live and len(members) < step.replicas else ""
-        warnings += self.engine_faults.get(key, [])
+        inherited = self.inherited_faults.get(key)
+        warnings += [inherited] if inherited else self.engine_faults.get(key, [])
         return status.cluster_status(cache, members, wanted, step, refusal, warnings, now)
 
     def _hold_steady(
@@ -167,7 +179,8 @@ class Reconciler:
             if member.ready:
                 hasten(self._api, member.pod, digest(made.files))
         keeper.keep(cache, Calls(key, made.files), members, secrets.leaving(made.files))
-        return made, Connections(self._api, self._settings, key).keep(cache, made.files)
+        connections = Connections(self._api, self._settings, key)
+        return made, connections.keep(cache, made.files, self._sent.setdefault(key, {}))
 
     def _rule_store(self, cache: DesiredCache) -> PurgeRuleStore:
         if cache.key not in self._rule_stores or self._rule_stores[cache.key].uid != cache.uid:

@@ -5,6 +5,7 @@ import pytest
 from kvcairn.protocol.messages import EngineInfo
 from kvcairn_operator.controller.engine_pods import EnginePods
 from kvcairn_operator.controller.reconcile import Reconciler
+from kvcairn_operator.decisions.members import condition_of
 from kvcairn_operator.resources.names import Key
 from kvcairn_operator.resources.settings import Settings
 from tests.operator.conftest import IMAGES, cache_with
@@ -86,6 +87,37 @@ def test_a_short_gap_or_a_new_operator_is_no_alarm(operator):
         operator.look(start, start + 100)
         operator.announce("a")
         assert operator.look(start + 110) == []
+
+
+@pytest.mark.parametrize(
+    ("mode", "given", "reason"),
+    [
+        ("Pool", PROBE, "EnginesNotConnected"),
+        ("NodeLocal", {"spec": {"nodeName": "bare"}}, "EnginesWithoutNode"),
+    ],
+)
+def test_a_new_leader_keeps_the_cache_degraded_until_the_pod_is_gone(api, client, mode, given, reason):
+    def degraded(operator):
+        operator.reconciler.reconcile(KEY)
+        found = condition_of(api.objects["cacheclusters", *KEY], "Degraded")
+        return found["reason"], found["message"].partition(":")[0]
+
+    api.add_cache("demo", mode=mode)
+    old, new = Operator(api, client), Operator(api, client)
+    old.add("ab", **given)
+    assert degraded(old) == ("Healthy", "")
+    old.look(0, 200)
+    assert degraded(old) == (reason, "team/ab")
+
+    new.reconciler.caches.clear(), new.reconciler.engines.clear()
+    new.add("a", **given)  # It has yet to have its time.
+    new.look(0)
+    assert degraded(new) == (reason, "team/ab")
+    new.look(10)
+    assert degraded(new) == (reason, "team/ab")
+    del api.objects["pods", "team", "ab"]
+    new.look(20)
+    assert degraded(new) == ("Healthy", "")
 
 
 def test_a_cache_that_is_scaled_to_zero_expects_no_engine(operator):
