@@ -9,8 +9,9 @@ from benchmarks.rig import free_port
 from kvcairn.util.address import parse_address
 from kvcairn_node.cluster import balancing, quotas, sending
 from kvcairn_node.config import Eviction, OnStop, WritePolicy
+from kvcairn_node.observe import probes
 from tests.clusters import A, B, replace, tenants_file
-from tests.support import ATTENTION, HYBRID, Run, check_invariants, metric, wait_for
+from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, check_invariants, metric, wait_for
 
 MIB = 1 << 20
 pytestmark = pytest.mark.usefixtures("quick_maintenance")
@@ -145,6 +146,16 @@ def test_a_scale_in_that_cannot_keep_all_keeps_the_latest_and_counts_the_rest(cl
     stop_report, kept = hand_over(nodes, 1), nodes.kept(runs, space)
     assert kept.count(False) == stop_report.lost and min(nodes.fills()) > 0.95
     assert not any(kept[:20]) and all(kept[-20:])  # An age is handed over only to within the latency.
+
+
+def test_a_readiness_probe_evicts_nothing_from_a_node_that_a_hand_over_has_filled(cluster):
+    nodes = cluster(rebalance=False, host_bytes=8 * PAGE_BYTES).start(0, 1)
+    runs = [Run(ATTENTION.page_tokens, seed) for seed in range(12)]
+    for number, run in enumerate(runs):
+        run.store(nodes.client(number % 2), ATTENTION)
+    lost, cache = hand_over(nodes, 1).lost, nodes.client(0)
+    probes.check_ready(cache._cluster.peers(5)[0])
+    assert sum(not run.resumes_at(cache, ATTENTION) for run in runs) == lost > 0
 
 
 @pytest.mark.parametrize("policy", [WritePolicy.BACK, WritePolicy.SELECTIVE])
