@@ -72,10 +72,8 @@ class Sender:
         )
         if arrival == "displace":
             rng.shuffle(ranked)
-        else:
-            ranked = [
-                peer for peer in ranked if peer in roomy or (use_headroom and writable[peer].spare_bytes)
-            ]
+        elif not use_headroom:  # A peer that looks full may hold what it has given away.
+            ranked = [peer for peer in ranked if peer in roomy]
         cuts = set()
         for peer in list(dict.fromkeys(filter(None, [home, *ranked])))[:_ATTEMPTS]:
             if (cut := self.send(export, peer, arrival).cut) not in (

@@ -160,6 +160,8 @@ class IndexWrite:
         index, request, copies = self._index, self.request, self._index.copies
         extents = sum(extents_for(self.size(position)) for position in range(self.next, self.end))
         entries = self.end - self.next
+        if request.arrival != "copy":
+            copies.drop_given(extents, entries)
         if request.arrival == "displace":
             last_use = math.inf if request.pinned_seconds else index.now - (request.idle_seconds or 0)
             self._displaced = copies.displace(self.share, extents, entries, last_use)

@@ -241,6 +241,19 @@ def test_new_nodes_get_their_part_while_engines_read_and_a_conversation_stays_to
     assert sum(metric(node, "pages") for node in nodes.values()) == pages and all(nodes.kept(runs))
 
 
+def test_what_lingers_after_a_move_leaves_its_room_to_a_hand_over(cluster, monkeypatch):
+    monkeypatch.setattr(balancing, "LINGER_SECONDS", 3600)
+    nodes = cluster().start(0)
+    runs = nodes.fill_up()
+    nodes._config["rebalance"] = False
+    nodes.start(1)
+    wait_for(lambda: min(nodes.fills()) > 0.4)
+    nodes.start(2)
+    runs += (more := [Run(40, 1000 + seed) for seed in range(40)])
+    assert {run.store(nodes.client(2), HYBRID) for run in more} == {40}
+    assert hand_over(nodes, 2).lost == 0 and all(nodes.kept(runs))
+
+
 def test_after_a_drain_is_cancelled_each_sequence_is_stored_once(cluster):
     nodes = cluster().start(0, 1)
     runs, handover = nodes.fill_up(0.4), nodes[1].services.handover

@@ -111,6 +111,12 @@ class Copies:
         """
         return self._residency.spare(entries + 1) > extents and not _is_past_quota(share, extents)
 
+    def drop_given(self, extents: int, entries: int) -> None:
+        """What has gone to a peer lingers for lookups, but not in the room that an only copy needs."""
+        for end in list(self.ends) if self._residency.spare(entries + 1) <= extents else ():
+            if end in self.ends and not self.ends[end].demoted:
+                self.drop(end)
+
     def displace(self, share: Share, extents: int, entries: int, last_use: float) -> int:
         """Make room by giving up whole sequences that were used before then. Returns how many are lost.
 
