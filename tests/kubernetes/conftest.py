@@ -36,7 +36,9 @@ def namespaces(request):
         if request.session.testsfailed > failures or os.environ.get("PYTEST_XDIST_WORKER"):
             print(namespace.kubectl("get", "kvcairn,pods,pvc,events", "-o", "wide", check=False).stdout)
             print(namespace.kubectl("get", "kvcairn", "-o", "jsonpath={..conditions}", check=False).stdout)
-        run("kubectl", "delete", "namespace", namespace.name, "--wait=false")
+        # Kubernetes deletes the pods first, and while their cache exists they wait for a surge node.
+        everything = "cachecluster/demo", f"namespace/{namespace.name}"
+        namespace.kubectl("delete", *everything, "--ignore-not-found", "--wait=false")
 
 
 @pytest.fixture
