@@ -91,6 +91,8 @@ async def _listen(routes: list[web.RouteDef], host: str, port: int, **options: A
 
 
 class Operator:
+    """One replica of the operator: its HTTP servers, and its work as the leader."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         own = Api(settings.lease_seconds / 4)  # A renewal that hangs leaves time for another.
@@ -145,7 +147,7 @@ class Operator:
             repeat(Replicas(self._api, settings).keep_webhook_groups, settings.lease_seconds / _RENEWALS)
 
     async def run(self) -> int:
-        """Returns the exit status."""
+        """Run until it is stopped or loses the lead. Returns the exit status."""
         settings, election, catalog = self._settings, self._election, self._catalog
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)

@@ -83,6 +83,7 @@ class Handover:
             self._thread.join(seconds)
 
     def give_up(self) -> None:
+        """Stop saving, and leave the progress as it is."""
         self._cancelled = True
 
     def cancel(self) -> None:

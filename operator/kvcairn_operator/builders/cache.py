@@ -34,7 +34,10 @@ API_VERSIONS = {
 
 
 class Blocked(Exception):
-    """A person must change something. The reason and the message go into the Ready condition."""
+    """The spec cannot be followed until a person changes something.
+
+    The reason and the message go into the Ready condition.
+    """
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -43,6 +46,8 @@ class Blocked(Exception):
 
 @dataclass(frozen=True)
 class Tenant:
+    """One tenant of a cache."""
+
     name: str
     uid: str  # Empty for the default tenant of a cache that has no CacheTenant for it.
     quota: str | None
@@ -72,6 +77,8 @@ class Tenant:
 
 @dataclass(frozen=True)
 class DesiredCache:
+    """A CacheCluster with its tenants and the operator's settings."""
+
     key: Key
     uid: str
     spec: ClusterSpec
@@ -88,7 +95,10 @@ class DesiredCache:
 
     @property
     def named_tenants(self) -> dict[str, Tenant]:
-        """Of CacheTenants with one name, the one that is in, or else the oldest."""
+        """The tenants by name.
+
+        Of CacheTenants with one name, the one that is in counts, or else the oldest.
+        """
         ranked = sorted(self.declared_tenants, key=lambda t: (t.is_new, t.created, t.uid), reverse=True)
         return {tenant.name: tenant for tenant in ranked}
 

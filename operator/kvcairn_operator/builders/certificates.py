@@ -91,7 +91,10 @@ def flaw(files: Files, host: str, now: datetime, prefix: str = "tls") -> str:
 
 
 def renewed(old: Files, host: str, now: datetime) -> Files:
-    """tls.crt, tls.key and ca.crt, and during a renewal next.crt and next.key. Mostly the same as `old`."""
+    """The certificate files as they should be now, mostly the same as `old`.
+
+    They are tls.crt, tls.key and ca.crt, and during a renewal next.crt and next.key.
+    """
     files = {name: old.get(name, "") for name in ("tls.crt", "tls.key", "ca.crt")}
     broken = flaw(old, host, now)
     if not flaw(old, host, now, "next"):

@@ -45,7 +45,10 @@ def stateful_set(cache: DesiredCache, files: Files, replicas: int) -> Object:
 
 
 def daemon_set(cache: DesiredCache, files: Files, live: Object | None, needed: list[Object]) -> Object:
-    """A toleration that engines have once `needed` stays, since each change restarts the nodes."""
+    """The DaemonSet of a NodeLocal cache.
+
+    A toleration that engines have once `needed` stays, since each change restarts the nodes.
+    """
     kept = json.loads(live["metadata"].get("annotations", {}).get(_ENGINES_TOLERATIONS, "[]")) if live else []
     kept += [toleration for toleration in needed if toleration not in kept]
     spec = {

@@ -18,7 +18,7 @@ _ALWAYS, _AUTHORITIES, _SINCE = "always", "authorities.crt", "new-authority-sinc
 
 
 class Credentials(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Of one tenant."""
+    """One tenant's credentials during a rotation."""
 
     uid: str
     source: str  # The Secret or the revision that the latest is for.
@@ -43,7 +43,10 @@ class Credentials(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def served(wanted: Files, old: Files, host: str, now: datetime, overlap: timedelta) -> Files:
-    """A certificate from a new authority is served once engines trust that, and then they forget the old."""
+    """The certificate files that nodes serve now.
+
+    A certificate from a new authority is served once engines trust that, and then they forget the old.
+    """
     before = old.get(_AUTHORITIES) or old.get("ca.crt", "")
     at_once = {"tls.crt": wanted["tls.crt"], "tls.key": wanted["tls.key"], _AUTHORITIES: wanted["ca.crt"]}
     if certificates.flaw(old | {"ca.crt": before}, host, now):
@@ -62,7 +65,10 @@ def served(wanted: Files, old: Files, host: str, now: datetime, overlap: timedel
 def switched(
     files: Files, enabled: bool, old: Files, nodes_allow_plain: bool, now: datetime, overlap: timedelta
 ) -> Files:
-    """ca.crt is what engines trust, and is empty for no TLS. Nodes always have a certificate."""
+    """The files for the next step of turning TLS on or off.
+
+    ca.crt is what engines trust, and is empty for no TLS. Nodes always have a certificate.
+    """
     if not enabled:
         keeps_tls = old.get("ca.crt") and not (nodes_allow_plain and ALLOW_PLAIN in old)
         return {ALLOW_PLAIN: _ALWAYS, "ca.crt": files[_AUTHORITIES] if keeps_tls else ""}

@@ -35,7 +35,7 @@ def from_field(name: str, path: str) -> Object:
 
 
 def memory_bytes(cache: DesiredCache) -> int:
-    """The host tier, the process and its buffers, an index of all that it can hold, and a CUDA context."""
+    """A node's memory: the host tier, the process and its buffers, a full index, and a CUDA context."""
     tiers = cache.spec.tiers
     indexed = sum(tier.bytes for tier in (tiers.device, tiers.host, tiers.disk) if tier)
     return tiers.host.bytes + 256 * _MIB + indexed // 128 + (1024 * _MIB if tiers.device else 0)
@@ -101,7 +101,10 @@ def _flags(cache: DesiredCache, files: Files) -> list[str]:
 
 
 def _variables(cache: DesiredCache) -> list[Object]:
-    """A pinned image ignores a variable that it does not know, and would stop at such a flag."""
+    """A node's environment.
+
+    A pinned image ignores a variable that it does not know, and would stop at such a flag.
+    """
     values = {
         "KEPT_PURGES": "1",
         "CACHE_WIDE_QUOTAS": "1",
@@ -158,7 +161,10 @@ def _tolerate_gpus(pod: Object, taints: Sequence[str]) -> None:
 
 
 def _spread(cache: DesiredCache, pod: Object) -> None:
-    """A constraint on zones would undo the one on machines where they have no zone."""
+    """Spread the nodes over machines and zones.
+
+    A constraint on zones would undo the one on machines where they have no zone.
+    """
     nodes = {"labelSelector": {"matchLabels": cache.key.labels("node")}}
     spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
     apart = {"weight": 50, "podAffinityTerm": nodes | {"topologyKey": "topology.kubernetes.io/zone"}}

@@ -15,7 +15,7 @@ _CONFIG = "/etc/redis-kvcairn"
 
 
 def objects(cache: DesiredCache, files: Files) -> dict[str, Object]:
-    """By kind."""
+    """The objects of the managed Redis, by kind."""
     tier, name, labels = cache.spec.tiers.redis, cache.key.redis.name, cache.key.labels("redis")
     if not (tier and tier.size):
         return {}

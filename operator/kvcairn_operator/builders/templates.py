@@ -7,7 +7,10 @@ _ADDED_TO_THE_POD = ("containers", "initContainers", "volumes")
 
 
 def _resources(derived: Object, given: Object) -> Object:
-    """Memory that is given as a request or as a limit stands for both. A limit is also a request."""
+    """The container's resources.
+
+    Memory that is given as a request or as a limit stands for both. A limit is also a request.
+    """
     requests, limits = given["requests"], given["limits"]
     memory = {"memory": size} if (size := requests.get("memory") or limits.get("memory")) else {}
     own = {
@@ -18,7 +21,10 @@ def _resources(derived: Object, given: Object) -> Object:
 
 
 def laid_over(template: Object, user: PodTemplate) -> Object:
-    """Lists are added to, and any other field replaces ours. The first container is ours."""
+    """The pod template with the user's laid over it.
+
+    Lists are added to, and any other field replaces ours. The first container is ours.
+    """
     given, pod, metadata = user.dump(), dict(template["spec"]), template["metadata"]
     own = pod["containers"][0] | {
         "resources": _resources(pod["containers"][0]["resources"], given.pop("resources"))

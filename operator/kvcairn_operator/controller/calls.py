@@ -20,6 +20,8 @@ _AT_ONCE = 16
 
 
 class Calls:
+    """The operator's requests to one cache's nodes."""
+
     def __init__(self, key: Key, files: Files) -> None:
         self._key = key
         self._credential = files["admin"]
@@ -36,7 +38,7 @@ class Calls:
             return connection.ask(request, expected)
 
     def rules(self, member: Member, after: int) -> tuple[list[admin_messages.Rule], int]:
-        """Those that it has learnt since then, but for single deletes."""
+        """The rules that a node has learnt after that serial number, without single deletes."""
         with (connection := self._connect(member)).socket:
             return rules_on(connection, _SECONDS, after, purges_only=True)
 

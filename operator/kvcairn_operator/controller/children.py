@@ -13,6 +13,8 @@ from kvcairn_operator.resources.names import CLUSTER_LABEL
 
 
 class Children:
+    """The objects that belong to one CacheCluster."""
+
     def __init__(self, api: Api, cache: DesiredCache) -> None:
         self._api = api
         self._cache = cache

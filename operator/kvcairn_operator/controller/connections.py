@@ -25,7 +25,7 @@ _READ_AGAIN = 5  # Of those, in one pass. With no right to watch Secrets, only r
 
 
 def caches_with_secrets(api: Api, settings: Settings) -> list[Key]:
-    """Also those that were deleted while there was no operator."""
+    """The caches that have connection Secrets, also those that were deleted while there was no operator."""
     lists = api.each("ConfigMap", settings.namespace, f"{HOME_LABEL},{CLUSTER_LABEL}")
     return [
         Key(each["metadata"]["labels"][HOME_LABEL], each["metadata"]["labels"][CLUSTER_LABEL])
@@ -45,6 +45,8 @@ def _place(secret: Object) -> _Place:
 
 
 class Connections:
+    """One cache's connection Secrets, in all namespaces."""
+
     def __init__(self, api: Api, settings: Settings, key: Key) -> None:
         self._api, self._settings, self._key = api, settings, key
         self._name = f"connections.{key.namespace}.{key.name}"
@@ -52,7 +54,10 @@ class Connections:
         self._listed = set(map(tuple, json.loads(self._list["data"]["secrets"]) if self._list else ()))
 
     def keep(self, cache: DesiredCache, files: Files, sent: Sent) -> list[Cause]:
-        """A namespace that cannot have its Secret is no reason to hold up the cache."""
+        """Write the Secrets, and return warnings.
+
+        A namespace that cannot have its Secret is no reason to hold up the cache.
+        """
         children, warnings, changed = Children(self._api, cache), list[Cause](), set[str]()
         wanted = {_place(secret): secret for secret in secrets.connection_secrets(cache, files)}
         self._write_list(self._listed | wanted.keys())
@@ -84,7 +89,10 @@ class Connections:
         return warnings
 
     def remove(self) -> None:
-        """Of a cache that is gone. Those in its own namespace are left to their owner references."""
+        """Remove the Secrets of a cache that is gone.
+
+        Those in its own namespace are left to their owner references.
+        """
         self._listed = {place for place in self._listed if place[0] != self._key.namespace}
         self._remove_all_but(set())
         if self._list:

@@ -72,6 +72,8 @@ _NO_LOCAL_NODE = (
 
 
 class EnginePod(NamedTuple):
+    """A labelled pod, and whether it is connected to its cache."""
+
     namespace: str
     name: str
     cache: Key
@@ -79,6 +81,8 @@ class EnginePod(NamedTuple):
 
 
 class _Problem(NamedTuple):
+    """Why a pod is not cached."""
+
     reason: str
     message: str
     cause: str = ""  # Of several with that reason.
@@ -93,7 +97,7 @@ class _PodRecord:
 
 
 def _is_worker(pod: Object) -> bool:
-    """A rank whose scheduler, which is what connects, runs in another pod."""
+    """Whether it is a rank whose scheduler, which is what connects, runs in another pod."""
     labels = pod["metadata"]["labels"]
     if places := [labels[name] != leader for name, leader in _LEADERS.items() if name in labels]:
         return any(places)
@@ -124,7 +128,7 @@ def _full_name(pod: Object) -> str:
 
 
 def _faults(problems: list[tuple[Object, _Problem]]) -> list[tuple[str, str]]:
-    """One for each reason, with the pods that have it and the words of the first."""
+    """One fault for each reason, with the pods that have it and the words of the first."""
     faults = []
     for reason in dict.fromkeys(_FAULTS.values()):
         pods = {
@@ -139,7 +143,7 @@ def _faults(problems: list[tuple[Object, _Problem]]) -> list[tuple[str, str]]:
 
 
 def _why_held_up(pod: Object) -> str:
-    """By our init container."""
+    """Why our init container keeps the pod from starting, if it does."""
     for status in pod["status"].get("initContainerStatuses", []):
         waiting, ended = (status["state"].get(state, {}) for state in ("waiting", "terminated"))
         if status["name"] == package.NAME and (
@@ -151,6 +155,8 @@ def _why_held_up(pod: Object) -> str:
 
 
 class EnginePods:
+    """The periodic look at all labelled pods."""
+
     def __init__(
         self,
         api: Api,
@@ -209,12 +215,15 @@ class EnginePods:
         }
 
     def _resume(self, pod: Object, reason: str, message: str) -> None:
-        """A pod that the last leader named has had its time."""
+        """Take over a fault that the last leader found. A pod that it named has had its time."""
         if reason in _TIMED and _full_name(pod) in re.split("[, ]", message.partition(":")[0]):
             self._records[pod["metadata"]["uid"]].since[_TIMED[reason]] = -math.inf
 
     def _belongs(self, pod: Object, key: Key) -> bool:
-        """A label alone must not let any namespace make a cache Degraded, or restart its nodes."""
+        """Whether the pod's namespace may use that cache.
+
+        A label alone must not let any namespace make a cache Degraded, or restart its nodes.
+        """
         cache, namespace = self._reconciler.caches.get(key), pod["metadata"]["namespace"]
         return bool(cache and any(namespace in (key.namespace, *each.namespaces) for each in cache.tenants))
 

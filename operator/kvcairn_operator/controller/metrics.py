@@ -11,6 +11,8 @@ from kvcairn_operator.kube.queue import Queue
 
 
 class OperatorCollector(Collector):
+    """Gives Prometheus the operator's gauges."""
+
     def __init__(
         self, queue: Queue, reconciler: Reconciler, pods: EnginePods, is_leading: Callable[[], bool]
     ) -> None:

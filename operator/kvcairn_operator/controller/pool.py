@@ -19,6 +19,8 @@ def _volumes(templates: list[Object]) -> list[tuple[int, str | None]]:
 
 
 class NodePool:
+    """One pass over the StatefulSet of a cache's nodes."""
+
     def __init__(
         self, api: Api, calls: Calls, cache: DesiredCache, resource: Object, files: Files, now: datetime
     ) -> None:
@@ -47,7 +49,10 @@ class NodePool:
         return plan.next_step(spec, members, None, self._now)
 
     def hold_steady(self, live: Object, members: list[Member]) -> None:
-        """While the spec cannot be followed, machines are still lost and drained. A surge node then stays."""
+        """Look after the nodes that there are.
+
+        While the spec cannot be followed, machines are still lost and drained. A surge node then stays.
+        """
         self._replace_lost(members)
         spec, replicas = self._cache.spec, live["spec"]["replicas"]
         if spec.surge and replicas == spec.replicas and any(member.lacks_room for member in members):
@@ -103,7 +108,10 @@ class NodePool:
         return step
 
     def _drop_unused_volumes(self, members: list[Member]) -> None:
-        """Replacing the StatefulSet leaves some with no owner. Those that an earlier cache retained stay."""
+        """Delete the volumes of nodes that are gone.
+
+        Replacing the StatefulSet leaves some with no owner. Those that an earlier cache retained stay.
+        """
         key, born = self._cache.key, self._resource["metadata"]["creationTimestamp"]
         used = {member.claim["metadata"]["name"] for member in members if member.claim}
         for claim in self._api.each("PersistentVolumeClaim", key.namespace, key.selector("node")):

@@ -34,7 +34,10 @@ def _rules_in(secret: Object) -> list[Rule]:
 
 
 class PurgeRuleStore:
-    """Of one cache. What it remembers only saves reading: a pass with nothing new asks nobody."""
+    """One cache's purge rules in the API server.
+
+    What it remembers only saves reading: a pass with nothing new asks nobody.
+    """
 
     def __init__(self, api: Api, uid: str) -> None:
         self.uid = uid
@@ -63,7 +66,7 @@ class PurgeRuleStore:
         self.purged = {rule.tenant for rule in news if told == len(behind)}
 
     def _purges_of(self, members: list[Member], leaving: list[str]) -> list[Rule]:
-        """Only once no node takes the tenant's stores, or later ones would stay."""
+        """Purges for the tenants that have left, once no node takes their stores."""
         states = [member.state for member in members if member.state]
         if not states or any(member.answers_probes and not member.state for member in members):
             return []
@@ -107,7 +110,7 @@ class PurgeRuleStore:
             raise
 
     def _merge(self, cache: DesiredCache, calls: Calls, member: Member) -> None:
-        """A node that has been given all the rules knows which of them have ended."""
+        """Store the rules afresh. A node that has been given all the rules knows which of them have ended."""
         self._read(cache)
         calls.keep(member, list(self._stored), None)
         live, _ = calls.rules(member, 0)

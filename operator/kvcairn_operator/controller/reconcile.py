@@ -29,6 +29,8 @@ _WELL = ("Ready", "ScaledToZero")
 
 
 class Reconciler:
+    """Brings each CacheCluster a step nearer to its spec."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self._settings = settings
@@ -48,7 +50,10 @@ class Reconciler:
         self._stop_reports: dict[Key, set[str]] = {}  # Those that have their Event, by incarnation.
 
     def reconcile(self, key: Key) -> float | None:
-        """Returns the seconds until the next pass, if it is to come before the next resync."""
+        """Make one pass over a cache.
+
+        Returns the seconds until the next pass, if it is to come before the next resync.
+        """
         api, now = self._api, datetime.now(UTC)
         resource = api.get("CacheCluster", *key)
         declared = [t for t in api.each("CacheTenant", key.namespace) if t["spec"]["cache"] == key.name]
@@ -91,7 +96,7 @@ class Reconciler:
         return DesiredCache(key, resource["metadata"]["uid"], spec, self._settings, tenants)
 
     def _forget(self, key: Key) -> None:
-        """Owner references take the rest."""
+        """Clean up after a deleted cache. Owner references take the rest."""
         for known in (self.ready, self.degraded, self.hit_rates, self.caches, self.engines):
             known.pop(key, None)
         for remembered in (
@@ -217,7 +222,7 @@ class Reconciler:
 
 
 def _rollout(daemon_set: Object) -> Step:
-    """Kubernetes itself replaces a DaemonSet's pods, one at a time."""
+    """How far a DaemonSet's update is. Kubernetes itself replaces a DaemonSet's pods, one at a time."""
     seen = daemon_set.get("status", {})
     wanted, updated = seen.get("desiredNumberScheduled", 0), seen.get("updatedNumberScheduled", 0)
     if seen.get("observedGeneration") != daemon_set["metadata"]["generation"] or updated < wanted:
@@ -234,7 +239,10 @@ def _reasons(state: Status) -> dict[str, str]:
 def _next_pass(
     cache: DesiredCache, states: list[Status], made: secrets.NodeFiles | None, members: list[Member]
 ) -> float | None:
-    """Soon, if the cache or a tenant is in motion. For one that is stuck, the resync is soon enough."""
+    """The seconds until the next pass: soon if the cache or a tenant is in motion.
+
+    For one that is stuck, the resync is soon enough.
+    """
     own, *tenants = map(_reasons, states)
     if any(member.stopping and member.state for member in members):
         return _BUSY_SECONDS

@@ -30,6 +30,8 @@ def repeat(job: Callable[[], object], seconds: float) -> None:
 
 
 class Resync:
+    """Queues every cache again, and watches the operator's own progress."""
+
     def __init__(
         self, api: Api, settings: Settings, catalog: Catalog, reconciler: Reconciler, queue: Queue
     ) -> None:
@@ -37,7 +39,10 @@ class Resync:
         self._reconciler, self._queue = reconciler, queue
 
     def why_stuck(self) -> str:
-        """Liveness goes by progress: a process that answers may still have stopped working."""
+        """Why the liveness probe should fail, if it should.
+
+        Liveness goes by progress: a process that answers may still have stopped working.
+        """
         limit = _ROUNDS_TO_BE_STUCK * self._settings.resync_seconds
         if time.monotonic() - self._catalog.last_listing > limit:
             return f"the API server has not answered for {limit:.0f} s"

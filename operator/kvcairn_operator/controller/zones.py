@@ -12,6 +12,8 @@ _MACHINES_ZONE = "topology.kubernetes.io/zone"
 
 
 class Zones:
+    """Annotates pods with the zones of their machines."""
+
     def __init__(self, api: Api, settings: Settings, catalog: Catalog) -> None:
         self._api, self._settings, self._catalog = api, settings, catalog
         self._told: set[str] = set()  # By uid. A machine stays in its zone.

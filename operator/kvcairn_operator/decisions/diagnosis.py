@@ -27,7 +27,7 @@ def _why_unscheduled(member: Member, now: datetime) -> Cause | None:
 
 
 def why_not_ready(member: Member, now: datetime) -> Cause | None:
-    """If it is more than that it is still starting."""
+    """Why a node is not ready, if it is more than that it is still starting."""
     status = member.pod.get("status", {})
     if cause := _why_unscheduled(member, now):
         return cause

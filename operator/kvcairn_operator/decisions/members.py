@@ -20,7 +20,10 @@ Engines = dict[tuple[str, str], list[EngineInfo]]  # By tenant and pod.
 
 
 def storage_bytes(resources: Object) -> int:
-    """Kubernetes writes what is no whole number of bytes, such as 1.1Gi, in thousandths or less."""
+    """A volume's size in bytes.
+
+    Kubernetes writes what is no whole number of bytes, such as 1.1Gi, in thousandths or less.
+    """
     parts = re.fullmatch(r"([\d.]+(?:[eE][-+]?\d+)?)([a-zA-Z]*)", str(resources.get("storage", 0)))
     assert parts
     return int(Decimal(parts[1]) * _UNITS[parts[2]])
@@ -32,6 +35,8 @@ def condition_of(resource: Object, kind: str) -> Object:
 
 @dataclass
 class Member:
+    """One node: its pod, its volume, and what it says of itself."""
+
     pod: Object
     claim: Object | None = None
     state: NodeState | None = None
@@ -47,7 +52,7 @@ class Member:
 
     @property
     def stopping(self) -> bool:
-        """The pod may have been listed just before that began."""
+        """Whether it is stopping. The pod may have been listed just before that began."""
         return "deletionTimestamp" in self.pod["metadata"] or bool(
             self.state and self.state.progress.stopping
         )
@@ -84,12 +89,12 @@ class Member:
 
     @property
     def lacks_room(self) -> bool:
-        """For the hand-over of a node that is stopping."""
+        """Whether it is stopping, and its hand-over has found no room."""
         return bool(self.stopping and self.state and self.state.progress.lacks_room)
 
     @property
     def spare_bytes(self) -> int:
-        """For a hand-over."""
+        """The bytes that it can take in a hand-over."""
         if not (self.state and self.ready):
             return 0
         capacity = max(tier.capacity_bytes or 0 for tier in self.state.tiers.values())
@@ -108,7 +113,7 @@ class Member:
 
     @property
     def lost(self) -> bool:
-        """Its machine is gone, so no kubelet will ever confirm that it has stopped."""
+        """Whether its machine is gone, so that no kubelet will ever confirm that it has stopped."""
         evicted = condition_of(self.pod, "DisruptionTarget").get("reason") == "DeletionByTaintManager"
         return self.stopping and evicted and not self.answers_probes
 

@@ -15,7 +15,10 @@ def _tolerates(toleration: Object, taint: Object) -> bool:
 
 
 def needed_tolerations(engine: Object, machine: Object) -> list[Object]:
-    """From the machine's taints, so that the many ways to write a toleration come to one."""
+    """The tolerations that a node needs beside this engine.
+
+    They follow the machine's taints, so that the many ways to write one come to the same.
+    """
     return [
         {"key": taint["key"], "operator": "Exists", "effect": taint["effect"]}
         for taint in machine.get("spec", {}).get("taints", [])

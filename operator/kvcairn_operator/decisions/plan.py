@@ -18,6 +18,8 @@ SETTLE = timedelta(seconds=60)
 
 @dataclass
 class Step:
+    """What to do next with a cache's nodes."""
+
     replicas: int
     reason: str = ""  # Empty if there is nothing left to do.
     message: str = ""
@@ -40,7 +42,7 @@ def _requested(member: Member) -> int:
 
 
 def could_grow(disk: DiskTier | None, member: Member) -> bool:
-    """If its storage class allows it, which only an attempt shows."""
+    """Whether the volume could grow, if its storage class allows it, which only an attempt shows."""
     return bool(disk and member.claim and _same_class(disk, member) and _requested(member) < disk.bytes)
 
 
@@ -52,7 +54,10 @@ def _needs_another_volume(disk: DiskTier | None, member: Member) -> bool:
 
 
 def _is_growing(member: Member) -> bool:
-    """A volume whose file system grows only when it is mounted again does not count."""
+    """Whether its volume is being expanded.
+
+    A volume whose file system grows only when it is mounted again does not count.
+    """
     if not (member.claim and (capacity := member.claim.get("status", {}).get("capacity"))):
         return False
     return storage_bytes(capacity) < _requested(member) and not condition_of(
@@ -61,7 +66,7 @@ def _is_growing(member: Member) -> bool:
 
 
 def _is_settled(member: Member, members: list[Member], now: datetime) -> bool:
-    """Engines and peers have found it, so what is handed to it will be found too. Its copies are back."""
+    """Whether engines and peers have found it, so that what is handed to it is found too, and its copies are back."""
     if not member.ready:
         return False
     others = [other for other in members if other.ready and other is not member]
@@ -194,7 +199,10 @@ def holds(step: Step, members: list[Member]) -> list[tuple[Member, Hold]]:
 
 
 def next_step(spec: ClusterSpec, members: list[Member], revision: str | None, now: datetime) -> Step:
-    """`revision` is that of the StatefulSet's template, or None while Kubernetes has yet to work it out."""
+    """The next step towards the spec.
+
+    `revision` is that of the StatefulSet's template, or None while Kubernetes has yet to work it out.
+    """
     members = sorted(members, key=lambda member: member.ordinal)
     if revision is None:
         held = [member.ordinal + 1 for member in members if not member.stopping]

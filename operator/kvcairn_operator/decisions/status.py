@@ -139,7 +139,7 @@ def blocked_status(resource: Object, members: list[Member], why: Blocked) -> Clu
 
 
 def stop_event(stop_report: StopReport) -> tuple[str, str, bool]:
-    """Its reason, its message, and whether it is a warning."""
+    """The Event for a node that has stopped: its reason, its message, and whether it is a warning."""
     message = f"{stop_report.name} has stopped. Sequences moved: {stop_report.moved}"
     if stop_report.on_disk:
         message += (
@@ -156,7 +156,10 @@ def tenant_status(
     secret: str | None,
     made: secrets.NodeFiles | None,
 ) -> TenantStatus:
-    """`secret` is that of its last status. Having one marks a tenant that has been let in, so it stays."""
+    """A tenant's status.
+
+    `secret` is that of its last status. Having one marks a tenant that has been let in, so it stays.
+    """
     if not cache:
         cause = "NoSuchCache", "its cache is not in this namespace"
         return TenantStatus(conditions=[condition("Ready", False, cause)], connection_secret=secret)
@@ -188,7 +191,7 @@ def tenant_status(
 
 
 def stamped(status: Status, resource: Object, now: datetime) -> Object:
-    """With its generation, and with each condition's time kept unless that has flipped."""
+    """The status with its generation, and with each condition's time kept unless that has flipped."""
     status.observed_generation = resource["metadata"]["generation"]
     for new in status.conditions or []:
         old = condition_of(resource, new.type)

@@ -24,7 +24,7 @@ def _shows_vllm(container: Object) -> bool:
 
 
 def likely_engines(pod: Object) -> list[Object]:
-    """As few as may be, since they get the cache's credential."""
+    """The containers that may be the engine: as few as may be, since they get the cache's credential."""
     containers = pod["spec"]["containers"]
     accelerated = list(filter(has_accelerator, containers))
     candidates = accelerated or containers

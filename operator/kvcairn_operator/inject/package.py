@@ -21,7 +21,7 @@ _IDENTITY = ("runAsUser", "runAsGroup", "runAsNonRoot", "seLinuxOptions", "secco
 
 
 def _resources(engine: Object) -> Object:
-    """The engine's own, which pass any LimitRange that it does, and leave the pod's total and QoS class."""
+    """The engine's own resources, which pass any LimitRange that it does, and leave the pod's total and QoS class."""
     resources = {
         kind: {name: amounts[name] for name in ("cpu", "memory", "ephemeral-storage") if name in amounts}
         for kind, amounts in engine.get("resources", {}).items()
@@ -57,7 +57,10 @@ def _may_be_root(pod: Object, engine: Object) -> bool:
 def _init_container(
     pod: Object, engine: Object, name: str, command: list[str], variables: list[Object]
 ) -> Object:
-    """With the engine's identity and no privilege, it passes any Pod Security level that the engine does."""
+    """One of our init containers.
+
+    With the engine's identity and no privilege, it passes any Pod Security level that the engine does.
+    """
     own, spec = engine.get("securityContext", {}), pod["spec"]
     is_claim = any(each["name"] == NAME and "ephemeral" in each for each in spec["volumes"])
     if is_claim and "fsGroup" not in spec.get("securityContext", {}) and _may_be_root(pod, engine):
@@ -80,7 +83,7 @@ def _init_container(
 
 
 def _put_on_path(pod: Object, engine: Object, number: int) -> list[Object]:
-    """Returns the init container that this needs, if any."""
+    """Put the package on one container's PYTHONPATH. Returns the init container that this needs, if any."""
     own = [variable for variable in engine["env"] if variable["name"] == "PYTHONPATH"][-1:]
     if own and FOLDER in own[0].get("value", "").split(":"):
         return []
@@ -98,7 +101,7 @@ def _put_on_path(pod: Object, engine: Object, number: int) -> list[Object]:
 
 
 def put_on_paths(pod: Object) -> None:
-    """For each container that has the package and would not find it. Changes the pod."""
+    """Put the package on the path of each container that has it and would not find it. Changes the pod."""
     for number, engine in enumerate(pod["spec"]["containers"]):
         if any(
             (mount["name"], mount["mountPath"]) == (NAME, FOLDER) for mount in engine.get("volumeMounts", [])
@@ -114,7 +117,7 @@ def _notes_the_path(container: Object, name: str) -> bool:
 
 
 def add_package(pod: Object, engines: list[Object], images: Images) -> None:
-    """Changes the pod, which must have the volume already."""
+    """Add the init container that brings the package. Changes the pod, which must have the volume already."""
     theirs = pod["spec"].get("initContainers", [])
     if any(each["name"] == NAME and _COPY in each.get("command", []) for each in theirs):
         return

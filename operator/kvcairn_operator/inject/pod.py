@@ -99,7 +99,10 @@ def _check_names(spec: Object) -> None:
 
 
 def _is_in_the_way(pod: Object, mount: Object, path: str) -> bool:
-    """Nothing can be mounted within a read-only volume, and ours are read-only too."""
+    """Whether the pod's mount clashes with one of ours.
+
+    Nothing can be mounted within a read-only volume, and ours are read-only too.
+    """
     theirs, ours = (PurePosixPath(re.sub("^/var/run", "/run", each)) for each in (mount["mountPath"], path))
     volume: Object = next((each for each in pod["spec"]["volumes"] if each["name"] == mount["name"]), {})
     read_only = mount.get("readOnly") or volume.keys() & {"configMap", "secret", "projected", "downwardAPI"}
@@ -118,7 +121,7 @@ def _mount(pod: Object, engines: list[Object], name: str, source: Object) -> Non
 
 
 def _set(engines: list[Object], *variables: Object) -> None:
-    """Unless the pod sets them itself."""
+    """Set the engines' variables, unless the pod sets them itself."""
     for engine in engines:
         own = {variable["name"] for variable in engine.setdefault("env", [])}
         engine["env"] += [variable for variable in variables if variable["name"] not in own]
@@ -135,7 +138,7 @@ def _set_connector_settings(engines: list[Object], annotations: dict[str, str]) 
 
 
 def _let_the_autoscaler_evict(pod: Object) -> None:
-    """It keeps a machine up for a pod with an emptyDir or a hostPath, unless this names the volume."""
+    """Name our volumes as safe to evict, or the autoscaler keeps a machine up for an emptyDir or a hostPath."""
     annotations = pod["metadata"]["annotations"]
     names = [name for name in annotations.get(_SAFE_TO_EVICT, "").split(",") if name]
     for volume in pod["spec"]["volumes"]:

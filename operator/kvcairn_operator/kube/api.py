@@ -29,7 +29,7 @@ _MALFORMED = re.compile("failed to (create typed patch|convert new) object")
 
 
 class ApiError(Exception):
-    """`code` is 0 if there was no answer."""
+    """A request to the API server has failed. `code` is 0 if there was no answer."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
@@ -37,7 +37,7 @@ class ApiError(Exception):
 
     @property
     def is_refusal(self) -> bool:
-        """The same request would get the same answer."""
+        """Whether the same request would get the same answer."""
         return self.code in (400, 403, 413, 422) or bool(_MALFORMED.search(str(self)))
 
 
@@ -60,7 +60,10 @@ def _place(resource: Object) -> str:
 
 
 def _as_yaml(resource: Object) -> bytes:
-    """JSON is YAML, except for the surrogate pairs that it escapes an emoji with."""
+    """The resource for a server-side apply.
+
+    JSON is YAML, except for the surrogate pairs that it escapes an emoji with.
+    """
     text = json.dumps(resource, ensure_ascii=False)
     return re.sub("[\x7f-\uffff]", lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
@@ -74,6 +77,8 @@ def _complaint(body: bytes) -> str:
 
 
 class Api:
+    """A client of the Kubernetes API."""
+
     def __init__(self, seconds: float, may_write: Callable[[], bool] = lambda: True) -> None:
         self._seconds, self._may_write = seconds, may_write
         self._writes, self._written = 0, threading.Condition()  # Those that are on their way.
@@ -157,7 +162,7 @@ class Api:
         return self._unless((404,), "GET", _path(kind, namespace, name))
 
     def each(self, kind: str, namespace: str, labels: str = "", fields: str = "") -> list[Object]:
-        """In all namespaces, if `namespace` is empty."""
+        """List the objects of a kind, in all namespaces if `namespace` is empty."""
         path = _path(kind, namespace)
         selectors: Object = {"labelSelector": labels, "fieldSelector": fields}
         page = self._call("GET", path, limit=_PAGE, **selectors)
@@ -172,7 +177,10 @@ class Api:
         return [item | {"kind": kind, "apiVersion": _VERSIONS[kind]} for item in items]
 
     def each_in(self, namespaces: list[str], kind: str, labels: str = "") -> list[Object]:
-        """In all, if there are none. One that is deleted takes our Role along, and must not stop the rest."""
+        """List the objects in these namespaces, or with none in all.
+
+        One that is deleted takes our Role along, and must not stop the rest.
+        """
         items, refused = [], 0
         for namespace in namespaces or [""]:
             try:
@@ -188,11 +196,14 @@ class Api:
         return self._call("POST", path, resource, fieldManager=_MANAGER)
 
     def replace(self, resource: Object) -> Object:
-        """Refused if the resource has changed since it was read."""
+        """Replace an object. That is refused if it has changed since it was read."""
         return self._call("PUT", _place(resource), resource, fieldManager=_MANAGER)
 
     def apply(self, wanted: Object, live: Object | None, only_if_unchanged: bool = False) -> Object:
-        """Sends nothing if neither `wanted` nor the live object has changed since the last time."""
+        """Apply an object on the server.
+
+        Sends nothing if neither `wanted` nor the live object has changed since the last time.
+        """
         path, content = _place(wanted), digest(wanted)
         if live and self._applied.get(path) == (content, live["metadata"]["resourceVersion"]):
             return live
@@ -207,7 +218,7 @@ class Api:
         return applied
 
     def set_status(self, resource: Object, status: Object) -> None:
-        """Refused if the resource has changed since it was read."""
+        """Write an object's status. That is refused if it has changed since it was read."""
         self._call("PUT", f"{_place(resource)}/status", resource | {"status": status}, fieldManager=_MANAGER)
 
     def patch(self, resource: Object, change: Object) -> Object:
@@ -225,7 +236,7 @@ class Api:
         self._unless((404, 409), "DELETE", _place(resource), body)
 
     def event(self, about: Object, reason: str, message: str, warning: bool = False, once: str = "") -> None:
-        """Of those with the same `once`, only the first is posted."""
+        """Post an Event. Of those with the same `once`, only the first is posted."""
         metadata, now = about["metadata"], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         event = {
             "apiVersion": "v1",

@@ -19,12 +19,14 @@ def _place(resource: Object) -> _Place:
 
 
 def cache_key(resource: Object) -> Key:
-    """Of a CacheCluster or a CacheTenant."""
+    """The cache of a CacheCluster or a CacheTenant."""
     kind, namespace, name = _place(resource)
     return Key(namespace, resource["spec"]["cache"] if kind == "CacheTenant" else name)
 
 
 class Catalog:
+    """This replica's copy of all CacheClusters and CacheTenants."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self.listed = threading.Event()
         self.last_listing = time.monotonic()
@@ -39,7 +41,7 @@ class Catalog:
             self._resources[place] = self._news[place] = resource if exists else None
 
     def list_caches(self) -> None:
-        """It makes a watch that has gone mute harmless."""
+        """List them all again, which makes a watch that has gone mute harmless."""
         with self._lock:
             self._news = {}
         found: dict[_Place, Object | None] = {
@@ -57,7 +59,7 @@ class Catalog:
             return list(filter(None, self._resources.values()))
 
     def cache_keys(self) -> set[Key]:
-        """Also of those that only a tenant names."""
+        """Every cache's key, also of those that only a tenant names."""
         return set(map(cache_key, self._all()))
 
     def get(self, key: Key) -> DesiredCache | None:

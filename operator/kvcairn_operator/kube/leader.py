@@ -20,6 +20,8 @@ _TRUSTED_PART = 0.75
 
 
 class Election:
+    """This replica's part in the leader election."""
+
     def __init__(
         self,
         api: Api,
@@ -53,11 +55,11 @@ class Election:
                 self.won = True
 
     def resign(self) -> None:
-        """From here on it does not lead, whatever the Lease says."""
+        """Stop leading. From here on it does not lead, whatever the Lease says."""
         self._resigned = True
 
     def release(self) -> None:
-        """After `resign`, so that the next leader need not wait for the Lease to run out."""
+        """Give the Lease up after `resign`, so that the next leader need not wait for the Lease to run out."""
         with self._lock:
             try:
                 if (lease := self._read()) and self._is_ours(lease):
@@ -69,11 +71,11 @@ class Election:
         return self._api.get("Lease", self._settings.namespace, self._settings.name)
 
     def _is_ours(self, lease: Object) -> bool:
-        """Also if this pod's last process took it, which has ended."""
+        """Whether this pod holds the Lease, also through its last process, which has ended."""
         return bool(lease["spec"].get("holderIdentity") == self._settings.pod)
 
     def _is_free(self, lease: Object | None) -> bool:
-        """By how long it has not changed, since the holder's clock may differ from ours."""
+        """Whether the Lease has run out, by how long it has not changed: the holder's clock may differ from ours."""
         spec = lease["spec"] if lease else None
         if spec and spec != self._seen[0]:  # One that was deleted still has its holder.
             self._seen = spec, self._clock()
@@ -83,7 +85,7 @@ class Election:
         return bool(self._clock() - since > spec.get("leaseDurationSeconds", 0))
 
     def _write(self, lease: Object | None) -> None:
-        """Refused if another replica was quicker."""
+        """Write the Lease. That is refused if another replica was quicker."""
         settings, now = self._settings, f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
         spec = {"holderIdentity": settings.pod, "leaseDurationSeconds": settings.lease_seconds}
         spec |= {"renewTime": now} | ({} if self.won else {"acquireTime": now})

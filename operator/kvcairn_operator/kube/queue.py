@@ -14,6 +14,8 @@ _MOST_BACKOFF_SECONDS = 30.0
 
 
 class Queue:
+    """A queue of keys, with the threads that work on them."""
+
     def __init__(self, work: Callable[[Key], float | None], workers: int) -> None:
         """`work` returns the seconds after which it wants that key again, if it does."""
         self.passes = self.failures = 0

@@ -16,6 +16,8 @@ _LEASE = f"{GROUP}/lease"  # The chart's annotation on a pod that takes part in 
 
 
 class Replicas:
+    """The operator's own pods."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api, self._settings = api, settings
 
@@ -24,7 +26,7 @@ class Replicas:
         return [pod for pod in pods if pod["status"].get("phase") not in ("Succeeded", "Failed")]
 
     def may_lead(self) -> bool:
-        """Not if this pod is to stop, nor beside an older operator, which knows of no Lease."""
+        """Whether this pod may lead: not if it is to stop, nor beside an older operator, which knows of no Lease."""
         pods = [pod["metadata"] for pod in self._pods()]
         is_stopping = any(pod["name"] == self._settings.pod and "deletionTimestamp" in pod for pod in pods)
         return not is_stopping and all(_LEASE in pod.get("annotations", {}) for pod in pods)

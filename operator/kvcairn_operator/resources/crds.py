@@ -19,7 +19,10 @@ from kvcairn_operator.resources.names import GROUP, VERSION
 
 
 def _structural(schema: Object, definitions: Object) -> Object:
-    """Kubernetes takes no references and no null, and fills in an object's defaults field by field."""
+    """The schema as a CRD takes it.
+
+    Kubernetes takes no references and no null, and fills in an object's defaults field by field.
+    """
     schema = {key: value for key, value in schema.items() if key not in ("title", "$defs")}
     if "anyOf" in schema:
         schema = schema.pop("anyOf")[0] | schema

@@ -43,7 +43,7 @@ class Key(NamedTuple):
 
     @classmethod
     def from_label(cls, value: str, namespace: str) -> "Key":
-        """NAME, or NAME.NAMESPACE."""
+        """Read a label's nAME, or NAME.NAMESPACE."""
         name, _, elsewhere = value.partition(".")
         return cls(elsewhere or namespace, name)
 
@@ -69,7 +69,7 @@ class Key(NamedTuple):
 
     @property
     def socket_directory(self) -> str:
-        """On each machine, in NodeLocal mode."""
+        """Where a NodeLocal cache has its socket on each machine."""
         return f"/run/kvcairn/{self.namespace}/{self.name}"
 
     def connection_secret(self, namespace: str, tenant: str = DEFAULT_TENANT) -> str:

@@ -10,11 +10,16 @@ from kvcairn_operator.resources.models import Object, ResourceModel
 
 
 def _any_address() -> str:
-    """With IPv6 as either of the cluster's families, `::`, which takes both."""
+    """The address that listens everywhere.
+
+    With IPv6 as either of the cluster's families it is `::`, which takes both.
+    """
     return "::" if ":" in os.environ.get("POD_IPS", "") else "0.0.0.0"
 
 
 class Images(ResourceModel):
+    """The images that the operator starts."""
+
     node: str
     cuda_node: str
     client: str
@@ -24,6 +29,8 @@ class Images(ResourceModel):
 
 
 class Settings(ResourceModel):
+    """The operator's settings."""
+
     namespace: str  # The operator's own.
     images: Images
     namespaces: list[str] = []  # Those that it serves; all if there are none.

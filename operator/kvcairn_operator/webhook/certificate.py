@@ -15,6 +15,8 @@ from kvcairn_operator.resources.settings import Settings
 
 
 class WebhookCertificate:
+    """Keeps the webhook's certificate valid, and trusted by the API server."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.trusted = False  # The API server has been given our authority.

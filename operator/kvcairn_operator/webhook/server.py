@@ -21,6 +21,8 @@ PATH, CONFINED_PATH = "/pods", "/confined-pods"
 
 
 class Webhook:
+    """Answers the API server's admission reviews."""
+
     def __init__(self, settings: Settings, cache_at: Callable[[Key], DesiredCache | None]) -> None:
         self._settings, self._cache_at = settings, cache_at
 

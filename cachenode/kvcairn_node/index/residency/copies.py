@@ -56,7 +56,10 @@ class Copies:
             self._residency.reconsider(entry)
 
     def is_old_turn(self, end: int) -> bool:
-        """A demoted copy has the same rank, but may be all that is left of its conversation."""
+        """Whether its conversation has moved on.
+
+        A demoted copy has the same rank, but may be all that is left of its conversation.
+        """
         return self._policy.is_superseded(end) and not (end in self.ends and end in self.ends[end].demoted)
 
     def forget(self, end: int) -> list[int]:
@@ -112,7 +115,10 @@ class Copies:
         return self._residency.spare(entries + 1) > extents and not _is_past_quota(share, extents)
 
     def drop_given(self, extents: int, entries: int) -> None:
-        """What has gone to a peer lingers for lookups, but not in the room that an only copy needs."""
+        """Drop the sequences that have gone to a peer, if room is short.
+
+        What has gone to a peer lingers for lookups, but not in the room that an only copy needs.
+        """
         for end in list(self.ends) if self._residency.spare(entries + 1) <= extents else ():
             if end in self.ends and not self.ends[end].demoted:
                 self.drop(end)
