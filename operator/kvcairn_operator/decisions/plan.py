@@ -66,7 +66,10 @@ def _is_growing(member: Member) -> bool:
 
 
 def _is_settled(member: Member, members: list[Member], now: datetime) -> bool:
-    """Whether engines and peers have found it, so that what is handed to it is found too, and its copies are back."""
+    """Whether engines and peers have found it, and its copies are back.
+
+    Only then is what is handed to it found too.
+    """
     if not member.ready:
         return False
     others = [other for other in members if other.ready and other is not member]

@@ -21,7 +21,10 @@ _IDENTITY = ("runAsUser", "runAsGroup", "runAsNonRoot", "seLinuxOptions", "secco
 
 
 def _resources(engine: Object) -> Object:
-    """The engine's own resources, which pass any LimitRange that it does, and leave the pod's total and QoS class."""
+    """The engine's own resources.
+
+    They pass any LimitRange that it does, and leave the pod's total and QoS class.
+    """
     resources = {
         kind: {name: amounts[name] for name in ("cpu", "memory", "ephemeral-storage") if name in amounts}
         for kind, amounts in engine.get("resources", {}).items()

@@ -138,7 +138,10 @@ def _set_connector_settings(engines: list[Object], annotations: dict[str, str]) 
 
 
 def _let_the_autoscaler_evict(pod: Object) -> None:
-    """Name our volumes as safe to evict, or the autoscaler keeps a machine up for an emptyDir or a hostPath."""
+    """Name our volumes as safe to evict.
+
+    The autoscaler keeps a machine up for any other emptyDir or hostPath.
+    """
     annotations = pod["metadata"]["annotations"]
     names = [name for name in annotations.get(_SAFE_TO_EVICT, "").split(",") if name]
     for volume in pod["spec"]["volumes"]:

@@ -59,7 +59,7 @@ class Election:
         self._resigned = True
 
     def release(self) -> None:
-        """Give the Lease up after `resign`, so that the next leader need not wait for the Lease to run out."""
+        """Give the Lease up after `resign`, so that the next leader need not wait for it to run out."""
         with self._lock:
             try:
                 if (lease := self._read()) and self._is_ours(lease):
@@ -75,7 +75,10 @@ class Election:
         return bool(lease["spec"].get("holderIdentity") == self._settings.pod)
 
     def _is_free(self, lease: Object | None) -> bool:
-        """Whether the Lease has run out, by how long it has not changed: the holder's clock may differ from ours."""
+        """Whether the Lease has run out.
+
+        That goes by how long it has not changed, since the holder's clock may differ from ours.
+        """
         spec = lease["spec"] if lease else None
         if spec and spec != self._seen[0]:  # One that was deleted still has its holder.
             self._seen = spec, self._clock()

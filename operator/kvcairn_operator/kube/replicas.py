@@ -26,7 +26,10 @@ class Replicas:
         return [pod for pod in pods if pod["status"].get("phase") not in ("Succeeded", "Failed")]
 
     def may_lead(self) -> bool:
-        """Whether this pod may lead: not if it is to stop, nor beside an older operator, which knows of no Lease."""
+        """Whether this pod may lead.
+
+        It may not if it is to stop, nor beside an older operator, which knows of no Lease.
+        """
         pods = [pod["metadata"] for pod in self._pods()]
         is_stopping = any(pod["name"] == self._settings.pod and "deletionTimestamp" in pod for pod in pods)
         return not is_stopping and all(_LEASE in pod.get("annotations", {}) for pod in pods)
