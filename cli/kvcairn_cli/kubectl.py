@@ -9,7 +9,7 @@ import typer
 from kvcairn_cli.admin import remote
 from kvcairn_cli.admin.tunnels import Kubectl
 from kvcairn_cli.common.signals import clean_up_on_sigterm
-from kvcairn_cli.main import ADMIN_COMMANDS, make_app, run
+from kvcairn_cli.main import ADMIN_COMMANDS, run
 
 
 def _flags_for_help(
@@ -31,4 +31,4 @@ def main() -> None:
     flags, sys.argv[1:] = parser.parse_known_args()
     remote.KUBECTL.set(Kubectl([f"--{name}={value}" for name, value in vars(flags).items() if value]))
     clean_up_on_sigterm()
-    run(make_app(ADMIN_COMMANDS, _flags_for_help), "kubectl kvcairn")
+    run("kubectl kvcairn", ADMIN_COMMANDS, _flags_for_help)

@@ -1,34 +1,41 @@
-"""The `kvcairn` command. Heavy imports wait for the subcommand that needs them."""
+"""The `kvcairn` command."""
 
+import importlib
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from kvcairn.util.release import release
-from kvcairn_cli.admin.doctor import doctor
-from kvcairn_cli.admin.drain import drain
-from kvcairn_cli.admin.explain import explain
-from kvcairn_cli.admin.purge import purge
-from kvcairn_cli.admin.record import record
-from kvcairn_cli.admin.status import status
-from kvcairn_cli.admin.top import top
-from kvcairn_cli.bench.command import bench
+from kvcairn_cli.common.imports import without_collections
 from kvcairn_cli.common.options import Failure
 from kvcairn_cli.common.output import printable
-from kvcairn_cli.dashboard.command import dashboard
-from kvcairn_cli.demo.command import demo
-from kvcairn_cli.replay.command import replay
-from kvcairn_cli.servers.node import node
-from kvcairn_cli.servers.route import route
-from kvcairn_cli.servers.serve import serve
 from kvcairn_node.config import StartError
 
-ADMIN_COMMANDS = (status, top, dashboard, explain, doctor, drain, purge, record)
+# Each command is the function of its name in this module.
+ADMIN_COMMANDS = {
+    "status": "admin.status",
+    "top": "admin.top",
+    "dashboard": "dashboard.command",
+    "explain": "admin.explain",
+    "doctor": "admin.doctor",
+    "drain": "admin.drain",
+    "purge": "admin.purge",
+    "record": "admin.record",
+}
+COMMANDS = {
+    "demo": "demo.command",
+    "node": "servers.node",
+    "serve": "servers.serve",
+    "route": "servers.route",
+    "bench": "bench.command",
+    "replay": "replay.command",
+    **ADMIN_COMMANDS,
+}
 _SERVERS = ("node", "serve", "route")  # As is usual for those, a later setting overrides an earlier one.
 _ADDRESS_LISTS = ("--cache", "--peers", "--to")
 
@@ -62,13 +69,15 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def make_app(commands: Sequence[Callable[..., None]], flags: Callable[..., None]) -> typer.Typer:
+def make_app(
+    commands: Mapping[str, str] = COMMANDS, flags: Callable[..., None] = _version_flag
+) -> typer.Typer:
     made = typer.Typer(
         no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     made.callback()(flags)
-    for command in commands:
-        made.command(cls=_Command)(command)
+    for name, module in commands.items():
+        made.command(cls=_Command)(getattr(importlib.import_module(f"kvcairn_cli.{module}"), name))
     return made
 
 
@@ -79,7 +88,12 @@ class _LogLines(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
-def run(chosen: typer.Typer, name: str) -> None:
+def run(name: str, commands: Mapping[str, str], flags: Callable[..., None]) -> None:
+    """Run the command line. It imports only the command that it names, or all for their help."""
+    with without_collections():
+        chosen = make_app(
+            {each: commands[each] for each in sys.argv[1:2] if each in commands} or commands, flags
+        )
     handler = logging.StreamHandler()
     handler.setFormatter(_LogLines("%(asctime)s %(levelname)s %(message)s"))
     log = logging.getLogger("kvcairn")
@@ -92,8 +106,5 @@ def run(chosen: typer.Typer, name: str) -> None:
         sys.exit(printable(f"kvcairn: {' '.join(str(error).splitlines())}"))
 
 
-app = make_app((demo, node, serve, route, bench, replay, *ADMIN_COMMANDS), _version_flag)
-
-
 def main() -> None:
-    run(app, "kvcairn")
+    run("kvcairn", COMMANDS, _version_flag)

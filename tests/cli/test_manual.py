@@ -12,7 +12,7 @@ from tests.support import HYBRID, Run, metric, wait_for
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/configuration.md").read_text()
-COMMANDS = typer.main.get_command(main.app).commands
+COMMANDS = typer.main.get_command(main.make_app()).commands
 
 
 def flags_of(command):
@@ -31,7 +31,7 @@ def test_the_reference_has_each_flag_of_a_command_and_no_other(name):
 
 
 def test_the_reference_has_the_programs_own_flags_and_every_variable():
-    for app in (main.app, main.make_app(main.ADMIN_COMMANDS, kubectl._flags_for_help)):
+    for app in (main.make_app(), main.make_app(main.ADMIN_COMMANDS, kubectl._flags_for_help)):
         assert flags_of(typer.main.get_command(app)) <= flags_under("Shared flags")
     source = "".join(file.read_text() for file in ROOT.glob("[a-z]*/kvcairn*/**/*.py"))
     variables = set(re.findall(r'KVCAIRN_[A-Z_]+|(?<=environ.get\(")[A-Z_]+(?=")', source))

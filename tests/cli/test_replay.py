@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from kvcairn_cli.common.options import Failure
-from kvcairn_cli.main import app
+from kvcairn_cli.main import make_app
 from kvcairn_cli.replay.traces import TimeUnit, read_trace
 from tests.clusters import cli
 from tests.support import ATTENTION, HYBRID, Run, metric, wait_for
@@ -110,7 +110,7 @@ def test_each_tool_s_trace_is_read_in_its_own_units(trace, block, fields, name, 
     requests = [(0, [1, 2]), (2.5, [1, 2, 3]), (4, [1, 4])]
     write(trace, [fields(time, block * len(ids) + 1, list(map(name, ids))) for time, ids in requests])
     assert [use.time for use in read_trace([trace])[::2]] == [0, 2.5, 4]
-    app(["replay", str(trace), "--capacity-tokens", "9999", "--json"], standalone_mode=False)
+    make_app()(["replay", str(trace), "--capacity-tokens", "9999", "--json"], standalone_mode=False)
     assert json.loads(capsys.readouterr().out)["matched_tokens"] == 3 * block
 
 

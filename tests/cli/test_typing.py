@@ -9,11 +9,11 @@ import typer.main
 from kvcairn.util.address import parse_address, parse_addresses
 from kvcairn.util.sizes import parse_size
 from kvcairn_cli.common.options import Failure, file_option, seconds_option
-from kvcairn_cli.main import app
+from kvcairn_cli.main import make_app
 from kvcairn_cli.servers.route import _url, _urls
 from kvcairn_connectors import plugin
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(make_app()).commands
 
 
 def test_sizes():
@@ -118,7 +118,7 @@ def test_a_password_in_an_address_is_refused_unseen(parse, scheme):
 def test_what_would_be_ignored_or_misread_is_refused(arguments, cause, monkeypatch):
     monkeypatch.delenv("KVCAIRN_CACHE", raising=False)
     with pytest.raises(Failure, match=cause):
-        app(arguments, standalone_mode=False)
+        make_app()(arguments, standalone_mode=False)
 
 
 @pytest.mark.parametrize(

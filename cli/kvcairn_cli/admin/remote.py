@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,12 +15,14 @@ from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import M
 from kvcairn.protocol.dialer import dialer_for
 from kvcairn.util.address import Address, parse_addresses
-from kvcairn_cli.admin.tunnels import Kubectl
 from kvcairn_cli.common.options import Failure, parsed
+
+if TYPE_CHECKING:  # Only `kubectl kvcairn` needs it, and with it the operator's names.
+    from kvcairn_cli.admin.tunnels import Kubectl
 
 TIMEOUT_SECONDS = 3.0
 DEFAULT_CACHE = "127.0.0.1:7480"
-KUBECTL: ContextVar[Kubectl | None] = ContextVar("kubectl", default=None)  # Set by `kubectl kvcairn`.
+KUBECTL: ContextVar["Kubectl | None"] = ContextVar("kubectl", default=None)  # Set by `kubectl kvcairn`.
 
 CacheAddress = Annotated[
     str,

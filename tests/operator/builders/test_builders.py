@@ -4,7 +4,7 @@ import pytest
 import typer
 import yaml
 
-from kvcairn_cli.main import app
+from kvcairn_cli.main import make_app
 from kvcairn_node.server.tenants import read_tenants
 from kvcairn_operator.builders import nodes, pods, redis, secrets
 from kvcairn_operator.builders.cache import Blocked, Tenant
@@ -44,7 +44,7 @@ def test_the_node_command_takes_every_flag_that_it_is_given():
     disk = {"size": "100Gi", "writePolicy": "WriteThroughSelective", "hitThreshold": 3}
     tiers = {"device": {"size": "20Gi"}, "disk": disk, "redis": {"size": "1Gi", "writePolicy": "WriteBack"}}
     (container,) = pod_of(cache_with(mode="NodeLocal", tiers=tiers))["containers"]
-    flags = typer.main.get_command(app).commands["node"].make_context("node", container["args"]).params
+    flags = typer.main.get_command(make_app()).commands["node"].make_context("node", container["args"]).params
     assert (flags["write_policy"], flags["redis_write_policy"]) == ("write-through-selective", "write-back")
     assert (flags["disk_size"], flags["device_memory"], container["image"]) == ("95200Mi", "20Gi", "cuda:1")
 
