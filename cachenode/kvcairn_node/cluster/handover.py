@@ -45,6 +45,7 @@ class Handover:
     ) -> None:
         self.progress = Progress()
         self.stopping = False
+        self.grants_leases = True  # Guarded by the index's lock.
         self.writes_under_way = 0  # Guarded by the index's lock.
         self._storage, self._shared = storage, shared
         self._neighbours, self._cluster_with = neighbours, cluster_with
@@ -80,6 +81,10 @@ class Handover:
     def wait(self, seconds: float) -> None:
         if self._thread:
             self._thread.join(seconds)
+
+    def give_up(self) -> None:
+        """Stop saving, and leave the progress as it is."""
+        self._cancelled = True
 
     def cancel(self) -> None:
         with self._lock:
@@ -150,7 +155,7 @@ class Handover:
 
     def _is_superseded(self, end: End) -> bool:
         with self._storage.locked() as index:
-            return index.policy.is_superseded(end.entry) and index.tree.is_current(*end)
+            return index.copies.is_old_turn(end.entry) and index.tree.is_current(*end)
 
     def _flush_if_it_fits(self, end: End) -> None:
         with self._storage.locked() as index:

@@ -160,6 +160,8 @@ class IndexWrite:
         index, request, copies = self._index, self.request, self._index.copies
         extents = sum(extents_for(self.size(position)) for position in range(self.next, self.end))
         entries = self.end - self.next
+        if request.arrival != "copy":
+            copies.drop_given(extents, entries)
         if request.arrival == "displace":
             last_use = math.inf if request.pinned_seconds else index.now - (request.idle_seconds or 0)
             self._displaced = copies.displace(self.share, extents, entries, last_use)
@@ -179,7 +181,8 @@ class IndexWrite:
         if self.request.arrival != "copy":
             self._index.copies.keep(self.tip)
         elif new:
-            self._index.copies.add(self.tip, sum(extents_for(self._tree.size[entry]) for entry in new), new)
+            demoted = new[:-1] if self.request.superseded else new  # An old turn stays one.
+            self._index.copies.add(self.tip, sum(extents_for(self._tree.size[e]) for e in new), demoted)
 
     def _learn(self, chain: list[int]) -> None:
         request, space, pages = self.request, self.request.space, min(len(chain), self.pages)

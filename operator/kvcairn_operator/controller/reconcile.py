@@ -11,7 +11,7 @@ from kvcairn_operator.builders.cache import Blocked, DesiredCache, Tenant, diges
 from kvcairn_operator.builders.pods import DISK_VOLUME, check_all_is_used
 from kvcairn_operator.controller.calls import Calls
 from kvcairn_operator.controller.children import Children
-from kvcairn_operator.controller.connections import Connections, hasten
+from kvcairn_operator.controller.connections import Connections, Sent, hasten
 from kvcairn_operator.controller.pool import NodePool
 from kvcairn_operator.controller.purge_rules import PurgeRuleStore
 from kvcairn_operator.decisions import status
@@ -29,6 +29,8 @@ _WELL = ("Ready", "ScaledToZero")
 
 
 class Reconciler:
+    """Brings each CacheCluster a step nearer to its spec."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self._settings = settings
@@ -40,19 +42,27 @@ class Reconciler:
         self.degraded: dict[Key, str] = {}
         # From the check on engine pods.
         self.engine_faults: dict[Key, list[Cause]] = {}
+        self.inherited_faults: dict[Key, Cause] = {}  # What the last leader found, until it has looked.
         self.engine_tolerations: dict[Key, list[Object]] = {}
         self._rule_stores: dict[Key, PurgeRuleStore] = {}
         self._files: dict[Key, secrets.NodeFiles] = {}  # Of the last pass.
+        self._sent: dict[Key, Sent] = {}
         self._stop_reports: dict[Key, set[str]] = {}  # Those that have their Event, by incarnation.
 
     def reconcile(self, key: Key) -> float | None:
-        """Returns the seconds until the next pass, if it is to come before the next resync."""
+        """Make one pass over a cache.
+
+        Returns the seconds until the next pass, if it is to come before the next resync.
+        """
         api, now = self._api, datetime.now(UTC)
         resource = api.get("CacheCluster", *key)
         declared = [t for t in api.each("CacheTenant", key.namespace) if t["spec"]["cache"] == key.name]
         tenants = list(map(Tenant.of, declared))
         cache, members, states = None, list[Member](), list[Status]()
         if resource and "deletionTimestamp" not in resource["metadata"]:
+            last = condition_of(resource, "Degraded")
+            if key not in self.caches and last.get("reason", "").startswith("Engines"):
+                self.inherited_faults[key] = last["reason"], last["message"]
             try:
                 cache = self.caches[key] = self._cache_of(key, resource, tenants)
                 members = self._members(cache)
@@ -86,10 +96,16 @@ class Reconciler:
         return DesiredCache(key, resource["metadata"]["uid"], spec, self._settings, tenants)
 
     def _forget(self, key: Key) -> None:
-        """Owner references take the rest."""
+        """Clean up after a deleted cache. Owner references take the rest."""
         for known in (self.ready, self.degraded, self.hit_rates, self.caches, self.engines):
             known.pop(key, None)
-        for remembered in (self._rule_stores, self._files, self._stop_reports):
+        for remembered in (
+            self.inherited_faults,
+            self._rule_stores,
+            self._files,
+            self._stop_reports,
+            self._sent,
+        ):
             remembered.pop(key, None)
         Connections(self._api, self._settings, key).remove()
 
@@ -140,7 +156,8 @@ class Reconciler:
         ):
             step = Step(step.replicas, "Overlapping", f"nodes take both the old and the new for {changing}")
         refusal = self._refusal(live) if live and len(members) < step.replicas else ""
-        warnings += self.engine_faults.get(key, [])
+        inherited = self.inherited_faults.get(key)
+        warnings += [inherited] if inherited else self.engine_faults.get(key, [])
         return status.cluster_status(cache, members, wanted, step, refusal, warnings, now)
 
     def _hold_steady(
@@ -167,7 +184,8 @@ class Reconciler:
             if member.ready:
                 hasten(self._api, member.pod, digest(made.files))
         keeper.keep(cache, Calls(key, made.files), members, secrets.leaving(made.files))
-        return made, Connections(self._api, self._settings, key).keep(cache, made.files)
+        connections = Connections(self._api, self._settings, key)
+        return made, connections.keep(cache, made.files, self._sent.setdefault(key, {}))
 
     def _rule_store(self, cache: DesiredCache) -> PurgeRuleStore:
         if cache.key not in self._rule_stores or self._rule_stores[cache.key].uid != cache.uid:
@@ -204,7 +222,7 @@ class Reconciler:
 
 
 def _rollout(daemon_set: Object) -> Step:
-    """Kubernetes itself replaces a DaemonSet's pods, one at a time."""
+    """How far a DaemonSet's update is. Kubernetes itself replaces a DaemonSet's pods, one at a time."""
     seen = daemon_set.get("status", {})
     wanted, updated = seen.get("desiredNumberScheduled", 0), seen.get("updatedNumberScheduled", 0)
     if seen.get("observedGeneration") != daemon_set["metadata"]["generation"] or updated < wanted:
@@ -221,7 +239,10 @@ def _reasons(state: Status) -> dict[str, str]:
 def _next_pass(
     cache: DesiredCache, states: list[Status], made: secrets.NodeFiles | None, members: list[Member]
 ) -> float | None:
-    """Soon, if the cache or a tenant is in motion. For one that is stuck, the resync is soon enough."""
+    """The seconds until the next pass: soon if the cache or a tenant is in motion.
+
+    For one that is stuck, the resync is soon enough.
+    """
     own, *tenants = map(_reasons, states)
     if any(member.stopping and member.state for member in members):
         return _BUSY_SECONDS

@@ -7,10 +7,11 @@ import pytest
 from benchmarks import certificates
 from benchmarks.rig import free_port
 from kvcairn.util.address import parse_address
-from kvcairn_node.cluster import balancing, quotas
+from kvcairn_node.cluster import balancing, quotas, sending
 from kvcairn_node.config import Eviction, OnStop, WritePolicy
+from kvcairn_node.observe import probes
 from tests.clusters import A, B, replace, tenants_file
-from tests.support import ATTENTION, HYBRID, Run, check_invariants, metric, wait_for
+from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, check_invariants, metric, wait_for
 
 MIB = 1 << 20
 pytestmark = pytest.mark.usefixtures("quick_maintenance")
@@ -122,6 +123,21 @@ def test_copies_for_a_restart_evict_no_only_copy_and_go_when_the_node_is_back(cl
     assert all(nodes.kept(runs + newer))
 
 
+def test_a_copy_whose_original_never_comes_back_counts_as_lost_and_an_old_turn_does_not(cluster):
+    nodes = cluster(disks=True, rebalance=False).start(0, 1)
+    runs, cache = [Run(40, seed) for seed in range(3)], nodes.client(1)
+    for run in runs:
+        run.store(cache, HYBRID, 12)
+        for length in range(16, 44, 4):
+            run.turn(cache, HYBRID, length, expect=length - 4)
+    copied = nodes.stop(1).copied
+    with nodes[0].storage.locked() as index:
+        old_turns = sum(map(index.copies.is_old_turn, index.copies.ends))
+    handover = nodes[0].services.handover
+    handover.start(flush=False), handover.wait(60)
+    assert len(runs) <= handover.progress.failed == handover.progress.sequences == copied - old_turns < copied
+
+
 @pytest.mark.parametrize("space", [HYBRID, ATTENTION], ids=["hybrid", "attention"])
 @pytest.mark.parametrize("disks", [False, True])
 def test_a_scale_in_that_cannot_keep_all_keeps_the_latest_and_counts_the_rest(cluster, disks, space):
@@ -130,6 +146,16 @@ def test_a_scale_in_that_cannot_keep_all_keeps_the_latest_and_counts_the_rest(cl
     stop_report, kept = hand_over(nodes, 1), nodes.kept(runs, space)
     assert kept.count(False) == stop_report.lost and min(nodes.fills()) > 0.95
     assert not any(kept[:20]) and all(kept[-20:])  # An age is handed over only to within the latency.
+
+
+def test_a_readiness_probe_evicts_nothing_from_a_node_that_a_hand_over_has_filled(cluster):
+    nodes = cluster(rebalance=False, host_bytes=8 * PAGE_BYTES).start(0, 1)
+    runs = [Run(ATTENTION.page_tokens, seed) for seed in range(12)]
+    for number, run in enumerate(runs):
+        run.store(nodes.client(number % 2), ATTENTION)
+    lost, cache = hand_over(nodes, 1).lost, nodes.client(0)
+    probes.check_ready(cache._cluster.peers(5)[0])
+    assert sum(not run.resumes_at(cache, ATTENTION) for run in runs) == lost > 0
 
 
 @pytest.mark.parametrize("policy", [WritePolicy.BACK, WritePolicy.SELECTIVE])
@@ -179,6 +205,28 @@ def test_a_node_that_is_evicted_waits_for_the_surge_node(cluster):
     assert all(nodes.kept(runs))
 
 
+def test_when_the_grace_runs_out_a_load_that_has_begun_ends_and_no_other_begins(cluster, monkeypatch):
+    nodes, run = cluster(rebalance=False).start(0, 1), Run(40)
+    run.store(cache := nodes.client(1), HYBRID)
+    handover, over, waits = nodes[1].services.handover, threading.Event(), []
+
+    def time_out(seconds):
+        waits.append(seconds)
+        wait_for(lambda: handover.progress.sequences)
+
+    monkeypatch.setattr(sending.Sender, "place", lambda *_, **__: over.wait(60) and "it hung")
+    monkeypatch.setattr(handover, "wait", time_out)
+    stopping = threading.Thread(target=nodes[1].prepare_to_stop, args=[OnStop.BOTH, 60])
+    with cache.match(HYBRID, run.tokens) as hit:
+        stopping.start()
+        wait_for(lambda: run.resumes_at(cache, HYBRID) == 0)
+        run.check(hit, HYBRID)
+    stopping.join(), over.set()
+    (stop_report,) = nodes[0].services.neighbours.stop_reports()
+    assert (stop_report.lost, stop_report.why) == (1, "the grace period ended")
+    assert waits[0] <= 55  # The rest is for those loads.
+
+
 def test_new_nodes_get_their_part_while_engines_read_and_a_conversation_stays_together(cluster):
     nodes = cluster().start(0)
     runs, cache = [Run(40, seed) for seed in range(28)], nodes.client()
@@ -191,6 +239,19 @@ def test_new_nodes_get_their_part_while_engines_read_and_a_conversation_stays_to
         assert {run.resumes_at(cache, HYBRID) for run in runs} == {40}
     nodes.settle(2 * len(runs))
     assert sum(metric(node, "pages") for node in nodes.values()) == pages and all(nodes.kept(runs))
+
+
+def test_what_lingers_after_a_move_leaves_its_room_to_a_hand_over(cluster, monkeypatch):
+    monkeypatch.setattr(balancing, "LINGER_SECONDS", 3600)
+    nodes = cluster().start(0)
+    runs = nodes.fill_up()
+    nodes._config["rebalance"] = False
+    nodes.start(1)
+    wait_for(lambda: min(nodes.fills()) > 0.4)
+    nodes.start(2)
+    runs += (more := [Run(40, 1000 + seed) for seed in range(40)])
+    assert {run.store(nodes.client(2), HYBRID) for run in more} == {40}
+    assert hand_over(nodes, 2).lost == 0 and all(nodes.kept(runs))
 
 
 def test_after_a_drain_is_cancelled_each_sequence_is_stored_once(cluster):

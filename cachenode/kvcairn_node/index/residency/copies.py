@@ -55,6 +55,13 @@ class Copies:
             self._policy.supersede(entry)
             self._residency.reconsider(entry)
 
+    def is_old_turn(self, end: int) -> bool:
+        """Whether its conversation has moved on.
+
+        A demoted copy has the same rank, but may be all that is left of its conversation.
+        """
+        return self._policy.is_superseded(end) and not (end in self.ends and end in self.ends[end].demoted)
+
     def forget(self, end: int) -> list[int]:
         """Take a copy's mark off, and return the entries that were demoted."""
         if not (copy := self.ends.pop(end, None)):
@@ -106,6 +113,15 @@ class Copies:
         One entry and one extent are left, or the next readiness probe would evict a sequence.
         """
         return self._residency.spare(entries + 1) > extents and not _is_past_quota(share, extents)
+
+    def drop_given(self, extents: int, entries: int) -> None:
+        """Drop the sequences that have gone to a peer, if room is short.
+
+        What has gone to a peer lingers for lookups, but not in the room that an only copy needs.
+        """
+        for end in list(self.ends) if self._residency.spare(entries + 1) <= extents else ():
+            if end in self.ends and not self.ends[end].demoted:
+                self.drop(end)
 
     def displace(self, share: Share, extents: int, entries: int, last_use: float) -> int:
         """Make room by giving up whole sequences that were used before then. Returns how many are lost.
