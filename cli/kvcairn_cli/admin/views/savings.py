@@ -35,7 +35,7 @@ def headline(total: Savings) -> list[tuple[str, str, str]]:
         (
             "GPU time saved",
             duration(total.gpu_seconds),
-            "no engine has measured a like prefill"
+            "no engine has timed a prefill this long"
             if total.loaded_tokens and not total.gpu_seconds
             else "of prefill, at the engines' measured rates",
         ),
