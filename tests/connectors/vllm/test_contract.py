@@ -44,11 +44,12 @@ def imports_from_vllm(file):
 
 
 def test_one_package_alone_reaches_past_vllm_s_interface_for_connectors_and_lists_what_it_takes():
-    for file in PACKAGE.glob("*.py"):
+    internals = set(PACKAGE.glob("internals/**/*.py"))
+    for file in set(PACKAGE.rglob("*.py")) - internals:
         outside = [module for module, _ in imports_from_vllm(file) if ".kv_connector." not in module]
         assert not outside or file.name == "__main__.py", file  # That one is a user of vLLM, like any script.
-    listed = set(re.findall(r"\w+", (PACKAGE / "_vllm/contract.py").read_text()))
-    for file in PACKAGE.glob("_vllm/*.py"):
+    listed = set(re.findall(r"\w+", (PACKAGE / "internals/contract.py").read_text()))
+    for file in internals:
         taken = {name for module, name in imports_from_vllm(file) if ".kv_connector." not in module}
         assert taken <= listed, file
 
