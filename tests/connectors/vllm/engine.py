@@ -196,7 +196,7 @@ class Engine:
         assert pool.get_num_free_blocks() == len(pool.blocks) - 1
         if ours := self._scheduler.connector and self._scheduler.connector._scheduler:
             assert not (ours._followed or ours._prefilling or ours._loads._lookups or ours._loads._loads)
-            assert not ours.outcomes._prefills
+            assert not ours._outcomes._prefills
 
     def forget(self, **options):
         """Empty vLLM's own cache, and spoil its memory, so no byte left there passes for a loaded one."""
