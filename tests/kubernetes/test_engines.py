@@ -51,6 +51,7 @@ def complete(ns, pod, prompt, **options):
     )
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_a_replaced_engine_resumes_at_the_exact_token_and_outlives_its_cache(ns):
     example = yaml.safe_load((CHECKOUT / "examples/cachecluster.yaml").read_text())

@@ -91,6 +91,7 @@ def server(stack, tmp_path):
     return lambda node: Server(stack, tmp_path / "server.log", node.address)
 
 
+@pytest.mark.long
 def test_the_bench_passes_through_kvcairn_and_a_restarted_server_gets_its_data_back(server, node_process):
     node = node_process()
     lmcache = server(node)
