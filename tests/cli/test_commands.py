@@ -58,6 +58,11 @@ def test_top_shows_the_traffic_of_the_last_interval(nodes):
 def test_doctor_passes_a_sound_cache_and_names_what_is_wrong(nodes, redis, client, tls):
     cluster = nodes(2, "--redis", redis.url, *certificates.flags(tls))
     access = ("--cache", cluster.address, "--ca-file", tls / "ca.pem")
+    wait_for(
+        lambda: (
+            not any(node["unreachable_peers"] for node in cli("status", *access, "--json")["nodes"].values())
+        )
+    )
     sound = cli("doctor", *access, "--json")
     assert [f["text"][:15] for f in sound["findings"]] == ["stores, finds a", "its certificate"] * 2
 

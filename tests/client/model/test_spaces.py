@@ -15,7 +15,6 @@ from tests.support import ATTENTION, Run
 
 DERIVE = """
 import kvcairn
-from kvcairn import _digests
 from kvcairn.model.keys import Keys
 space = kvcairn.Space("org/name@1", kvcairn.Layout(4, 2, 64, "float16"), 4, settings={"b": 1.5, "a": [None]})
 keys = Keys(space.info, range(10))

@@ -100,7 +100,10 @@ def test_one_copy_loads_neighbouring_pages_and_none_stores_over_their_checksums(
     store(cache, LARGE, [writer.compute(sequence)], sequence.tokens)
     counts.append(driver.copies)
     assert resume(cache, LARGE, [reader], sequence) == 256
-    assert np.diff([*counts, driver.copies]).tolist() == [3, 2]  # One of each is the kernel's order.
+    _, arena = cache._cluster.peers()[0]._arena
+    more = len(list(cuda.registered_pieces(arena.address, int(metric(node, "tier_used_bytes"))))) - 1
+    # One of each is the kernel's order. Where the arena is mapped decides whether a page spans two pieces.
+    assert np.diff([*counts, driver.copies]).tolist() in ([3, 2], [3 + more, 2 + more])
 
 
 @only_on_the_test_device
