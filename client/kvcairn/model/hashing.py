@@ -56,9 +56,15 @@ def page_key(previous_key: bytes, tokens: bytes) -> bytes:
 
 def page_keys(space: bytes, tokens: bytes, page_bytes: int) -> list[bytes]:
     """The space's digest, then each whole page's key."""
-    keys = [key := space]
+    keys, hasher = [key := space], blake3()
+    is_short = len(b"P" + space) + page_bytes <= _MOST_BYTES_WITH_GIL
     for end in range(page_bytes, len(tokens) + 1, page_bytes):
-        keys.append(key := page_key(key, tokens[end - page_bytes : end]))
+        if is_short:  # As `page_key`, with one hasher for the thousands of pages of a long prompt.
+            hasher.reset()
+            key = hasher.update(b"P" + key + tokens[end - page_bytes : end]).digest(DIGEST_BYTES)
+        else:
+            key = page_key(key, tokens[end - page_bytes : end])
+        keys.append(key)
     return keys
 
 
