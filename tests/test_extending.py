@@ -1,6 +1,8 @@
 """A tier and a transport as docs/internals/tour.md adds them: a class, and its name in a list."""
 
 import ctypes
+import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,9 +10,10 @@ from kvcairn.cluster.purging import purge_cluster
 from kvcairn.transfer.transports import TRANSPORTS
 from kvcairn.transfer.transports.base import Transport
 from kvcairn_kernels.mover import Packed
+from kvcairn_node.config import OnStop
 from kvcairn_node.tiers import SHARED_TIERS
-from kvcairn_node.tiers.shared import Listing, SharedTier
-from tests.clusters import A
+from kvcairn_node.tiers.shared import Listing, SharedTier, TierFailed
+from tests.clusters import A, cli
 from tests.support import ATTENTION, HYBRID, Run, metric, wait_for
 
 
@@ -67,19 +70,52 @@ class Pointer(Transport):
         return Packed(self.link.connection.seconds_left(), address, spans)
 
 
-@pytest.mark.parametrize("space", [ATTENTION, HYBRID])
-def test_a_new_tier_serves_another_node_and_is_purged(local_node, connect, monkeypatch, space):
+@pytest.fixture
+def dict_tier(monkeypatch):
     monkeypatch.setattr("kvcairn_node.node.SHARED_TIERS", (DictTier, *SHARED_TIERS))
     monkeypatch.setattr(DictTier, "stored", {})
     monkeypatch.setattr(DictTier, "lengths", {})
+
+
+@pytest.mark.usefixtures("dict_tier")
+@pytest.mark.parametrize("space", [ATTENTION, HYBRID])
+def test_a_new_tier_serves_another_node_and_is_purged(local_node, connect, space):
     run, other = Run(101), local_node()
     run.store(connect(local_node()), space)
     wait_for(lambda: DictTier.lengths)
     assert run.resumes_at(cache := connect(other), space) == 101
     wait_for(lambda: metric(other, "hit_tokens_total", tier="dict") == 101)
     entries = len(DictTier.stored)
+    assert f"{entries} from Redis" in cli("purge", "--all", "--dry-run", "--cache", other.address)
     assert purge_cluster(cache._cluster).redis_entries == entries
     assert not DictTier.stored
+
+
+@pytest.mark.usefixtures("dict_tier")
+def test_a_new_tier_that_fails_during_a_purge_is_swept_when_it_is_back(local_node, connect, monkeypatch):
+    Run(101).store(cache := connect(local_node()), HYBRID)
+    wait_for(lambda: DictTier.lengths)
+    with monkeypatch.context() as away:
+        away.setattr(DictTier, "scan", Mock(side_effect=TierFailed("it is away")))
+        assert "it is away" in "".join(purge_cluster(cache._cluster).warnings.values())
+        assert DictTier.stored
+    wait_for(lambda: not DictTier.stored)
+
+
+@pytest.mark.usefixtures("dict_tier")
+def test_a_stopping_node_ends_its_loads_from_the_shared_tier_and_begins_none(local_node, connect):
+    run, writer = Run(101), local_node()
+    run.store(connect(writer), HYBRID)
+    wait_for(lambda: DictTier.lengths)
+    node = local_node(peers=(local_node().address,))
+    cache = connect(node)
+    stopping = threading.Thread(target=node.prepare_to_stop, args=[OnStop.BOTH, 60])
+    with cache.match(HYBRID, run.tokens) as hit:
+        stopping.start()
+        wait_for(lambda: run.resumes_at(cache, HYBRID) == 0)
+        assert stopping.is_alive()
+        run.check(hit, HYBRID)
+    stopping.join()
 
 
 @pytest.mark.parametrize("has_tenants", [False, True])

@@ -48,6 +48,7 @@ class Maintenance:
         if shared := node.shared:
             shared.keep_time()
             self._repeat(shared.keep_time, TICK_SECONDS)
+            self._repeat(shared.sweep_again, REFRESH_SECONDS)
             self._repeat(lambda: shared.copy_next(REFRESH_SECONDS), 0)
         if node.tenants.required:
             owners = [share.tenant for share in list(node.storage.shares.by_tenant.values()) if share.used]

@@ -230,9 +230,10 @@ class Node:
                 time.sleep(max(0.0, min(noticed, saved_by) - time.monotonic()))
             if config.peers:
                 with self.storage.locked():
-                    handover.grants_leases = False
+                    self.storage.grants_leases = False
                 left = min(wire.NODE_WAIT_SECONDS, deadline - time.monotonic())
-                self.storage.wait_until(lambda index: not index.leases, left)
+                shared = self.services.shared
+                self.storage.wait_until(lambda index: not (index.leases or (shared and shared.leases)), left)
             if how == OnStop.BOTH and config.disk:  # Or it would come back with copies, and not know them.
                 with self.storage.locked() as index:
                     for end in list(index.copies.ends):

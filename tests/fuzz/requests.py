@@ -31,7 +31,6 @@ def prepare(folder):
     # A real one would call the addresses that it is given.
     handover = SimpleNamespace(
         draining=False,
-        grants_leases=True,
         writes_under_way=0,
         progress=Progress(),
         start=lambda *_: None,

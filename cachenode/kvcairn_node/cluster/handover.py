@@ -45,7 +45,6 @@ class Handover:
     ) -> None:
         self.progress = Progress()
         self.stopping = False
-        self.grants_leases = True  # Guarded by the index's lock.
         self.writes_under_way = 0  # Guarded by the index's lock.
         self._storage, self._shared = storage, shared
         self._neighbours, self._cluster_with = neighbours, cluster_with

@@ -24,6 +24,7 @@ class SharedIO:
         # They hold nothing in the tier, only what a match found there. The index's lock guards them.
         self.leases = Leases[list[Entry]](config.lease_seconds, storage.shares.leases)
         self._storage, self._on_copied = storage, on_copied
+        self._owes_sweep = False
         with storage.locked() as index:
             index.outbox.policy = (
                 (config.redis_write_policy or config.write_policy) if tier.takes_writes else None
@@ -36,13 +37,28 @@ class SharedIO:
             index.outbox.works = self.tier.is_up
             self.leases.expire(time.monotonic())
 
+    def sweep(self) -> int:
+        """Remove what the node's rules cover. If that raises TierFailed, `sweep_again` tries again."""
+        try:
+            return self.tier.sweep()
+        except TierFailed:
+            self._owes_sweep = True
+            raise
+
+    def sweep_again(self) -> None:
+        if self._owes_sweep:
+            self._owes_sweep = False
+            with contextlib.suppress(TierFailed):
+                self.sweep()
+
     def lease(self, tenant: str, entries: list[Entry], peek: bool) -> wire.Leased:
-        """Lease these entries, or with `peek` only describe them. With too many leases, it is a miss."""
+        """Lease these entries, or with `peek` only describe them. Where none is granted, it is a miss."""
         lease = 0
         if entries and not peek:
             self.tier.note_lease(entries)
             with self._storage.locked():
-                lease = self.leases.grant(tenant, entries, time.monotonic())
+                if self._storage.grants_leases:
+                    lease = self.leases.grant(tenant, entries, time.monotonic())
         if not (lease or (entries and peek)):
             return wire.Leased()
         headers, last = [entry.header for entry in entries], entries[-1].header

@@ -43,6 +43,7 @@ class Storage:
         self.device = device
         self.host_bytes = config.host_bytes
         self.arrivals: dict[int, threading.Event] = {}  # For each entry on its way into the host tier.
+        self.grants_leases = True  # Until the node is about to exit. Guarded by the index's lock.
         self._metrics = metrics
         contents = (
             DiskContents(disk.extents, disk.slots, disk.recovered, disk.metadata.spaces) if disk else None

@@ -120,7 +120,7 @@ def _preview_redis(
     If there is one and none can ask it, `errors` says why.
     """
     for peer in remote.cluster.peers():
-        if (state := states.get(str(peer.address))) and state.redis:
+        if (state := states.get(str(peer.address))) and (state.redis or (peer.status and peer.status.redis)):
             try:
                 answer = peer.ask(
                     admin_messages.Preview(rule, redis=True), admin_messages.Previewed, PURGE_SECONDS

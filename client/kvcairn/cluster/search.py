@@ -170,7 +170,9 @@ class Search:
     def _locate(self) -> str:
         """Have a node read the directory. Keeps its candidates, best first, and returns its epoch."""
         sequence, page_tokens = self.sequence, self.sequence.space.page_tokens
-        able = near([peer for peer in self.peers if (status := peer.status) and status.redis], self.zone)
+        able = [peer for peer in self.peers if (status := peer.status) and status.redis]
+        staying = [peer for peer in able if (status := peer.status) and not status.draining]
+        able = near(staying or able, self.zone)
         if not able:
             return ""
         depths = directory_sampling.pages_to_ask(sequence.pages)

@@ -58,7 +58,7 @@ def purge(client: Caller, request: admin_messages.Purge) -> None:
         try:
             if node.redis:  # It sweeps the tier for each rule that is new there.
                 node.redis.rules.share()
-            answer.redis_entries = node.redis.rules.swept - swept if node.redis else node.shared.tier.sweep()
+            answer.redis_entries = node.redis.rules.swept - swept if node.redis else node.shared.sweep()
             answer.oldest = min(answer.oldest, node.shared.tier.oldest)
         except TierFailed as error:
             answer.warning, answer.oldest = f"Redis will be swept when it answers again: {error}", 0

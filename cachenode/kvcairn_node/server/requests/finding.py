@@ -40,7 +40,7 @@ def acquire(client: Caller, request: wire.Acquire) -> None:
     leased = wire.Leased()
     if request.redis_chain is None:
         with storage.locked(urgent=True) as index:
-            if client.node.handover.grants_leases or client.is_probe:
+            if storage.grants_leases or client.is_probe:
                 leased = index.acquire(
                     checkpoints, last_page, request.recurrent, None if request.peek else time.monotonic()
                 )

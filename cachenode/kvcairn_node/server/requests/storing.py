@@ -150,6 +150,6 @@ def _check(request: wire.Prepare) -> None:
     if request.verbatim and (
         any(request.slices) or len(request.content_hashes) != (keys - 1) * hashing.DIGEST_BYTES
     ):
-        raise ProtocolError("verbatim entries need a content_hash each, and have no slices")
+        raise ProtocolError("verbatim entries need a content hash each, and have no slices")
     if request.space.objects and (keys != 2 or checkpoint or request.page_bytes < 4):
         raise ProtocolError("an object is one page")
