@@ -76,10 +76,10 @@ def faults(folder: Path) -> None:
             "no fault": (lambda: None, lambda: None),
             "node killed": (nodes[0].kill, lambda: start(addresses[0])),
             "node frozen": (lambda: freeze(nodes[1].process), lambda: thaw(nodes[1].process)),
-            "node cut off": (to_node.cut, to_node.mend),
+            "node cut off": (to_node.cut, to_node.restore),
             "Redis killed": (redis.kill, redis.start),
             "Redis frozen": (lambda: freeze(redis.process), lambda: thaw(redis.process)),
-            "Redis cut off": (to_redis.cut, to_redis.mend),
+            "Redis cut off": (to_redis.cut, to_redis.restore),
         }
         for name, (harm, heal) in cases.items():
             load.take_longest()

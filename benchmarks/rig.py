@@ -128,7 +128,7 @@ class Wire:
     def cut(self) -> None:
         self._whole.clear()
 
-    def mend(self) -> None:
+    def restore(self) -> None:
         self._whole.set()
 
     def _accept(self) -> None:
@@ -158,6 +158,6 @@ class Wire:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.mend()
+        self.restore()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()

@@ -19,7 +19,7 @@ def _flags_for_help(
     _context: Annotated[str, typer.Option("--context", metavar="NAME", help="As for kubectl.")] = "",
     _kubeconfig: Annotated[str, typer.Option("--kubeconfig", metavar="FILE", help="As for kubectl.")] = "",
 ) -> None:
-    """Watch and mend a CacheCluster, through port-forwards. If a namespace has several, say --cache NAME."""
+    """Watch and manage a CacheCluster through port-forwards. If a namespace has several, say --cache NAME."""
 
 
 def main() -> None:

@@ -268,6 +268,7 @@ class Cache:
 
     def start(self) -> Self:
         """Begin to look for the nodes. `connect` does this."""
+        self._queue.start()
         self._cluster.start()
         return self
 

@@ -100,7 +100,7 @@ class Operator:
         self._election = Election(own, settings, self._replicas.may_lead)
         self._api = api = Api(settings.request_seconds, self._election.is_leading)
         self._catalog, reconciler = Catalog(api, settings), Reconciler(api, settings)
-        self._queue = Queue(reconciler.reconcile, settings.workers)
+        self._queue = Queue(reconciler.reconcile)
         self._resync = Resync(api, settings, self._catalog, reconciler, self._queue)
         self._pods = EnginePods(api, settings, reconciler)
         self._stopping = asyncio.Event()
@@ -151,6 +151,7 @@ class Operator:
         settings, election, catalog = self._settings, self._election, self._catalog
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+        self._queue.start(settings.workers)
         runners = await self._serve()
         repeat(catalog.list_caches, settings.resync_seconds)
         repeat(election.campaign, settings.lease_seconds / _RENEWALS)

@@ -36,7 +36,9 @@ def start(folder_of, node, stack):
         engines = [
             stack.enter_context(start_engine(folder_of("qwen3_5_text"), *flags, role)) for role in roles
         ]
-        return stack.enter_context(Child("route", "--port", 0, *(engine.url for engine in engines))), *engines
+        return stack.enter_context(
+            Child.start("route", "--port", 0, *(engine.url for engine in engines))
+        ), *engines
 
     return start
 

@@ -98,7 +98,7 @@ class Faults:
         (victim,) = self._victims(1)
         victim.host.cut_off()
         yield victim.host.ip
-        victim.host.mend()
+        victim.host.restore()
 
     @contextmanager
     def split(self):
@@ -107,7 +107,7 @@ class Faults:
             host.isolate()
         yield hosts[0].ip
         for host in hosts:
-            host.mend()
+            host.restore()
 
     @contextmanager
     def lose_a_client(self):

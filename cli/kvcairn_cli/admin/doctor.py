@@ -140,7 +140,7 @@ def doctor(
     credential_file: CredentialFile = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Try each node, and say what is wrong and how to mend it. Exits with 1 on an error."""
+    """Try each node, and say what is wrong and how to fix it. Exits with 1 on an error."""
     findings: list[Finding] = []
     with reach(cache, credential_file, ca_file, read_only=True) as remote:
         try:

@@ -18,7 +18,7 @@ _PROGRAM = "import sys; from kvcairn_cli.bench.worker import serve; serve(*map(i
 class _Process:
     """One client process."""
 
-    def __init__(self, number: int, size: int, python: str, environment: Mapping[str, str] | None) -> None:
+    def start(self, number: int, size: int, python: str, environment: Mapping[str, str] | None) -> Self:
         self.pipe, theirs = Pipe()
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         with theirs:
@@ -30,6 +30,7 @@ class _Process:
                 env=environment,
                 pass_fds=[theirs.fileno()],
             )
+        return self
 
     def answer(self) -> tuple[Any, str]:
         try:
@@ -62,7 +63,8 @@ class ClientPool:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self.count, self.size = count, size
-        self._processes = [_Process(number, size, python, environment) for number in range(count)]
+        self._setup = size, python, environment
+        self._processes: list[_Process] = []
         self._keys = itertools.count()
 
     def add(self, kind: type[Client], *arguments: Any) -> "Team":
@@ -80,6 +82,7 @@ class ClientPool:
         return [answer for answer, _ in answers]
 
     def __enter__(self) -> Self:
+        self._processes = [_Process().start(number, *self._setup) for number in range(self.count)]
         return self
 
     def __exit__(self, *exception: object) -> None:

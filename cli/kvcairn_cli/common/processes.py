@@ -15,11 +15,19 @@ STOP_SECONDS = 60
 
 
 class Child:
-    """`kvcairn ARGUMENTS`, started at once. Reading an address waits until it listens."""
+    """A running `kvcairn` command. Reading an address waits until it listens."""
 
-    def __init__(self, *arguments: object, launcher: Sequence[str] = ()) -> None:
-        self._name = f"kvcairn {arguments[0]}"
-        self.process = subprocess.Popen(
+    def __init__(self, name: str, process: subprocess.Popen[str]) -> None:
+        self._name, self.process = name, process
+        self.log: deque[str] = deque(maxlen=1000)
+        self._listening: re.Match[str] | None = None
+        self._settled = threading.Event()
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+
+    @classmethod
+    def start(cls, *arguments: object, launcher: Sequence[str] = ()) -> Self:
+        """Run `kvcairn ARGUMENTS`."""
+        process = subprocess.Popen(
             [*launcher, sys.executable, "-m", "kvcairn_cli", *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -27,11 +35,9 @@ class Child:
             text=True,
             errors="replace",
         )
-        self.log: deque[str] = deque(maxlen=1000)
-        self._listening: re.Match[str] | None = None
-        self._settled = threading.Event()
-        self._reader = threading.Thread(target=self._read_log, daemon=True)
-        self._reader.start()
+        child = cls(f"kvcairn {arguments[0]}", process)
+        child._reader.start()
+        return child
 
     def _read_log(self) -> None:
         assert self.process.stderr
@@ -79,8 +85,8 @@ class Child:
 
 
 def start_node(*flags: object, listen: str = "127.0.0.1:0", launcher: Sequence[str] = ()) -> Child:
-    return Child("node", "--listen", listen, "--http", "127.0.0.1:0", *flags, launcher=launcher)
+    return Child.start("node", "--listen", listen, "--http", "127.0.0.1:0", *flags, launcher=launcher)
 
 
 def start_engine(model: object, *flags: object) -> Child:
-    return Child("serve", model, "--port", 0, *flags)
+    return Child.start("serve", model, "--port", 0, *flags)

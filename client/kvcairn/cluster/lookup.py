@@ -79,7 +79,7 @@ class Lookup:
         if leased is None:
             return
         loser, lease = peer, leased.lease
-        # Checksums vouch only for what is sent, so a tail or a state must not simply be left out.
+        # Checksums cover only what is sent, so a tail or a state must not simply be left out.
         is_whole = leased.checkpoint_bytes or not (
             keys.space.recurrent or leased.length % keys.space.page_tokens
         )

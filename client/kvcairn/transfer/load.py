@@ -1,6 +1,6 @@
 """Load leased sequences, and verify every byte on the way in.
 
-An entry's stored checksums vouch for its slices, its version for those checksums and its key, and the last
+An entry's stored checksums cover its slices, its version covers those checksums and its key, and the last
 key is the ticket's. So any slice can be verified by itself, whichever layers or heads a reader wants.
 """
 

@@ -27,6 +27,8 @@ class StoreQueue:
         self._stores = self._bytes = 0  # Admitted and not yet finished.
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="kvcairn-store", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def submit(self, store: ArrayStore) -> Future[int]:

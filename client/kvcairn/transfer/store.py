@@ -1,7 +1,7 @@
 """Send slices to the room that a node has reserved, and commit them with their checksums.
 
 The checksums always go over the connection. So an engine that writes to the arena late, or astray, can spoil
-an entry's bytes, but not what vouches for them.
+an entry's bytes, but not their checksums.
 """
 
 import functools

@@ -6,6 +6,7 @@ its own namespace says where they are, and outlives the cache until they are gon
 
 import contextlib
 import json
+from typing import Self
 
 from kvcairn_operator.builders import secrets
 from kvcairn_operator.builders.cache import Blocked, DesiredCache, digest
@@ -50,8 +51,14 @@ class Connections:
     def __init__(self, api: Api, settings: Settings, key: Key) -> None:
         self._api, self._settings, self._key = api, settings, key
         self._name = f"connections.{key.namespace}.{key.name}"
-        self._list = api.get("ConfigMap", settings.namespace, self._name)
+        self._list: Object | None = None
+        self._listed = set[_Place]()
+
+    def read(self) -> Self:
+        """Read the list of the Secrets that have been written."""
+        self._list = self._api.get("ConfigMap", self._settings.namespace, self._name)
         self._listed = set(map(tuple, json.loads(self._list["data"]["secrets"]) if self._list else ()))
+        return self
 
     def keep(self, cache: DesiredCache, files: Files, sent: Sent) -> list[Cause]:
         """Write the Secrets, and return warnings.

@@ -107,7 +107,7 @@ class Reconciler:
             self._sent,
         ):
             remembered.pop(key, None)
-        Connections(self._api, self._settings, key).remove()
+        Connections(self._api, self._settings, key).read().remove()
 
     def _members(self, cache: DesiredCache) -> list[Member]:
         key, members = cache.key, []
@@ -184,7 +184,7 @@ class Reconciler:
             if member.ready:
                 hasten(self._api, member.pod, digest(made.files))
         keeper.keep(cache, Calls(key, made.files), members, secrets.leaving(made.files))
-        connections = Connections(self._api, self._settings, key)
+        connections = Connections(self._api, self._settings, key).read()
         return made, connections.keep(cache, made.files, self._sent.setdefault(key, {}))
 
     def _rule_store(self, cache: DesiredCache) -> PurgeRuleStore:

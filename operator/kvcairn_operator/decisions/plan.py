@@ -121,7 +121,7 @@ def _restart(spec: ClusterSpec, wanted: int, chosen: list[Member], new_volume: l
     )
 
 
-def _mend(spec: ClusterSpec, wanted: int, members: list[Member], revision: str) -> Step | None:
+def _repair(spec: ClusterSpec, wanted: int, members: list[Member], revision: str) -> Step | None:
     """What is outdated and does not work anyway goes at once, so that a bad spec can be put right."""
     disk, broken = spec.tiers.disk, [m for m in members if not (m.ready or m.stopping)]
     # A volume is kept while its node may yet start, and hand it over.
@@ -220,8 +220,8 @@ def next_step(spec: ClusterSpec, members: list[Member], revision: str | None, no
     wanted = spec.replicas + needs_surge(spec, members, outdated, now)
     if leaving := [member for member in members if member.ordinal >= wanted and not member.stopping]:
         return _scale_in(spec, wanted, members, leaving, now)
-    if mending := _mend(spec, wanted, members, revision):
-        return mending
+    if repair := _repair(spec, wanted, members, revision):
+        return repair
     if outdated := [member for member in outdated if not member.stopping]:
         return _update(spec, wanted, members, outdated, now)
     if len(members) != wanted or not all(member.ready for member in members):

@@ -16,7 +16,7 @@ _MOST_BACKOFF_SECONDS = 30.0
 class Queue:
     """A queue of keys, with the threads that work on them."""
 
-    def __init__(self, work: Callable[[Key], float | None], workers: int) -> None:
+    def __init__(self, work: Callable[[Key], float | None]) -> None:
         """`work` returns the seconds after which it wants that key again, if it does."""
         self.passes = self.failures = 0
         self._work = work
@@ -24,6 +24,8 @@ class Queue:
         self._due: dict[Key, float] = {}
         self._running: set[Key] = set()
         self._backoff: dict[Key, float] = {}
+
+    def start(self, workers: int) -> None:
         for _ in range(workers):
             threading.Thread(target=self._serve, name="reconcile", daemon=True).start()
 

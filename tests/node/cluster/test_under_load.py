@@ -63,10 +63,10 @@ def test_no_fault_of_a_node_or_of_redis_stops_a_client_and_hits_return(nodes, re
     faults = [
         (lambda: cluster[0].kill(), lambda: cluster.restart(0)),
         (lambda: freeze(cluster[1].process), lambda: thaw(cluster[1].process)),
-        (to_node.cut, to_node.mend),
+        (to_node.cut, to_node.restore),
         (redis.kill, redis.start),
         (lambda: freeze(redis.process), lambda: thaw(redis.process)),
-        (to_redis.cut, to_redis.mend),
+        (to_redis.cut, to_redis.restore),
     ]
     watcher = client(",".join(seen_as), timeout=1)
     with Load(",".join(seen_as)) as load:

@@ -6,7 +6,7 @@ import json
 import secrets
 import threading
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, Self
 
 from kvcairn import Space
 from kvcairn_connectors.vllm.gates import as_gate
@@ -22,13 +22,17 @@ _START_SECONDS = 10
 class Spaces:
     """An engine's base space, and its variants for adapters and salts."""
 
-    def __init__(self, config: Any, settings: ConnectorSettings, arrangement: Arrangement) -> None:
+    def __init__(self) -> None:
         self._epoch = ""
         self._variant = functools.lru_cache(1024)(self._make_variant)
         self.base: Future[Space] = Future()
+
+    def start(self, config: Any, settings: ConnectorSettings, arrangement: Arrangement) -> Self:
+        """Begin to work out the base space, and wait a while for it."""
         arguments = config, settings, arrangement
         threading.Thread(target=self._make_base, args=arguments, name="kvcairn-weights", daemon=True).start()
         wait([self.base], _START_SECONDS)
+        return self
 
     def _make_base(self, config: Any, settings: ConnectorSettings, arrangement: Arrangement) -> None:
         try:

@@ -76,7 +76,7 @@ class SchedulerSide:
         )
         layers = {name: layer for each in greetings for name, layer in each.layers.items()}
         self._arrangement, self.gate = arrange(layers), lesser_gate(config, layers)
-        self.spaces = Spaces(config, settings, self._arrangement)
+        self.spaces = Spaces().start(config, settings, self._arrangement)
         self._tables = BlockTables(manager, cache_config, self._arrangement)
         self._outcomes = RequestOutcomes(cache, self._facts.tensor_ranks)
         self._loads = Loads(cache, self._tables, settings, counts, self._outcomes, self._facts.steps_alone)
