@@ -46,11 +46,13 @@ def test_ranks(python):
     assert said.count("of memcpy") == 2 and "ms a GiB" in said
 
 
+@pytest.mark.long
 def test_growth(python):
     said = python("-m", "benchmarks.growth", "deletes", "clients", "--shrink", "100")
     assert said.count(" times") == 10
 
 
+@pytest.mark.long
 def test_a_rehearsal_has_its_rows_and_judges_none(python, tmp_path):
     jobs = ("transfer/tp8", "transfer/hybrid-8k", "transfer/mla-8k", "transfer/device-8k", "step")
     said = python("-m", "benchmarks.gpu", *jobs, "--rehearse", "--rounds", "1", "--json", tmp_path / "json")

@@ -108,6 +108,7 @@ def test_a_dialogue_through_prefill_and_decode_and_the_loss_of_each(start, rig, 
         complete(router, prompt)
 
 
+@pytest.mark.long
 def test_a_conversation_stays_with_its_replica_unless_that_is_overloaded_or_frozen(start, stack):
     router, *replicas = start("combined", "combined")
 

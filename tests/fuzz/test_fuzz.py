@@ -27,6 +27,7 @@ def fuzz(target, folder, *arguments):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.long
 def test_a_short_run_finds_new_paths_and_no_crash(target, tmp_path):
     log = fuzz(target, tmp_path, "-seed=1", "-runs=500")
     first, last = (int(re.search(rf"{event} +cov: (\d+)", log)[1]) for event in ("INITED", "DONE"))

@@ -4,6 +4,7 @@ import socket
 import threading
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -86,6 +87,7 @@ def test_new_conversations_go_to_the_engine_s_zone_and_any_zone_reads_them(node_
     assert Run(40, seed=99).store(writer, HYBRID) == 40
 
 
+@pytest.mark.long
 def test_a_lookup_takes_as_many_requests_with_24_nodes_as_with_3(nodes, redis, client):
     counts = {}
     for size in (3, 24):

@@ -9,6 +9,7 @@ from benchmarks.rig import free_port, freeze, thaw
 from kvcairn_node.index.allocation.extents import spans
 from kvcairn_node.index.tree import CHECKPOINT
 from tests.clusters import cli
+from tests.connectors.marks import long
 from tests.connectors.vllm.conftest import transfer_config
 from tests.connectors.vllm.turns import REPLY, cold, first_turn, is_same, prompt, resumes_at
 from tests.support import MOVES, metric, wait_for
@@ -163,7 +164,7 @@ def test_a_checked_version_is_let_through(model, engine, node):
 
 
 @pytest.mark.parametrize(
-    ("status", "words"), [(0, "tokens were restored, exactly"), (1, "nothing was restored")]
+    ("status", "words"), [(0, "tokens were restored, exactly"), long(1, "nothing was restored")]
 )
 def test_the_self_check(status, words, host, model, node):
     address = node.address if status == 0 else f"127.0.0.1:{free_port()}"

@@ -107,7 +107,7 @@ def test_chats_move_between_replicas_through_aborts_preemption_and_a_node_s_deat
     ("kind", "writer", "reader"),
     [
         ("qwen3_5_text", ["-tp", 2], ["-tp", 2]),
-        ("llama", ["-tp", 2], []),
+        long("llama", ["-tp", 2], []),
         ("llama", ["-pp", 2], ["-tp", 2]),
     ],
     ids=["hybrid", "resharded", "pipeline"],
