@@ -36,6 +36,6 @@ class Host:
         """It then reaches the clients, but no other host that is isolated."""
         _ip(f"link set {self._port} type bridge_slave isolated on")
 
-    def mend(self):
+    def restore(self):
         _ip(f"link set {self._port} master hub")
         _ip(f"link set {self._port} type bridge_slave isolated off")
