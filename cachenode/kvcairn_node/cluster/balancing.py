@@ -88,7 +88,9 @@ class Balancer:
         return is_calm and neighbours.takes_writes() and self._writable == self._writable_now()
 
     def _excess(self) -> float:
-        others = [usage for usage in self._neighbours.others().values() if usage.takes_writes]
+        # A new node's usage can come before the ping that starts the wait for it.
+        heard = self._neighbours.others().values()
+        others = [usage for usage in heard if usage.takes_writes and usage.incarnation in self._writable]
         if not others or (own := self._neighbours.own()).fill < min(h.fill for h in others) + UNEVEN:
             return 0
         nodes = [own, *others]

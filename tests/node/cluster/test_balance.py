@@ -241,6 +241,19 @@ def test_new_nodes_get_their_part_while_engines_read_and_a_conversation_stays_to
     assert sum(metric(node, "pages") for node in nodes.values()) == pages and all(nodes.kept(runs))
 
 
+def test_nothing_moves_to_a_new_node_before_the_nodes_have_been_steady(cluster, monkeypatch):
+    nodes = cluster(rebalance=False).start(0, 1)
+    for seed in range(20):
+        Run(40, seed).store(nodes.client(0), HYBRID)
+    wait_for(lambda: nodes[0].services.neighbours.others())
+    balancer = balancing.Balancer(nodes[0].storage, nodes[0].services.neighbours, evens_out=True)
+    with monkeypatch.context() as patch:  # It has heard the peer's usage, but no ping says so yet.
+        patch.setattr(balancer, "_writable_now", frozenset)
+        balancer.keep_balanced(lambda: False)
+    assert metric(nodes[1], "checkpoints") == 0
+    wait_for(lambda: balancer.keep_balanced(lambda: False) or metric(nodes[1], "checkpoints"))
+
+
 def test_what_lingers_after_a_move_leaves_its_room_to_a_hand_over(cluster, monkeypatch):
     monkeypatch.setattr(balancing, "LINGER_SECONDS", 3600)
     nodes = cluster().start(0)
