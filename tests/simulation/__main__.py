@@ -13,8 +13,10 @@ from pathlib import Path
 
 from benchmarks.rig import Redis
 from tests.simulation.bugs import BUGS
+from tests.simulation.faults import DAMAGING, OTHERS
 from tests.simulation.run import Run
 
+FAULTS = {fault.__name__: fault for fault in DAMAGING + OTHERS}
 REAL_SECONDS = 300  # For a loop that never waits.
 
 
@@ -49,15 +51,19 @@ def main():
     parser.add_argument("--first", type=int, default=int.from_bytes(os.urandom(4)), help="by default random")
     parser.add_argument("--seeds", type=int, default=1000)
     parser.add_argument("--plant", choices=BUGS, help="a bug, which must make it fail")
+    parser.add_argument("--fault", choices=FAULTS, action="append", default=[], help="that every run has")
     arguments, seen = parser.parse_args(), Counter()
+    wanted = [FAULTS[name] for name in arguments.fault]
     if arguments.plant:
+        wanted += BUGS[arguments.plant].faults
         BUGS[arguments.plant].plant()
     with tempfile.TemporaryDirectory() as folder, Redis(Path(folder)) as redis:
         for seed in range(arguments.first, arguments.first + arguments.seeds):
-            result = _in_a_child(seed, redis, BUGS[arguments.plant].faults if arguments.plant else ())
+            result = _in_a_child(seed, redis, wanted)
             if result["failure"]:
                 again = f"python -m tests.simulation --first {seed} --seeds 1"
                 again += f" --plant {arguments.plant}" if arguments.plant else ""
+                again += "".join(f" --fault {name}" for name in arguments.fault)
                 sys.exit(f"seed {seed} failed {result['failure']}\nTo see it again: {again}")
             print(
                 f"seed {seed} passed {result['steps']} steps, in the order {result['trace']:08x}", flush=True

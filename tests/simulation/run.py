@@ -40,6 +40,7 @@ class Run:
         )
         self.redis_returns_at, self._redis_url = 0.0, redis_server.url
         self.lease_seconds, self.damages = random.choice([0.5, 2]), random.random() < 0.5 and not wanted
+        self.damages |= any(fault in faults.DAMAGING for fault in wanted)
         self.has_tenants, self._prompts = random.random() < 0.4 or faults.edited_tenants in wanted, [[]]
         self._wanted, self.starts, self.snapshot = list(wanted), 0, {}
         self.edits, self.revoked = 0, set()  # Of the tenants file; the tenants that it has no credential for.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation import faults
+from tests.simulation.__main__ import FAULTS
 from tests.simulation.bugs import BUGS
 
 
@@ -18,15 +18,16 @@ def simulate(*flags):
 def test_no_fault_breaks_an_invariant_and_a_seed_repeats_its_run():
     unseen = {"hit", "stored by ranks", "failed load", "expired lease", "evicted", "damaged"}
     unseen |= {"purged for good", "deleted for good"}
-    unseen, seeds = unseen | {fault.__name__ for fault in faults.DAMAGING + faults.OTHERS}, []
-    # Any change to the product gives a seed other faults.
-    while len(seeds) < 16 or (unseen and len(seeds) < 64):
-        result = simulate("--first", len(seeds), "--seeds", 8)
+    unseen, seeds = unseen | FAULTS.keys(), []
+    # Any change to the product gives a seed other faults. Those that chance leaves out are asked for.
+    while unseen and len(seeds) < 32:
+        wanted = [f"--fault={name}" for name in sorted(unseen & FAULTS.keys()) if seeds]
+        result = simulate("--first", len(seeds), "--seeds", 2 if seeds else 6, *wanted)
         assert not result.returncode, result.stderr
         *more, seen = result.stdout.splitlines()
-        unseen, seeds = unseen - json.loads(seen).keys(), seeds + more
+        unseen, seeds = unseen - {name for name, count in json.loads(seen).items() if count}, seeds + more
     assert not unseen
-    assert simulate("--first", 3, "--seeds", 2).stdout.splitlines()[:2] == seeds[3:5]
+    assert simulate("--first", 3, "--seeds", 1).stdout.splitlines()[0] == seeds[3]
 
 
 @pytest.mark.parametrize("name", BUGS)
