@@ -50,11 +50,11 @@ $(BIN)/valkey-server: | $(BIN)/pip
 	-scripts/get_redis.sh $(VENV) valkey
 
 test: lint $(BIN)/redis-server $(BIN)/valkey-server
-	$(BIN)/pytest --ignore tests/install --ignore tests/kubernetes --ignore tests/connectors --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --ignore tests/system/install --ignore tests/system/kubernetes --ignore tests/connectors --numprocesses 2 $(ARGS)
 
 # Installs the committed tree into a new environment, from a wheel and from a git URL, and runs the demo from each.
 test-install: setup
-	$(BIN)/pytest tests/install
+	$(BIN)/pytest tests/system/install
 
 # On a cluster of its own. docs/internals/development.md says what it needs.
 test-cluster: setup .venv-vllm/.installed
@@ -64,7 +64,7 @@ test-cluster: setup .venv-vllm/.installed
 	PYTHON=$(PYTHON) scripts/engine-venv $*
 	@touch $@
 
-.venv-mooncake/.installed: benchmarks/peers/mooncake-requirements.txt
+.venv-mooncake/.installed: benchmarks/peers/clients/mooncake-requirements.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
@@ -88,20 +88,20 @@ setup-gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.installed)
 	@test -f $(EXTENSION) || $(GPU_PYTHON) setup.py --quiet build_ext --inplace
 
 # What `make test` runs against a test device, on the real one; and the connector in real vLLM.
-GPU_TESTS ?= tests/client/transfer tests/gpu
+GPU_TESTS ?= tests/client/transfer tests/system/gpu
 test-gpu: setup-gpu
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU here.")'
 	KVCAIRN_TEST_GPU=1 $(ON_THE_GPU) -m pytest $(GPU_TESTS) $(ARGS)
 
 # The three below are long runs; docs/internals/faults.md describes them.
 simulate: setup $(BIN)/redis-server
-	$(BIN)/python -m tests.simulation $(ARGS)
+	$(BIN)/python -m tests.system.simulation $(ARGS)
 
 soak: setup $(BIN)/redis-server
-	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.system.soak $(ARGS)
 
 fuzz: setup $(BIN)/redis-server
-	for target in $(TARGETS); do FUZZ_FOLDER=build/fuzz $(BIN)/python -m tests.fuzz $$target -max_total_time=$(SECONDS_EACH) || exit; done
+	for target in $(TARGETS); do FUZZ_FOLDER=build/fuzz $(BIN)/python -m tests.system.fuzz $$target -max_total_time=$(SECONDS_EACH) || exit; done
 
 crds: setup
 	$(BIN)/python -m kvcairn_operator.resources.crds crds
@@ -116,12 +116,12 @@ bench: setup
 	$(BIN)/kvcairn bench
 	$(BIN)/python -m benchmarks.index
 	$(BIN)/python -m benchmarks.layouts
-	$(BIN)/python -m benchmarks.ranks
+	$(BIN)/python -m benchmarks.peers.cpu_ranks
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.scheduler
 	$(MAKE) $(BIN)/redis-server && $(BIN)/python -m benchmarks.cluster
-	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.cluster.growth
 	$(if $(TRACE),$(BIN)/python -m benchmarks.hits $(TRACE))
 	$(if $(DIALOGUES),$(MAKE) engines && $(BIN)/python -m benchmarks.replicas $(DIALOGUES))
 

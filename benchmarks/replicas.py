@@ -39,7 +39,7 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYT
 # As on a GPU, where a hybrid's block is made as large as its state.
 BLOCK = ("--block-size", "512")
 FINE = ("--prefix-match-unit", "16")
-HELD_BACK = ("HeldBack", "tests.connectors.vllm.held_back")
+HELD_BACK = ("HeldBack", "tests.connectors.vllm.cpu.held_back")
 REASONING_TOKENS = 64
 
 
@@ -71,7 +71,7 @@ def servers(model: str, *flags_of_each: list[str]) -> Iterator[list[str]]:
             command = [
                 PYTHON,
                 "-m",
-                "tests.connectors.vllm.shim",
+                "tests.connectors.vllm.cpu.shim",
                 "vllm.entrypoints.cli.main",
                 "serve",
                 model,
@@ -173,7 +173,7 @@ def main() -> None:
         for each in read_dialogues(options.file)[: options.dialogues]
     ]
     with tempfile.TemporaryDirectory() as hybrid, start_node("--host-memory", "4Gi") as node:
-        save = "from tests.connectors.vllm import shim, models\n"
+        save = "from tests.connectors.vllm.cpu import shim, models\n"
         save += f"models.save_model('qwen3_5_text', {hybrid!r}, 0, {SMOL!r})"
         subprocess.run([PYTHON, "-c", save], env=ENVIRONMENT, check=True, capture_output=True)
         ours = [*BLOCK, *connector(node.address)]

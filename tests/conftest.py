@@ -16,7 +16,7 @@ os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or numpy's other threads spin as each process starts.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes would each compile the same files.
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.clusters"]
+pytest_plugins = ["tests.support.clusters"]
 
 
 def pytest_addoption(parser):

@@ -17,10 +17,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import graph, serving, step, transfers
+from benchmarks.gpu import graph, step, transfers
 from benchmarks.gpu.jobs import JobFailed, isolated
 from benchmarks.gpu.rows import Findings, Job, Row
-from benchmarks.gpu.workloads import NO_CACHE, OFFLOADING
+from benchmarks.gpu.vllm import serving
+from benchmarks.gpu.vllm.workloads import NO_CACHE, OFFLOADING
 
 PEERS = {"offloading": OFFLOADING, "none": NO_CACHE}
 REHEARSAL = "A REHEARSAL on the CPU, with tiny sizes. It exercises the code and measures nothing."

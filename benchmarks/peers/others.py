@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.peers import isolation
-from benchmarks.peers.lmcache_client import LmCache, whole_chunks
-from benchmarks.peers.mooncake_client import Mooncake, Segment
-from benchmarks.peers.redis_client import RedisDirect, RedisPy
+from benchmarks.peers.clients.lmcache_client import LmCache, whole_chunks
+from benchmarks.peers.clients.mooncake_client import Mooncake, Segment
+from benchmarks.peers.clients.redis_client import RedisDirect, RedisPy
 from benchmarks.rig import Redis, free_port, wait_for
 from kvcairn_cli.bench.client_pool import ClientPool, Team
 from kvcairn_cli.bench.limits import KIB, MIB

@@ -5,7 +5,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from benchmarks import certificates
+from benchmarks.rig import certificates
 from kvcairn_cli.bench.cache import BenchTarget
 from kvcairn_cli.bench.nodes import new_model
 from kvcairn_cli.common.processes import start_node

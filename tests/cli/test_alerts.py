@@ -7,7 +7,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 (GROUP,) = yaml.safe_load((ROOT / "charts/kvcairn/files/alerts.yaml").read_text())["groups"]
-SICK, HEALTHY = yaml.safe_load((ROOT / "tests/kubernetes/alerts.test.yaml").read_text())["tests"]
+SICK, HEALTHY = yaml.safe_load((ROOT / "tests/system/kubernetes/alerts.test.yaml").read_text())["tests"]
 
 
 @pytest.mark.parametrize("rule", GROUP["rules"], ids=lambda rule: rule["alert"])

@@ -2,15 +2,14 @@ import os
 
 import pytest
 
-from benchmarks import certificates
-from benchmarks.rig import free_port
+from benchmarks.rig import certificates, free_port
 from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.limits import Memcpy
 from kvcairn_cli.bench.rounds import Path, load_path, measure
 from kvcairn_cli.bench.worker import Client
 from kvcairn_cli.common.options import Failure
-from tests.clusters import ADMIN, A, cli, tenants_file
 from tests.support import ATTENTION, Run, metric
+from tests.support.clusters import ADMIN, A, cli, tenants_file
 
 SMALL = ("--tokens", 20, "--rounds", 1)  # 2.5 MiB
 PATHS = {"memcpy", "raw_tcp", "raw_tcp_copying", "shm_load", "tcp_load", "tcp_store"}

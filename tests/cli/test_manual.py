@@ -7,8 +7,8 @@ import pytest
 import typer.main
 
 from kvcairn_cli import kubectl, main
-from tests.clusters import cli
 from tests.support import HYBRID, Run, metric, wait_for
+from tests.support.clusters import cli
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/reference/configuration.md").read_text()

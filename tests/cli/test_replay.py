@@ -11,8 +11,8 @@ import pytest
 from kvcairn_cli.common.options import Failure
 from kvcairn_cli.main import make_app
 from kvcairn_cli.replay.traces import TimeUnit, read_trace
-from tests.clusters import cli
 from tests.support import ATTENTION, HYBRID, Run, metric, wait_for
+from tests.support.clusters import cli
 
 # The second finds two blocks, the third all of the first with its tail, and the fourth nothing.
 REQUESTS = [

@@ -5,7 +5,7 @@ import pytest
 
 from kvcairn.objects import LANES
 from kvcairn.protocol.dialer import Connection
-from tests.clusters import cli
+from tests.support.clusters import cli
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kvcairn_kernels as kernels
-from benchmarks import certificates
+from benchmarks.rig import certificates
 from kvcairn.protocol.channel import Channel
 from kvcairn_kernels import tls
 from kvcairn_kernels.mover import Mover, span_of

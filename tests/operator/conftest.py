@@ -9,7 +9,7 @@ from kvcairn_operator.kube.api import Api
 from kvcairn_operator.resources.models import ClusterSpec
 from kvcairn_operator.resources.names import Key
 from kvcairn_operator.resources.settings import Images, Settings
-from tests.operator.fake_api import FakeApi
+from tests.operator.fakes.fake_api import FakeApi
 
 NOW = datetime.now(UTC).replace(microsecond=0)
 IMAGES = Images(node="node:1", cuda_node="cuda:1", client="client:1", redis="redis:7")

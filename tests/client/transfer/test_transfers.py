@@ -11,7 +11,7 @@ import time
 import numpy as np
 import pytest
 
-from benchmarks import certificates
+from benchmarks.rig import certificates
 from kvcairn import Group, Layout, LoadFailed, Space
 from kvcairn.model import page_format
 from kvcairn.transfer import load

@@ -11,9 +11,9 @@ import yaml
 from benchmarks.rig import free_port
 from kvcairn_operator.inject.pod import injected
 from kvcairn_operator.resources.settings import Images
-from tests.clusters import cli
 from tests.connectors import venvs
 from tests.support import http_get, metric, wait_for
+from tests.support.clusters import cli
 
 ADAPTER = {"type": "plugin", "module_path": "kvcairn_connectors.lmcache", "class_name": "KvcairnAdapter"}
 SEQUENCES, CHUNKS, RANKS = 2, 3, 2

@@ -19,7 +19,7 @@ from pathlib import Path
 
 gc.disable()  # Collections would be a quarter of the imports' time.
 
-from tests.connectors.vllm import shim
+from tests.connectors.vllm.cpu import shim
 
 # isort: split
 import vllm
@@ -27,7 +27,7 @@ from vllm import plugins
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.v1.executor import ray_utils
 
-from tests.connectors.vllm import models
+from tests.connectors.vllm.cpu import models
 
 _SLOW_TO_IMPORT = (
     *("entrypoints.cli.serve", "entrypoints.cli.benchmark.main", "entrypoints.cli.run_batch"),

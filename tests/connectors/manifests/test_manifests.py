@@ -22,8 +22,8 @@ from tests.connectors.manifests.workloads import CONFIG_MAPS, WORKLOADS, pods_of
 from tests.connectors.marks import long
 from tests.operator.conftest import IMAGES, api, client, write_kubeconfig  # noqa: F401
 from tests.operator.controller.test_engine_pods import KEY, READY, operator  # noqa: F401
+from tests.operator.fakes.kubelet import Image, Kubelet
 from tests.operator.inject.test_inject import inject
-from tests.operator.kubelet import Image, Kubelet
 from tests.support import http_get, wait_for
 
 pytestmark = pytest.mark.xdist_group("manifests")

@@ -86,7 +86,7 @@ def start_host(logs, **variables):
     numbers = itertools.count()
     with tempfile.TemporaryDirectory() as short:
         socket = f"{short}/host"
-        command = [venvs.program("vllm"), "-m", "tests.connectors.vllm.host", socket]
+        command = [venvs.program("vllm"), "-m", "tests.connectors.vllm.cpu.host", socket]
         environment = venvs.environment(VLLM_CACHE_ROOT=short, **variables)
         with subprocess.Popen(command, cwd=venvs.ROOT, env=environment) as process:
             try:

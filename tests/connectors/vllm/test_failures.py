@@ -8,11 +8,11 @@ import pytest
 from benchmarks.rig import free_port, freeze, thaw
 from kvcairn_node.index.allocation.extents import spans
 from kvcairn_node.index.tree import CHECKPOINT
-from tests.clusters import cli
 from tests.connectors.marks import long
 from tests.connectors.vllm.conftest import transfer_config
 from tests.connectors.vllm.turns import REPLY, cold, first_turn, is_same, prompt, resumes_at
 from tests.support import MOVES, metric, wait_for
+from tests.support.clusters import cli
 
 HYBRID = "qwen3_5_text"
 

@@ -4,14 +4,13 @@ import threading
 
 import pytest
 
-from benchmarks import certificates
-from benchmarks.rig import free_port
+from benchmarks.rig import certificates, free_port
 from kvcairn.util.address import parse_address
 from kvcairn_node.cluster import balancing, quotas, sending
 from kvcairn_node.config import Eviction, OnStop, WritePolicy
 from kvcairn_node.observe import probes
-from tests.clusters import A, B, replace, tenants_file
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, check_invariants, metric, wait_for
+from tests.support.clusters import A, B, replace, tenants_file
 
 MIB = 1 << 20
 pytestmark = pytest.mark.usefixtures("quick_maintenance")

@@ -5,15 +5,14 @@ import threading
 import time
 
 import kvcairn
-from benchmarks import certificates
-from benchmarks.rig import free_port
+from benchmarks.rig import certificates, free_port
 from kvcairn.util.address import parse_address
 from kvcairn_cli.common.processes import start_node
 from kvcairn_node.cluster import sending
 from kvcairn_node.server.requests import parts
 from kvcairn_node.storage.export import Export
-from tests.clusters import A, B, cli
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, http_get, metric, wait_for
+from tests.support.clusters import A, B, cli
 
 
 def test_a_draining_node_serves_reads_and_takes_writes_only_after_a_cancel(nodes, client):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import certificates
+from benchmarks.rig import certificates
 from kvcairn_node.config import StartError
-from tests.clusters import A, cli, replace
 from tests.support import HYBRID, Run, http_get, metric, wait_for
+from tests.support.clusters import A, cli, replace
 
 
 def test_a_client_waits_for_its_secret_and_keeps_it_when_it_goes(

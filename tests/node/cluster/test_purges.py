@@ -12,8 +12,8 @@ from kvcairn.protocol import messages as wire
 from kvcairn_node.server.requests import admin
 from kvcairn_node.storage import purging
 from kvcairn_node.tiers.disk.metadata_log import MetadataLog
-from tests.clusters import ADMIN, A, cli, replace, tenants_file
 from tests.support import ATTENTION, HYBRID, Run, empty_buffers, metric, wait_for
+from tests.support.clusters import ADMIN, A, cli, replace, tenants_file
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@
 
 import pytest
 
-from benchmarks.load import Load
 from benchmarks.rig import Wire, freeze, thaw
-from tests.clusters import A, B, cli, replace, tenants_file
+from benchmarks.rig.load import Load
 from tests.support import HYBRID, Run, metric, wait_for
+from tests.support.clusters import A, B, cli, replace, tenants_file
 
 
 def advance(load, name, more):

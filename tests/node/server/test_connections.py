@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import certificates
+from benchmarks.rig import certificates
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import ProtocolError, frame
 from kvcairn.protocol.dialer import Connection, Dialer, dialer_from
 from kvcairn.util.address import parse_address
 from kvcairn_node.index.quotas import shares
 from kvcairn_node.server import admission, listener, session
-from tests.clusters import A, B, cli, tenants_file
 from tests.support import ATTENTION, Run, http_get, metric, wait_for
+from tests.support.clusters import A, B, cli, tenants_file
 
 
 def dial(stack, node, dialer=None):

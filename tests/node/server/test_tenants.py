@@ -7,14 +7,13 @@ from urllib.error import HTTPError
 import pytest
 
 import kvcairn
-from benchmarks import certificates
-from benchmarks.rig import Wire
+from benchmarks.rig import Wire, certificates
 from kvcairn.model.keys import Keys
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.dialer import Connection, Dialer
 from kvcairn.util.address import parse_address
-from tests.clusters import ADMIN, A, B, cli, replace, tenants_file
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
+from tests.support.clusters import ADMIN, A, B, cli, replace, tenants_file
 
 
 def raw(node, credential):

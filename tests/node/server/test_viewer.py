@@ -11,8 +11,8 @@ import pytest
 from kvcairn.model.keys import Keys
 from kvcairn.protocol import admin_messages
 from kvcairn.protocol import messages as wire
-from tests.clusters import ADMIN, A, cli
 from tests.support import HYBRID, Run, metric, wait_for
+from tests.support.clusters import ADMIN, A, cli
 
 VIEWER = "viewer-credential-003"
 # It has the objects in $OBJECTS, forbids all others, and forwards to the node in $PORT.

@@ -18,9 +18,9 @@ from kvcairn_node.index.quotas import shares
 from kvcairn_node.index.residency import states
 from kvcairn_node.index.tree import NONE, Tree
 from kvcairn_node.storage.transfers import writing
-from tests.clusters import A, B, replace, tenants_file
 from tests.node.index.test_index import config, lease, offer, pages, store
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, check_invariants, metric, wait_for
+from tests.support.clusters import A, B, replace, tenants_file
 
 HOST_PAGES = 64
 

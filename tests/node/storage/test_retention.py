@@ -6,8 +6,8 @@ import pytest
 from kvcairn.protocol.admin_messages import Rule
 from kvcairn_node.config import StartError
 from kvcairn_node.tiers.disk.files import Disk
-from tests.clusters import A, B, replace, settle, tenants_file
 from tests.support import HYBRID, Run, metric, wait_for
+from tests.support.clusters import A, B, replace, settle, tenants_file
 
 pytestmark = pytest.mark.usefixtures("quick_maintenance")
 

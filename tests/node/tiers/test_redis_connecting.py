@@ -17,9 +17,9 @@ from kvcairn_node.tiers.redis.clients import Clients, Unusable
 from kvcairn_node.tiers.redis.link import RedisLink
 from kvcairn_node.tiers.redis.url import parse_url
 from kvcairn_node.tiers.shared import TierFailed
-from tests.clusters import A, cli, replace, settle
-from tests.redis_servers import HAS_VALKEY, SERVICE, Sentinel, sharded
 from tests.support import HYBRID, Run, metric, wait_for
+from tests.support.clusters import A, cli, replace, settle
+from tests.support.redis_servers import HAS_VALKEY, SERVICE, Sentinel, sharded
 
 pytestmark = pytest.mark.usefixtures("quick_maintenance")
 

@@ -12,10 +12,19 @@ from benchmarks.rig import Redis, free_port
 from kvcairn_node.tiers.redis.link import PREFIX
 from kvcairn_node.tiers.redis.primary import Term
 from kvcairn_node.tiers.shared import TierFailed
-from tests.clusters import settle
 from tests.node.tiers.test_redis_connecting import linked, rights_for
-from tests.redis_servers import HAS_VALKEY, SERVICE, catch_up, follow, promote, replicated, sentinels, sharded
 from tests.support import HYBRID, Run, metric, wait_for
+from tests.support.clusters import settle
+from tests.support.redis_servers import (
+    HAS_VALKEY,
+    SERVICE,
+    catch_up,
+    follow,
+    promote,
+    replicated,
+    sentinels,
+    sharded,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_maintenance")
 

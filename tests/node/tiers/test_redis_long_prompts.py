@@ -7,8 +7,8 @@ import pytest
 
 import kvcairn
 from kvcairn_node.tiers.redis.primary import Primary
-from tests.clusters import settle
 from tests.support import metric
+from tests.support.clusters import settle
 
 pytestmark = pytest.mark.usefixtures("quick_maintenance")
 

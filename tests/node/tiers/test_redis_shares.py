@@ -3,8 +3,8 @@
 import pytest
 
 from kvcairn_node.tiers.redis.shares import usable
-from tests.clusters import A, B, replace, settle, tenants_file
 from tests.support import ATTENTION, Run, metric, wait_for
+from tests.support.clusters import A, B, replace, settle, tenants_file
 
 pytestmark = pytest.mark.usefixtures("quick_maintenance")
 

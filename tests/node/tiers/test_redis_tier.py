@@ -9,9 +9,9 @@ from kvcairn_node.observe.metrics import NodeMetrics
 from kvcairn_node.tiers.redis.entries import CHUNK_BYTES
 from kvcairn_node.tiers.redis.link import RedisLink
 from kvcairn_node.tiers.redis.tier import MAX_VERSIONS, RedisTier
-from tests.clusters import cli, replace
-from tests.redis_servers import sharded
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, same, wait_for
+from tests.support.clusters import cli, replace
+from tests.support.redis_servers import sharded
 
 
 def chunks(redis):

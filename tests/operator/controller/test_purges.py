@@ -12,9 +12,9 @@ from kvcairn_operator.controller import calls, purge_rules
 from kvcairn_operator.controller.reconcile import Reconciler
 from kvcairn_operator.resources.names import CREDENTIAL_REVISION, Key
 from kvcairn_operator.resources.settings import Settings
-from tests.clusters import replace
 from tests.operator.conftest import IMAGES, NOW
 from tests.support import ATTENTION, HYBRID, Run, metric, wait_for
+from tests.support.clusters import replace
 
 KEY = Key("team", "demo")
 

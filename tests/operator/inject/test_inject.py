@@ -6,7 +6,7 @@ import pytest
 from kvcairn_operator.inject import package
 from kvcairn_operator.inject.pod import SKIPPED, injected
 from tests.operator.conftest import IMAGES, cache_with
-from tests.operator.kubelet import Image, Kubelet
+from tests.operator.fakes.kubelet import Image, Kubelet
 
 GPU = {"limits": {"nvidia.com/gpu": "1"}}
 SETTING = "expandable_segments:True"

@@ -7,8 +7,8 @@ import pytest
 
 from kvcairn_operator.inject import package
 from tests.operator.conftest import IMAGES
+from tests.operator.fakes.kubelet import Image, Kubelet
 from tests.operator.inject.test_inject import inject, pod_with
-from tests.operator.kubelet import Image, Kubelet
 
 REPORT = """
 import json, os, sys

@@ -1,0 +1,8 @@
+"""The other caches' clients, which run in client processes.
+
+redis_client.py            Redis's clients
+mooncake_client.py         Mooncake Store's
+lmcache_client.py          LMCache's
+values.py                  a payload as a key-value store's values
+mooncake-requirements.txt  the release of Mooncake that is installed
+"""

@@ -1,0 +1,1 @@
+"""Models that need a GPU to run, whose caches are built as on an H100."""

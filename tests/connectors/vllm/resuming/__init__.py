@@ -1,0 +1,1 @@
+"""What a second engine resumes from, and what it must miss."""

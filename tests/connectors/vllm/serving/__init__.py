@@ -1,0 +1,1 @@
+"""The connector in `vllm serve`, and under the label."""

@@ -1,0 +1,1 @@
+"""Upgrades, resizes, drains and restarts under a running cache."""
