@@ -62,11 +62,7 @@ class Objects:
     """One namespace of objects, from `Cache.objects`. Calls wait; a sick cache gives False or None."""
 
     def __init__(
-        self,
-        namespace: str,
-        cluster: Cluster,
-        origin: Callable[[], Origin],
-        counters: Counters,
+        self, namespace: str, cluster: Cluster, origin: Callable[[], Origin], counters: Counters
     ) -> None:
         digest = hashing.digest(b"kvcairn objects 1" + hashing.encode(namespace))
         self._space = SpaceInfo(digest, as_text(namespace), 1, strict=True, objects=True)
@@ -84,9 +80,8 @@ class Objects:
         orders = [found.order if copy or not found.is_sure else 0 for copy in found.copies]
         done = _overlapped(self._put, list(last), list(last.values()), found.copies, orders)
         stored = dict(zip(last, done, strict=True))
-        self._delete(
-            [key for key, order in zip(last, orders, strict=True) if order and stored[key]], found.order
-        )
+        replaced = [key for key, order in zip(last, orders, strict=True) if order and stored[key]]
+        self._delete(replaced, found.order)
         return [stored[digest] for digest in digests]
 
     def get(self, keys: Sequence[str | bytes], out: Sequence[Any] | None = None) -> list[memoryview | None]:
@@ -112,13 +107,9 @@ class Objects:
         return bool(nodes) and self._delete(digests, order) and len(nodes) == len(peers)
 
     def _delete(self, digests: list[bytes], order: int) -> bool:
-        peers = self._cluster.peers()
-        answers = [
-            self._cluster.ask(
-                peers, wire.Delete(batch, order), wire.Done, self._cluster.timeout, may_be_slow=True
-            )
-            for batch in _batches(digests)
-        ]
+        cluster, peers = self._cluster, self._cluster.peers()
+        requests = [wire.Delete(batch, order) for batch in _batches(digests)]
+        answers = [cluster.ask(peers, r, wire.Done, cluster.timeout, may_be_slow=True) for r in requests]
         return all(len(answered) == len(peers) for answered in answers)
 
     def _digests(self, keys: Sequence[str | bytes], others: Sequence[Any]) -> list[bytes]:
@@ -135,13 +126,8 @@ class Objects:
             nodes = cluster.ask(peers, wire.Find(batch), wire.Have, cluster.timeout / 2)
             answers = [(peer, False, have) for peer, have in nodes.items()]
             if able := [peer for peer in nodes if (status := peer.status) and status.redis]:
-                tier = cluster.ask(
-                    [rng.choice(able)],
-                    wire.Find(batch, True),
-                    wire.Have,
-                    cluster.timeout / 2,
-                    may_be_slow=True,
-                )
+                chosen, request = [rng.choice(able)], wire.Find(batch, True)
+                tier = cluster.ask(chosen, request, wire.Have, cluster.timeout / 2, may_be_slow=True)
                 answers += [(peer, True, have) for peer, have in tier.items()]
             order = max([order, *(have.next_order for have in nodes.values())])
             is_sure &= len(answers) == len(peers) + bool(able)
@@ -164,11 +150,9 @@ class Objects:
         open_peers = placement.writable_peers(self._cluster.peers())
         if not open_peers:
             return False
-        peer = (
-            old.peer
-            if old and old.peer in open_peers
-            else placement.for_a_new_conversation(open_peers, self._cluster.zone)
-        )
+        peer = old.peer if old else None
+        if peer is None or peer not in open_peers:
+            peer = placement.for_a_new_conversation(open_peers, self._cluster.zone)
         origin = self._origin()
         # Later than the copy that it replaces, whatever the clocks say.
         time = max(origin.time, math.nextafter(old.time, math.inf)) if old else origin.time
@@ -192,10 +176,8 @@ class Objects:
         except MemoryError:
             return None
         request = wire.Acquire(b"", key, False, self._space.digest + key if copy.in_redis else None)
-        leased = self._cluster.ask([peer], request, wire.Leased, self._cluster.timeout, copy.in_redis).get(
-            peer
-        )
-        if not (leased and leased.lease):
+        answers = self._cluster.ask([peer], request, wire.Leased, self._cluster.timeout, copy.in_redis)
+        if not ((leased := answers.get(peer)) and leased.lease):
             return None
         try:
             # If it was replaced since it was found, its size may be another.

@@ -224,9 +224,7 @@ class Gpu:
         """
         kernel, constants = self._kernel
         arguments = np.array([order, constants.value, registers], np.uint64)
-        addresses = arguments.ctypes.data + np.arange(
-            0, arguments.nbytes, arguments.itemsize, dtype=np.uint64
-        )
+        addresses = arguments.ctypes.data + arguments.itemsize * np.arange(len(arguments), dtype=np.uint64)
         node = _driver().CUDA_KERNEL_NODE_PARAMS()
         node.func, node.kernelParams = kernel, addresses.ctypes.data
         node.gridDimX, node.gridDimY, node.gridDimZ = blocks, 1, 1

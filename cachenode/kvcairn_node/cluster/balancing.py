@@ -97,11 +97,9 @@ class Balancer:
         spare = sum(h.spare_bytes for h in nodes) / sum(h.capacity_bytes for h in nodes)
         return spare * own.capacity_bytes - own.spare_bytes
 
-    def _return_copies(
-        self, writable: frozenset[str], all_of_them: bool, stopping: Callable[[], bool]
-    ) -> None:
+    def _return_copies(self, writable: frozenset[str], every: bool, stopping: Callable[[], bool]) -> None:
         with self._storage.locked() as index:
-            entries = index.copies.ends if all_of_them else index.copies.new
+            entries = index.copies.ends if every else index.copies.new
             copies = {End(entry, index.tree.generation[entry]) for entry in entries} - self._given.keys()
             index.copies.new = set()
         for end in copies:
@@ -133,9 +131,8 @@ class Balancer:
             if moved >= excess or stopping() or not (writable and self._is_steady()):
                 break
             with self._storage.locked() as index:
-                own_ends, extents = (
-                    index.copies.conversation(end.entry) if index.tree.is_current(*end) else ([], 0)
-                )
+                is_here = index.tree.is_current(*end)
+                own_ends, extents = index.copies.conversation(end.entry) if is_here else ([], 0)
                 together = [End(entry, index.tree.generation[entry]) for entry in own_ends]
             peer, size = min(writable, key=lambda peer: writable[peer].fill), extents * EXTENT_BYTES
             there = writable[peer].fill + size / writable[peer].capacity_bytes
@@ -157,9 +154,8 @@ class Balancer:
             found = peer.ask(wire.Match(b"".join(export.chain), False, tenant=export.tenant), wire.Found)
             sent = sum(extents_for(record.size) for record in export.records[found.pages :]) * EXTENT_BYTES
             nodes = len(self._writable) + 1  # All may be at it.
-            left = allowed.setdefault(export.tenant, share.unused * EXTENT_BYTES // nodes) - max(
-                0, sent - freed
-            )
+            left = allowed.setdefault(export.tenant, share.unused * EXTENT_BYTES // nodes)
+            left -= max(0, sent - freed)
             if left >= 0:
                 allowed[export.tenant] = left
                 return True

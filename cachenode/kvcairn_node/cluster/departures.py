@@ -33,18 +33,12 @@ class Departures:
     def start(self, listed: dict[str, Credentials], with_data: Iterable[str]) -> None:
         """Record the tenants that have left while the node was off, and then `follow`."""
         known = {rule.tenant: rule.credentials for rule in self._purges.all() if rule.kind == "tenant"}
-        absent = {
-            name: own
+        rules = [
+            self._rule("departure", name, own)
             for name, own in (dict.fromkeys(with_data, _UNKNOWN) | known).items()
-            if name not in listed
-        }
-        self._purging.drop(
-            [
-                self._rule("departure", name, own)
-                for name, own in absent.items()
-                if not set(own) & set(self._left_with(name))
-            ]
-        )
+            if name not in listed and set(own).isdisjoint(self._left_with(name))
+        ]
+        self._purging.drop(rules)
         self.follow(listed)
 
     def follow(self, listed: dict[str, Credentials]) -> None:
@@ -54,10 +48,8 @@ class Departures:
             listed = {name: own or self._listed.get(name, ()) for name, own in listed.items()}
             for name, own in self._listed.items():
                 # Each node says so itself: it took the tenant's stores until now, whatever the others did.
-                is_replaced = set(own) & set(self._left_with(name)) and set(own).isdisjoint(
-                    listed.get(name, ())
-                )
-                if name not in listed or is_replaced:
+                has_left = set(own) & set(self._left_with(name))
+                if name not in listed or (has_left and set(own).isdisjoint(listed[name])):
                     rules.append(self._rule("departure", name, own or _UNKNOWN))
                     del self._since[name]
             for name, own in listed.items():

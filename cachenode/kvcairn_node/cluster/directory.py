@@ -65,13 +65,10 @@ def listing(index: Index, end: End, node: str, fork: int = 0) -> list[Command]:
         return []
     chain = [tree.root[end.entry], *tree.chain(end.entry)]
     checkpoint = [chain.pop()] if tree.kind[end.entry] == CHECKPOINT else []
-    depths = dict.fromkeys(
-        [*directory_sampling.pages_to_list(len(chain) - 1), *([fork] if 0 < fork < len(chain) else [])]
-    )
-    prefix = _prefix(tree.key[chain[0]])
-    keys = [
-        prefix + tree.key[entry][SCOPE_BYTES:] for entry in [*(chain[depth] for depth in depths), *checkpoint]
-    ]
+    forks = [fork] if 0 < fork < len(chain) else []
+    depths = dict.fromkeys([*directory_sampling.pages_to_list(len(chain) - 1), *forks])
+    prefix, listed = _prefix(tree.key[chain[0]]), [chain[depth] for depth in depths] + checkpoint
+    keys = [prefix + tree.key[entry][SCOPE_BYTES:] for entry in listed]
     tail = tree.length[end.entry] - tree.length[chain[-1]] if checkpoint else ""
     return [("EVAL", _LIST, len(keys), *keys, node, tail)]
 
@@ -79,13 +76,8 @@ def listing(index: Index, end: End, node: str, fork: int = 0) -> list[Command]:
 def _hint(position: int, value: bytes) -> wire.Hint:
     names = value[1:_TAILS_AT].rstrip(b"\0").decode("ascii", "replace")
     nodes = [names[at : at + INCARNATION_CHARS] for at in range(0, len(names), INCARNATION_CHARS)]
-    tails = [
-        8 * at + bit
-        for at, byte in enumerate(value[_TAILS_AT:])
-        if byte
-        for bit in range(8)
-        if byte << bit & 128
-    ]
+    marked = ((at, byte) for at, byte in enumerate(value[_TAILS_AT:]) if byte)
+    tails = [8 * at + bit for at, byte in marked for bit in range(8) if byte << bit & 128]
     return wire.Hint(position, nodes, value.startswith(b"R"), tails[::-1][:MAX_CANDIDATES])
 
 

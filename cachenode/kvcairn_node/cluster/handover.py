@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from kvcairn.interfaces.node import Cluster
 from kvcairn.protocol import messages as wire
@@ -104,14 +105,12 @@ class Handover:
             absent = [peer for peer in cluster.peers(cluster.timeout) if not peer.status]
             cluster.ask(absent, wire.Ping(), wire.Pong, cluster.timeout)
             sender = Sender(self._neighbours, cluster)
-            destinations: list[Callable[[End], None]] = [lambda end: self._move(end, sender, progress)]
+            move = partial(self._move, sender=sender, progress=progress)
+            destinations: list[Callable[[End], None]] = [move]
             if flush:
-                destinations = [self._flush, *destinations] if storage.disk or self._shared else [self._flush]
+                destinations = [self._flush, move] if storage.disk or self._shared else [self._flush]
             if and_copy and flush:  # Its disk is to evict nothing that a peer could have spared it.
-                destinations[:0] = [
-                    self._flush_if_it_fits,
-                    lambda end: self._move(end, sender, progress, False),
-                ]
+                destinations[:0] = [self._flush_if_it_fits, partial(move, may_displace=False)]
             to_copy = []
             for end in waiting:
                 if self._cancelled or progress is not self.progress:
@@ -137,12 +136,8 @@ class Handover:
                 if time.monotonic() > logged + _LOG_SECONDS:
                     logged = time.monotonic()
                     log.info("saved %d of %d sequences", progress.moved, progress.sequences)
-            log.info(
-                "saved %d of %d sequences%s",
-                progress.moved,
-                progress.sequences,
-                progress.why and f": {progress.why}",
-            )
+            why = progress.why and f": {progress.why}"
+            log.info("saved %d of %d sequences%s", progress.moved, progress.sequences, why)
             for end in to_copy:
                 with contextlib.suppress(Gone):
                     progress.copied += not (self._cancelled or self._place(end, sender, "copy", progress))
@@ -198,9 +193,9 @@ class Handover:
             while True:
                 is_patient = not (export.is_superseded or self._cancelled) and self._is_patient(progress)
                 why = sender.place(export, arrival, use_headroom=not is_patient)
-                if why not in (NO_ROOM, NO_WRITABLE_PEER) or not (
-                    is_patient or self._awaits_a_slow_peer(sender)
-                ):
+                if why not in (NO_ROOM, NO_WRITABLE_PEER):
+                    break
+                if not (is_patient or self._awaits_a_slow_peer(sender)):
                     break
                 if is_patient and not progress.lacks_room:
                     log.info("no peer has room, so it waits for a surge node")

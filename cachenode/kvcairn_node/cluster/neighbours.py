@@ -33,17 +33,13 @@ class Neighbours:
     def own(self) -> NodeUsage:
         with self._storage.locked(urgent=True) as index:
             shares = index.shares.by_tenant.values() if index.config.cache_wide_quotas else ()
-            return NodeUsage(
-                self.incarnation,
-                self.takes_writes(),
-                index.residency.capacity * EXTENT_BYTES,
-                index.residency.spare() * EXTENT_BYTES,
-                {
-                    share.tenant: max(0, share.used - index.copies.extents[share.tenant]) * EXTENT_BYTES
-                    for share in shares
-                    if share.used
-                },
-            )
+            tenants = {
+                share.tenant: max(0, share.used - index.copies.extents[share.tenant]) * EXTENT_BYTES
+                for share in shares
+                if share.used
+            }
+            capacity, spare = index.residency.capacity * EXTENT_BYTES, index.residency.spare() * EXTENT_BYTES
+            return NodeUsage(self.incarnation, self.takes_writes(), capacity, spare, tenants)
 
     def answering(self, cluster: Cluster | None = None) -> list[Peer]:
         peers = (cluster or self.cluster).peers()
@@ -54,18 +50,12 @@ class Neighbours:
         return {peer: heard for peer in self.answering() if (heard := self._heard.get(peer.incarnation))}
 
     def stop_reports(self) -> list[StopReport]:
-        return [
-            stop_report
-            for stop_report, until in self._stop_reports.copy().items()
-            if time.monotonic() < until
-        ]
+        return [report for report, until in self._stop_reports.copy().items() if time.monotonic() < until]
 
     def hear(self, usage: NodeUsage) -> None:
         self._heard[usage.incarnation] = usage
-        if usage.stop_report:
-            remember(
-                self._stop_reports, usage.stop_report, time.monotonic() + _STOP_REPORT_SECONDS, _STOP_REPORTS
-            )
+        if report := usage.stop_report:
+            remember(self._stop_reports, report, time.monotonic() + _STOP_REPORT_SECONDS, _STOP_REPORTS)
 
     def exchange(
         self, cluster: Cluster | None = None, stop_report: StopReport | None = None

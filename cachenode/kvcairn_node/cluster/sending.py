@@ -16,6 +16,7 @@ from kvcairn_node.storage.export import Export
 
 NO_WRITABLE_PEER = "no other node takes writes"
 _ATTEMPTS = 3
+_WORTH_ANOTHER_NODE = ("no_room", "too_large", "draining", "unreachable")
 _FRESH_SECONDS = 0.25
 
 
@@ -42,9 +43,8 @@ class Sender:
         return self._lacks_answers or any(peer.silent for peer in self._cluster.peers())
 
     def search(self, export: Export) -> Search:
-        return Search(
-            self._cluster, export, time.monotonic() + self._cluster.timeout, tenant=export.tenant
-        ).run()
+        deadline = time.monotonic() + self._cluster.timeout
+        return Search(self._cluster, export, deadline, tenant=export.tenant).run()
 
     def place(self, export: Export, arrival: wire.Arrival, use_headroom: bool) -> str:
         """Send a sequence to its conversation's node, or else where it adds least and there is most room.
@@ -55,15 +55,9 @@ class Sender:
         if not writable:
             return NO_WRITABLE_PEER
         search = self.search(export)
-        home, pages = (
-            home_of(search, list(writable)),
-            {peer: found.pages for peer, found in search.answers.items()},
-        )
-        roomy = [
-            peer
-            for peer in writable
-            if writable[peer].spare_bytes >= size + HEADROOM * writable[peer].capacity_bytes
-        ]
+        home = home_of(search, list(writable))
+        pages = {peer: found.pages for peer, found in search.answers.items()}
+        roomy = [peer for peer, u in writable.items() if u.spare_bytes >= size + HEADROOM * u.capacity_bytes]
         nearby = near(roomy, self._cluster.zone)
         ranked = sorted(
             writable,
@@ -76,12 +70,7 @@ class Sender:
             ranked = [peer for peer in ranked if peer in roomy]
         cuts = set()
         for peer in list(dict.fromkeys(filter(None, [home, *ranked])))[:_ATTEMPTS]:
-            if (cut := self.send(export, peer, arrival).cut) not in (
-                "no_room",
-                "too_large",
-                "draining",
-                "unreachable",
-            ):
+            if (cut := self.send(export, peer, arrival).cut) not in _WORTH_ANOTHER_NODE:
                 return cut
             cuts.add(cut)
         return "it is too large for the other nodes" if cuts == {"too_large"} else NO_ROOM

@@ -75,9 +75,8 @@ class Index:
         self.outbox = Outbox(tree, config.hit_threshold, self.is_probe)
         if contents:
             used = (run for record in contents.records for run in RUN.iter_unpack(record.runs))
-            disk = DiskSpace(
-                Extents(contents.extents, used), contents.slots, {r.slot for r in contents.records}
-            )
+            slots = {record.slot for record in contents.records}
+            disk = DiskSpace(Extents(contents.extents, used), contents.slots, slots)
         device = Extents(config.device_bytes // EXTENT_BYTES) if config.device_bytes else None
         self.residency = Residency(
             tree,
@@ -166,11 +165,7 @@ class Index:
     def live(self, ids: range) -> list[int]:
         """The pages and checkpoints among these ids. Long walks take a range at a time."""
         state = self.residency.state
-        return [
-            e
-            for e in ids[: max(0, len(state) - ids.start)]
-            if state[e] not in (states.FREE, states.ROOT, states.DELETING)
-        ]
+        return [entry for entry in ids[: max(0, len(state) - ids.start)] if state[entry] in states.LIVE]
 
     # Reading
 
@@ -251,9 +246,8 @@ class Index:
 
     def history_of(self, end: int) -> wire.History:
         page = self.tree.parent[end] if self.tree.kind[end] == CHECKPOINT else end
-        return wire.History(
-            self.tree.length[page] // self.space_of(end).space.page_tokens, self.tree.version[page]
-        )
+        pages = self.tree.length[page] // self.space_of(end).space.page_tokens
+        return wire.History(pages, self.tree.version[page])
 
     def copy_up(self, chain: Sequence[int]) -> None:
         """Offer the device tier a sequence that has just been stored or read."""
@@ -278,12 +272,9 @@ class Index:
     def names(self, entries: Sequence[int]) -> tuple[bytes, bytes]:
         """The keys of these consecutive entries, and their versions after that of their parent."""
         tree = self.tree
-        keys = np.frombuffer(b"".join([tree.key[entry] for entry in entries]), np.uint8).reshape(
-            len(entries), -1
-        )
-        return keys[:, SCOPE_BYTES:].tobytes(), tree.version[tree.parent[entries[0]]] + tree.version.join(
-            entries
-        )
+        keys = np.frombuffer(b"".join([tree.key[entry] for entry in entries]), np.uint8)
+        versions = tree.version[tree.parent[entries[0]]] + tree.version.join(entries)
+        return keys.reshape(len(entries), -1)[:, SCOPE_BYTES:].tobytes(), versions
 
     def renew(self, tenant: str | None, lease: int, now: float) -> Sequence[int]:
         """Start a lease's time again, and return its entries."""
@@ -373,10 +364,8 @@ class Index:
             if r.is_first:
                 home = contents.spaces[parent]
                 named[parent] = self.root(self.shares.named(home.tenant), home.space)
-            kind = CHECKPOINT if r.is_checkpoint else PAGE
-            entry = self.tree.add(
-                kind, named[parent], r.key, r.version, r.content_hash, r.length, r.size, r.origin
-            )
+            kind, above = CHECKPOINT if r.is_checkpoint else PAGE, named[parent]
+            entry = self.tree.add(kind, above, r.key, r.version, r.content_hash, r.length, r.size, r.origin)
             named[scope + r.version] = entry
             entries.append(entry)
         self.purges.observe(max((r.origin.order for r in contents.records), default=0))

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Generic, TypeVar
 
 from kvcairn_node.index.quotas.allowance import Allowance
@@ -64,14 +65,9 @@ class Leases(Generic[T]):
         return found.held
 
     def end_oldest(self, of_tenant: Callable[[str], bool]) -> list[T]:
-        return self.end(
-            None, next((lease for lease, found in self._leases.items() if of_tenant(found.tenant)), 0)
-        )
+        oldest = next((lease for lease, found in self._leases.items() if of_tenant(found.tenant)), 0)
+        return self.end(None, oldest)
 
     def expire(self, now: float) -> list[T]:
-        expired = []
-        for lease, found in self._leases.items():
-            if found.deadline > now:
-                break
-            expired.append(lease)
+        expired = list(takewhile(lambda lease: self._leases[lease].deadline <= now, self._leases))
         return list(map(self._remove, expired))

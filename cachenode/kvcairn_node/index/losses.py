@@ -38,9 +38,8 @@ class LossLog:
         remember(self._lost_lengths, page_key, (length, *others)[:_PER_KEY], MAX_OPENINGS)
 
     def lost_lengths(self, page_keys: list[bytes]) -> list[int]:
-        return [
-            length for lengths in filter(None, map(self._lost_lengths.get, page_keys)) for length in lengths
-        ]
+        known = filter(None, map(self._lost_lengths.get, page_keys))
+        return [length for lengths in known for length in lengths]
 
     def losses(self, keys: list[bytes], before: float) -> list[Loss]:
         return [loss for key in keys if (loss := self._last_loss(key)) and loss.time <= before]

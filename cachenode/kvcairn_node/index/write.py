@@ -141,9 +141,8 @@ class IndexWrite:
             self._stored_chain = chain
             self._learn(chain)
             if not self.request.arrival:
-                size = (
-                    max(0, len(chain) - self.first_new - 1) * self.request.page_bytes + self._tree.size[tip]
-                )
+                size = max(0, len(chain) - self.first_new - 1) * self.request.page_bytes
+                size += self._tree.size[tip]
                 index.churn.add(extents_for(size) * (len(chain) > self.first_new) / index.capacity, index.now)
         if length:
             index.copy_down(tip, index.conversations.hits(tip))
@@ -166,9 +165,8 @@ class IndexWrite:
             last_use = math.inf if request.pinned_seconds else index.now - (request.idle_seconds or 0)
             self._displaced = copies.displace(self.share, extents, entries, last_use)
         is_at_limit = request.checkpoint and self.share.checkpoints >= index.config.max_checkpoints
-        if not copies.has_room(self.share, extents, entries) or (
-            is_at_limit and request.arrival != "displace"
-        ):
+        is_past_limit = is_at_limit and request.arrival != "displace"
+        if not copies.has_room(self.share, extents, entries) or is_past_limit:
             self.stop("no_room")
         elif self.share.whole_quota and not self.share.excess:  # Until the peers' news says the same.
             self.share.kept = max(self.share.kept, self.share.used) + extents
@@ -189,9 +187,8 @@ class IndexWrite:
         if request.idle_seconds is None and not space.objects:
             fingerprints = fingerprints_of(self.share.scope, request.chain)[1 : pages + 1]
             prompt = request.prompt_tokens or self._tree.length[self.tip]
-            known = StoreInfo(
-                fingerprints, space.page_tokens, prompt, request.generated, min(self.first_new, pages)
-            )
+            present = min(self.first_new, pages)
+            known = StoreInfo(fingerprints, space.page_tokens, prompt, request.generated, present)
             self._index.policy.stored(chain, space, known)
 
     def sample(self) -> None:
@@ -200,9 +197,8 @@ class IndexWrite:
         if not (chain and self._tree.is_current(self.tip, self.generation)):
             return
         if len(chain) > self.pages:
-            index.sizing.stored(
-                index.fingerprint_of(self.tip), [self.tip], extents_for(self.size(self.pages)), 0
-            )
+            extents = extents_for(self.size(self.pages))
+            index.sizing.stored(index.fingerprint_of(self.tip), [self.tip], extents, 0)
         fingerprints = fingerprints_of(self.share.scope, request.chain)[1:]
         if self.cut not in ("too_large", "no_room"):  # Or a larger cache would have taken the rest too.
             fingerprints = fingerprints[: len(chain)]
@@ -212,10 +208,8 @@ class IndexWrite:
         """Whether it was computed on something purged, or is an object that has been deleted."""
         purges, space = self._index.purges, self.request.space
         if self._cleared_by != purges.serial:
-            named = key if space.objects else b""
-            if any(
-                purges.cover(self.share.tenant, space.model, origin, named) for _, origin in self._origins
-            ):
+            tenant, named = self.share.tenant, key if space.objects else b""
+            if any(purges.cover(tenant, space.model, origin, named) for _, origin in self._origins):
                 return True
             self._cleared_by = purges.serial
         return False
@@ -227,10 +221,9 @@ class IndexWrite:
         return PAGE, self._keys[self.next + 1], (self.next + 1) * self.request.space.page_tokens
 
     def _skip_continued(self, history: wire.History) -> None:
-        if (
-            0 < history.pages <= self.pages
-            and (page := self._tree.find(self._keys[history.pages], history.version)) != NONE
-        ):
+        if not 0 < history.pages <= self.pages:
+            return
+        if (page := self._tree.find(self._keys[history.pages], history.version)) != NONE:
             self._advance(page)
             self.next = history.pages
 
@@ -253,12 +246,9 @@ class IndexWrite:
             self.next = pages
 
     def _skip_existing(self, content_hashes: list[bytes]) -> None:
-        if self.request.checkpoint:
-            content_hashes = [
-                *content_hashes[: self.pages],
-                *[b""] * (self.pages - len(content_hashes)),
-                self.request.checkpoint.content_hash,
-            ]
+        if checkpoint := self.request.checkpoint:
+            unknown = [b""] * (self.pages - len(content_hashes))
+            content_hashes = [*content_hashes[: self.pages], *unknown, checkpoint.content_hash]
         tip = self.tip
         while self.next < self.end:
             entry = self._existing(tip, content_hashes[self.next] if self.next < len(content_hashes) else b"")
@@ -278,10 +268,8 @@ class IndexWrite:
             handed_over = self.request.idle_seconds is not None
             return newest if handed_over and tree.origin[newest].time >= self._origins[-1][1].time else NONE
         # In a mixed space the first version serves all, but a checkpoint of another size holds other state.
-        serves = (
-            not space.strict and tree.parent[newest] == parent and tree.size[newest] == self.size(self.next)
-        )
-        if serves and not self._is_stale(newest):
+        is_alike = not space.strict and tree.parent[newest] == parent
+        if is_alike and tree.size[newest] == self.size(self.next) and not self._is_stale(newest):
             return newest
         same = tree.find(key, hashing.version(tree.version[parent], key[SCOPE_BYTES:], content_hash))
         if same != NONE and self._is_stale(same):

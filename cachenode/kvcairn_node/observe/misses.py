@@ -1,11 +1,11 @@
 """Finding each miss's cause. Any node may have lost the pages, so all are asked, after the lookup."""
 
-import threading
 import time
 from collections import deque
+from threading import Lock, Thread
 
 from kvcairn.interfaces.node import Cluster
-from kvcairn.protocol import admin_messages
+from kvcairn.protocol.admin_messages import TRACES_AT_ONCE, AllTraced, PastLookup, Traces, trace_of
 from kvcairn.protocol.misses import cause_of
 from kvcairn_node.observe.savings import SavingsCounter
 
@@ -17,11 +17,11 @@ class Misses:
     """The misses whose cause is yet to be found."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._waiting = deque[admin_messages.PastLookup]()
+        self._lock = Lock()
+        self._waiting = deque[PastLookup]()
         self._is_working = False
 
-    def add(self, past: admin_messages.PastLookup, cluster: Cluster, savings: SavingsCounter) -> None:
+    def add(self, past: PastLookup, cluster: Cluster, savings: SavingsCounter) -> None:
         """Queue a miss. A thread runs only while some wait."""
         with self._lock:
             if len(self._waiting) >= _MOST_WAITING:
@@ -29,38 +29,32 @@ class Misses:
                 return
             self._waiting.append(past)
             if not self._is_working:
-                threading.Thread(
-                    target=self._work, args=[cluster, savings], name="misses", daemon=True
-                ).start()
+                Thread(target=self._work, args=[cluster, savings], name="misses", daemon=True).start()
                 self._is_working = True
 
     def _work(self, cluster: Cluster, savings: SavingsCounter) -> None:
         try:
             time.sleep(PAUSE_SECONDS)  # So that one request to each node serves many.
             while some := self._take():
-                request = admin_messages.Traces([admin_messages.trace_of(past) for past in some])
+                request = Traces([trace_of(past) for past in some])
                 peers = [peer for peer in cluster.peers() if peer.status]
-                answers = cluster.ask(
-                    peers, request, admin_messages.AllTraced, cluster.timeout, may_be_slow=True
-                )
+                answers = cluster.ask(peers, request, AllTraced, cluster.timeout, may_be_slow=True)
                 for number, past in enumerate(some):
                     traces = [answer.traced[number] for answer in answers.values()]
                     _settle(past, cause_of(past.report, traces) if traces else "unknown", savings)
-                if len(some) < admin_messages.TRACES_AT_ONCE:
+                if len(some) < TRACES_AT_ONCE:
                     time.sleep(PAUSE_SECONDS)
         except BaseException:
             self._is_working = False
             raise
 
-    def _take(self) -> list[admin_messages.PastLookup]:
+    def _take(self) -> list[PastLookup]:
         with self._lock:
-            some = [
-                self._waiting.popleft() for _ in range(min(len(self._waiting), admin_messages.TRACES_AT_ONCE))
-            ]
+            some = [self._waiting.popleft() for _ in range(min(len(self._waiting), TRACES_AT_ONCE))]
             self._is_working = bool(some)
             return some
 
 
-def _settle(past: admin_messages.PastLookup, cause: str, savings: SavingsCounter) -> None:
+def _settle(past: PastLookup, cause: str, savings: SavingsCounter) -> None:
     past.cause = cause
     savings.count_miss(past.tenant, past.report.space.model, cause)

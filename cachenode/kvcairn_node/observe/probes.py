@@ -33,9 +33,8 @@ class Unhealthy(Exception):
 @contextlib.contextmanager
 def _probing(node: Peer) -> Iterator[tuple[Peer, Keys]]:
     """A new connection to the node, and keys that it has never seen."""
-    peer = Peer(
-        node.address, node.name, dataclasses.replace(node.dialer, engine=PROBE_ENGINE), TIMEOUT_SECONDS, False
-    )
+    dialer = dataclasses.replace(node.dialer, engine=PROBE_ENGINE)
+    peer = Peer(node.address, node.name, dialer, TIMEOUT_SECONDS, shared_memory=False)
     try:
         yield peer, Keys(_SPACE.info, [secrets.randbits(32) for _ in range(_SPACE.page_tokens)])
     except (OSError, kvcairn.LoadFailed) as error:

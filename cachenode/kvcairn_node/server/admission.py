@@ -40,10 +40,8 @@ class Admission:
     def _no_connection(self) -> str:
         why = f"the node has its limit of {self._shares.connections.total} connections"
         if self._lacks_files:
-            return self._refusals.note(
-                "open_files", f"{why}, as it may have {self._files} open files (ulimit -n)"
-            )
-        return self._refusals.note("connections", why)
+            why += f", as it may have {self._files} open files (ulimit -n)"
+        return self._refusals.note("open_files" if self._lacks_files else "connections", why)
 
     def connection(self, tenant: str) -> contextlib.AbstractContextManager[None]:
         return self._one_of(self._shares.connections, "connections", tenant)

@@ -77,10 +77,8 @@ def read_tenants(path: Path) -> TenantTable:
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from error
     identities: dict[str, Identity] = {}
-    holders = [
-        ("admin", ADMIN, file.admin),
-        *((f"tenant {n}", Identity(n, False), t) for n, t in file.tenants.items()),
-    ]
+    holders = [("admin", ADMIN, file.admin)]
+    holders += [(f"tenant {name}", Identity(name, False), each) for name, each in file.tenants.items()]
     for name, identity, holder in holders:
         if not re.fullmatch(r"[\w.-]{1,63}", identity.tenant, re.ASCII):
             raise ValueError(

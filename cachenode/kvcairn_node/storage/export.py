@@ -27,15 +27,10 @@ def ends(storage: Storage) -> list[End]:
     ranked = []
     for ids in storage.id_ranges():
         with storage.locked() as index:
-            ranked += [
-                (
-                    entry in index.pins.until,
-                    index.policy.rank(entry),
-                    End(entry, index.tree.generation[entry]),
-                )
-                for entry in index.live(ids)
-                if (index.tree.is_end(entry) or entry in index.pins.until) and not index.is_probe(entry)
-            ]
+            for entry in index.live(ids):
+                is_pinned, tree = entry in index.pins.until, index.tree
+                if (is_pinned or tree.is_end(entry)) and not index.is_probe(entry):
+                    ranked.append((is_pinned, index.policy.rank(entry), End(entry, tree.generation[entry])))
     return [end for *_, end in sorted(ranked, reverse=True)]
 
 
@@ -56,11 +51,8 @@ class Export:
         last = self.records[-1]
         self.length, self.pages = last.length, len(self.records) - last.is_checkpoint
         self.chain = [self.space.digest, *(record.key[SCOPE_BYTES:] for record in self.records[: self.pages])]
-        self.checkpoint = (
-            wire.Checkpoint(last.key[SCOPE_BYTES:], last.length, last.size, last.content_hash)
-            if last.is_checkpoint
-            else None
-        )
+        checkpoint = wire.Checkpoint(last.key[SCOPE_BYTES:], last.length, last.size, last.content_hash)
+        self.checkpoint = checkpoint if last.is_checkpoint else None
 
     def checkpoints(self, lengths: Iterable[int]) -> bytes:
         return self.checkpoint.key if self.checkpoint and self.length in lengths else b""

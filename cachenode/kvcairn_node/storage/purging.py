@@ -106,11 +106,8 @@ class Purging:
         try:
             while self._saved < self._purges.serial:
                 rules, serial = self._purges.after(self._saved)
-                passed = (
-                    [MetadataRecord(passed=self._passed)]
-                    if self._passed.items() - disk.metadata.passed.items()
-                    else []
-                )
+                is_news = self._passed.items() - disk.metadata.passed.items()
+                passed = [MetadataRecord(passed=self._passed)] if is_news else []
                 disk.metadata.add(*passed, *(MetadataRecord(rule=rule) for rule in rules))
                 self._saved = serial
             self.error = ""

@@ -45,9 +45,9 @@ class Storage:
         self.arrivals: dict[int, threading.Event] = {}  # For each entry on its way into the host tier.
         self.grants_leases = True  # Until the node is about to exit. Guarded by the index's lock.
         self._metrics = metrics
-        contents = (
-            DiskContents(disk.extents, disk.slots, disk.recovered, disk.metadata.spaces) if disk else None
-        )
+        contents = None
+        if disk:
+            contents = DiskContents(disk.extents, disk.slots, disk.recovered, disk.metadata.spaces)
         self._index = Index(config, contents, time.time())
         self._residency = self._index.residency
         self.purges, self.shares = self._index.purges, self._index.shares
@@ -127,9 +127,8 @@ class Storage:
 
     def keep_time(self) -> None:
         with self.locked() as index:
-            self._metrics.errors.labels("lease_expired").inc(
-                index.let_go(index.leases.expire(time.monotonic()))
-            )
+            expired = index.let_go(index.leases.expire(time.monotonic()))
+            self._metrics.errors.labels("lease_expired").inc(expired)
             index.pins.expire(time.monotonic())
             index.residency.failed_saves.clear()  # Or what a quota guarantees could fill the host for good.
         if self.disk_io:
@@ -196,9 +195,8 @@ class Storage:
             if not self.disk or not index.tree.is_current(entry, generation):
                 return
             left = index.pins.seconds_left(entry, time.monotonic())
-            pin = PinRecord(
-                index.tree.key[entry], index.tree.version[entry], left and time.time() + left, left
-            )
+            key, version = index.tree.key[entry], index.tree.version[entry]
+            pin = PinRecord(key, version, left and time.time() + left, left)
         try:
             self.disk.metadata.add(MetadataRecord(pin=pin))
         except OSError as error:

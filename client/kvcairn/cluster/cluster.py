@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Self
 
 from kvcairn.cluster.peer import Peer
@@ -41,9 +42,7 @@ class Cluster:
         self._addresses = addresses
         self._dialer = dialer
         self._announce = announce
-        self._new_peer: Callable[[Address, str], Peer] = lambda at, name: Peer(
-            at, name, dialer, timeout, shared_memory
-        )
+        self._new_peer = partial(Peer, dialer=dialer, timeout=timeout, shared_memory=shared_memory)
         self._fixed = list(fixed)
         self._on_arena: OnArena | None = None
         self._peers = {
@@ -145,11 +144,8 @@ class Cluster:
             engine = self._announce(pause)
             pings = {peer: ping for peer in peers if (ping := self._pings.get(peer)) and not ping.done()}
             try:
-                pings |= {
-                    peer: self._pingers.submit(peer.ping, engine, self._on_arena)
-                    for peer in peers
-                    if peer not in pings
-                }
+                for peer in (peer for peer in peers if peer not in pings):
+                    pings[peer] = self._pingers.submit(peer.ping, engine, self._on_arena)
             except RuntimeError:  # Closed, or the interpreter is exiting.
                 break
             self._pings = pings

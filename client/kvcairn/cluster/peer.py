@@ -22,7 +22,7 @@ PINGS_TO_GIVE_UP = 2
 
 
 class Peer:
-    """One node as a client sees it: its pooled connections, its last status, and its circuit breaker."""
+    """One node, with a pool of connections to it."""
 
     def __init__(
         self, address: Address, name: str, dialer: Dialer, timeout: float, shared_memory: bool
@@ -151,10 +151,7 @@ class Peer:
             if self._arena is None or self._arena[0] != connection.welcome.incarnation:
                 if self._arena:
                     self._arena[1].close(0)
-                self._arena = (
-                    connection.welcome.incarnation,
-                    SharedArena().attach(name, token, self.timeout),
-                )
+                self._arena = connection.welcome.incarnation, SharedArena().attach(name, token, self.timeout)
             return self._arena[1]
 
     def _close_inherited(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvcairn.cluster.cluster import Cluster
 from kvcairn.cluster.peer import Peer
-from kvcairn.protocol import admin_messages
+from kvcairn.protocol.admin_messages import Inspect, ListRules, NodeState, Purge, Purged, Rule, Rules
 from kvcairn.protocol.channel import Channel
 
 PURGE_SECONDS = 600.0
@@ -19,7 +19,7 @@ _LOOK_SECONDS = 0.2
 class PurgeResult:
     """What a purge removed, and where it may not last."""
 
-    rule: admin_messages.Rule
+    rule: Rule
     nodes: int = 0
     entries: int = 0
     redis_entries: int = 0
@@ -27,19 +27,15 @@ class PurgeResult:
     unreachable: dict[str, str] = field(default_factory=dict)
 
 
-def rules_of(peer: Peer, after: int = 0, purges_only: bool = False) -> tuple[list[admin_messages.Rule], int]:
+def rules_of(peer: Peer, after: int = 0, purges_only: bool = False) -> tuple[list[Rule], int]:
     """The rules that a node has learnt after that serial number, and its last one. Raises OSError."""
     with peer.connection() as connection:
         return rules_on(connection, peer.timeout, after, purges_only)
 
 
-def rules_on(
-    channel: Channel, seconds: float, after: int, purges_only: bool
-) -> tuple[list[admin_messages.Rule], int]:
-    rules: list[admin_messages.Rule] = []
-    while (
-        some := channel.ask(admin_messages.ListRules(after, purges_only), admin_messages.Rules)
-    ).serial > after:
+def rules_on(channel: Channel, seconds: float, after: int, purges_only: bool) -> tuple[list[Rule], int]:
+    rules: list[Rule] = []
+    while (some := channel.ask(ListRules(after, purges_only), Rules)).serial > after:
         rules += some.rules
         after = some.serial
         channel.allow(seconds)
@@ -49,12 +45,10 @@ def rules_on(
 def purge_cluster(cluster: Cluster, tenant: str = "", model: str = "", origin: str = "") -> PurgeResult:
     """Purge every node. It has succeeded if the outcome has no warning and no node that was unreachable."""
     peers = cluster.peers(2 * cluster.timeout)
-    states = cluster.ask(peers, admin_messages.Inspect(), admin_messages.NodeState, cluster.timeout)
+    states = cluster.ask(peers, Inspect(), NodeState, cluster.timeout)
     order = max((state.rules.next_order for state in states.values()), default=0)
-    outcome = PurgeResult(admin_messages.Rule(time.time(), tenant, model, origin, order))
-    answers = cluster.ask(
-        list(states), admin_messages.Purge((outcome.rule,)), admin_messages.Purged, PURGE_SECONDS
-    )
+    outcome = PurgeResult(Rule(time.time(), tenant, model, origin, order))
+    answers = cluster.ask(list(states), Purge((outcome.rule,)), Purged, PURGE_SECONDS)
     outcome.nodes = len({peer.incarnation for peer in answers})
     outcome.entries = sum(answer.entries for answer in answers.values())
     outcome.redis_entries = sum(answer.redis_entries for answer in answers.values())
@@ -76,24 +70,24 @@ def _end_old_rules(cluster: Cluster, peers: list[Peer], oldest: int) -> None:
     """Replace the rules that cover nothing any more by one rule for all that is as old."""
     rules = sorted(rules_of(peers[0], purges_only=True)[0], key=lambda rule: (rule.order, rule.time))
     if ended := [rule for rule in rules[:-RULES_THAT_STAY] if max(1, rule.order) <= oldest]:
-        wide = admin_messages.Rule(ended[-1].time, order=max(1, ended[-1].order))
-        cluster.ask(peers, admin_messages.Purge((wide,)), admin_messages.Purged, PURGE_SECONDS)
+        wide = Rule(ended[-1].time, order=max(1, ended[-1].order))
+        cluster.ask(peers, Purge((wide,)), Purged, PURGE_SECONDS)
 
 
-def _make_it_last(states: dict[Peer, admin_messages.NodeState]) -> str:
+def _make_it_last(states: dict[Peer, NodeState]) -> str:
     """Make a purge survive a restart of every node and a rollback of Redis. Returns why it will not."""
     for peer, state in states.items():
         if state.rules.operator_keeps:
             return _wait_for_operator(peer)
     with_redis = [peer for peer, state in states.items() if state.redis and "disk" not in state.tiers]
-    request = admin_messages.Purge(persist=True)
-    return with_redis[0].ask(request, admin_messages.Purged, PURGE_SECONDS).warning if with_redis else ""
+    request = Purge(persist=True)
+    return with_redis[0].ask(request, Purged, PURGE_SECONDS).warning if with_redis else ""
 
 
 def _wait_for_operator(peer: Peer) -> str:
     deadline, serial = time.monotonic() + OPERATOR_SECONDS, None
     while time.monotonic() < deadline:
-        rules = peer.ask(admin_messages.Inspect(), admin_messages.NodeState).rules
+        rules = peer.ask(Inspect(), NodeState).rules
         serial = rules.serial if serial is None else serial
         if (rules.kept or 0) >= serial:
             return ""

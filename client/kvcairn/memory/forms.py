@@ -110,17 +110,15 @@ def _shape(buffer: Buffer, group: Group, heads: int, blocks: int) -> tuple[int, 
 
 def _check(buffer: Buffer, memory: Memory, group: Group, shape: tuple[int, ...]) -> None:
     reach = memory.item
-    for stride, count in sorted(
-        (abs(s), n) for s, n in zip(memory.strides, memory.shape, strict=True) if n > 1
-    ):
+    axes = [(abs(s), n) for s, n in zip(memory.strides, memory.shape, strict=True) if n > 1]
+    for stride, count in sorted(axes):
         if stride < reach:
             raise ValueError(f"its elements overlap, with the strides {memory.strides} in bytes")
         reach += stride * (count - 1)
     if buffer.form == "state":
         size = memory.item * math.prod(memory.shape[1:])
-        if (size, buffer.block) != (group.head_size, 1) or not memory.is_dense(
-            [*range(1, len(memory.shape))]
-        ):
+        is_dense = memory.is_dense([*range(1, len(memory.shape))])
+        if (size, buffer.block) != (group.head_size, 1) or not is_dense:
             raise ValueError(
                 f"each block must be one contiguous state of {group.head_size} bytes; it has {size}"
             )
@@ -144,12 +142,8 @@ def _nvfp4_parts(buffer: Buffer, memory: Memory, group: Group, heads: int) -> It
     for number, size in enumerate(group.part_sizes):
         steps = (block * size, size) if head_major else (size, heads * size)
         interleaved = number == 3 and buffer.swizzled_v_scales
-        yield TensorPart(
-            offset,
-            *steps,
-            size,
-            *((1, _INTERLEAVED_ROWS, _INTERLEAVED_ROWS) if interleaved else (size, size, 1)),
-        )
+        items = (1, _INTERLEAVED_ROWS, _INTERLEAVED_ROWS) if interleaved else (size, size, 1)
+        yield TensorPart(offset, *steps, size, *items)
         offset += heads * block * size
 
 

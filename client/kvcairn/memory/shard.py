@@ -81,9 +81,8 @@ def _plan(
     slices, at = own.slices[chosen], own.number[chosen]
     numbers, groups = (np.cumsum(is_there) - 1)[at], stored.group[at]
     slices["rows"] = np.array(rows)[groups]
-    if (
-        to_store and checkpoint and count - 2 in numbers
-    ):  # The empty named state goes with the slice before it.
+    # The empty named state goes with the slice before it.
+    if to_store and checkpoint and count - 2 in numbers:
         slices, numbers = np.append(slices, slices[-1:]), np.append(numbers, count - 1)
         slices["rows"][-1], groups = 0, np.append(groups, groups[-1])
     entry = int(sizes.sum()) + count * page_format.SUM_BYTES, count
@@ -141,12 +140,8 @@ class Shard:
             raise ValueError(f"give some of the layers from 0 to {len(group_of) - 1}, not {list(layers)}")
         self.buffers = dict(sorted(layers.items()))  # It also keeps their memory alive.
         in_group = np.repeat(np.arange(len(groups)), [group.slices for group in groups])
-        row_bytes = np.concatenate(
-            [
-                np.tile(np.repeat(g.part_sizes, g.kv_heads), g.layers) * ITEM_BYTES[g.item_dtype]
-                for g in groups
-            ]
-        )
+        sizes = [np.repeat(g.part_sizes, g.kv_heads) * ITEM_BYTES[g.item_dtype] for g in groups]
+        row_bytes = np.concatenate([np.tile(each, g.layers) for each, g in zip(sizes, groups, strict=True)])
         stored = _StoredSlices(in_group, row_bytes, np.array([group.is_paged for group in groups])[in_group])
         self._blocks: dict[int, tuple[int, int]] = {}  # By group: slots in a block, and how many blocks.
         firsts = np.cumsum([0, *(groups[number].slices // groups[number].layers for number in group_of)])
@@ -161,9 +156,8 @@ class Shard:
             other = owners.setdefault((group_of[layer], memory_of(buffer.tensor).address), layer)
             if other != layer:
                 raise ValueError(f"layers {other} and {layer} are the same memory: give each its own")
-        own = _OwnSlices(
-            np.array([row[3:] for row in rows], PAGED_SLICE), *np.array([row[:3] for row in rows]).T
-        )
+        slices = np.array([row[3:] for row in rows], PAGED_SLICE)
+        own = _OwnSlices(slices, *np.array([row[:3] for row in rows]).T)
         # A transfer then does no work for each slice in Python. There is a plan for each length of tail.
         self._plans = functools.lru_cache(_KEPT_PLANS)(functools.partial(_plan, own, stored))
 
@@ -183,13 +177,8 @@ class Shard:
         return [
             (
                 *(layer, first + at * group.kv_heads + head, is_written),
-                *(
-                    memory.address + part.offset + own * part.head_stride,
-                    0,
-                    0,
-                    part.row_bytes,
-                    part.row_stride,
-                ),
+                memory.address + part.offset + own * part.head_stride,
+                *(0, 0, part.row_bytes, part.row_stride),
                 *(block, block_stride, 0, part.item_bytes, part.item_stride, part.interleave),
             )
             for at, part in enumerate(parts)

@@ -41,6 +41,5 @@ def has_checkpoint(space: Space, length: int, state_bytes: int) -> bool:
     """Whether a store of these tokens has more to it than whole pages."""
     layout = space.layout
     declared_state = not all(group.is_paged for group in layout.groups)
-    return bool(
-        length and (state_bytes or declared_state or (length % space.page_tokens and not layout.recurrent))
-    )
+    has_tail = length % space.page_tokens and not layout.recurrent
+    return bool(length and (state_bytes or declared_state or has_tail))

@@ -47,9 +47,8 @@ class Space:
                 raise ValueError(
                     f"page_tokens must be a multiple of tokens_per_slot, {group.tokens_per_slot}"
                 )
-        object.__setattr__(
-            self, "strict", self.layout.recurrent if self.strict is None else bool(self.strict)
-        )
+        strict = self.layout.recurrent if self.strict is None else bool(self.strict)
+        object.__setattr__(self, "strict", strict)
         fields = {
             "model": self.model,
             "groups": [group.identity for group in self.layout.groups],
@@ -64,14 +63,8 @@ class Space:
         object.__setattr__(self, "digest", hashing.digest(b"kvcairn space 1" + hashing.encode(fields)))
         base = hashing.encode(fields | {"adapter": None, "salt": None})
         object.__setattr__(self, "base", hashing.digest(base))
-        info = SpaceInfo(
-            self.digest,
-            as_text(self.model),
-            self.page_tokens,
-            self.layout.recurrent,
-            bool(self.strict),
-            fields=_describe(fields),
-        )
+        model, recurrent = as_text(self.model), self.layout.recurrent
+        info = SpaceInfo(self.digest, model, self.page_tokens, recurrent, strict, fields=_describe(fields))
         object.__setattr__(self, "info", info)
 
 

@@ -30,9 +30,8 @@ def _best_returns(rates: np.ndarray) -> list[float]:
     away = np.exp(-np.concatenate([[0], np.cumsum(np.minimum(rates, 8))]))
     returns = -np.diff(away)
     # Row a sums from age a on.
-    gains, costs = (
-        np.cumsum(np.triu(np.tile(x, (len(x), 1))), 1) for x in (returns, returns / rates * _SPANS)
-    )
+    from_age = np.triu(np.ones((len(rates), len(rates))))
+    gains, costs = (np.cumsum(from_age * x, 1) for x in (returns, returns / rates * _SPANS))
     best = np.minimum.accumulate((gains / np.maximum(costs, 1e-300)).max(1))
     worths: list[float] = np.log2(np.maximum(best, 1e-300)).tolist()
     return worths
@@ -87,16 +86,14 @@ class Hazard:
 
         ending = np.bincount(spans, weight, len(_SPANS))
         watched = np.cumsum(ending[::-1])[::-1] - ending + np.bincount(spans, weight * lived, len(_SPANS))
-        returns, watched = (
-            np.convolve(x, _NEIGHBOURS, "same") for x in (np.bincount(spans, returned, len(_SPANS)), watched)
-        )
+        returns = np.convolve(np.bincount(spans, returned, len(_SPANS)), _NEIGHBOURS, "same")
+        watched = np.convolve(watched, _NEIGHBOURS, "same")
         rates = (returns + _AGE_PRIOR * _PRIOR_RATE) / (watched + _AGE_PRIOR)
         self._worths = _best_returns(rates)
 
         expected = weight * (np.cumsum(rates)[spans] - rates[spans] * (1 - lived))
         for table, values, factor in zip(self._factors, traits, factors, strict=True):
             expected /= factor
-            table[:] = (np.bincount(values, returned, _TRAIT_VALUES) + _TRAIT_PRIOR) / (
-                np.bincount(values, expected, _TRAIT_VALUES) + _TRAIT_PRIOR
-            )
+            seen = np.bincount(values, returned, _TRAIT_VALUES) + _TRAIT_PRIOR
+            table[:] = seen / (np.bincount(values, expected, _TRAIT_VALUES) + _TRAIT_PRIOR)
             expected *= table[values]

@@ -100,11 +100,8 @@ class LeastRecentlyUsed:
 
 
 def _grade(octaves: float, kind: int) -> int:
-    return (
-        _STEP_ZERO
-        + len(_KINDS) * max(-_MOST_STEPS, min(_MOST_STEPS, round(octaves * _STEPS_AN_OCTAVE)))
-        + kind
-    )
+    steps = max(-_MOST_STEPS, min(_MOST_STEPS, round(octaves * _STEPS_AN_OCTAVE)))
+    return _STEP_ZERO + len(_KINDS) * steps + kind
 
 
 class Learned(LeastRecentlyUsed):

@@ -81,7 +81,7 @@ class SizingEstimator:
             self.forget(name)
             # What is truly gone may be stored again on another node, and must not count here a second time.
             if segment <= _TRUE_SEGMENT:
-                self._put(name, sample, 0)
+                self._put(name, sample)
         hits = np.cumsum(by_segment)
         self._gains += hits - hits[_TRUE_SEGMENT]
 
@@ -97,8 +97,7 @@ class SizingEstimator:
             entry = entries[at - beyond]
             self.forget(name)
             grade, tick = self._policy.grades[entry], self._policy.ticks[entry] - beyond
-            sample = _SampledEntry(extents * scale, tokens * scale, grade, tick)
-            self._put(name, sample, 0)
+            self._put(name, _SampledEntry(extents * scale, tokens * scale, grade, tick))
         for segment in range(len(CAPACITIES)):
             self._spill(segment)
 
@@ -110,10 +109,10 @@ class SizingEstimator:
                 del grades[sample.grade]
             self._room[sample.segment] += sample.extents
 
-    def _put(self, name: int, sample: _SampledEntry, segment: int) -> None:
-        self._samples[name], sample.segment = sample, segment
-        self._segments[segment].setdefault(sample.grade, OrderedDict())[name] = None
-        self._room[segment] -= sample.extents
+    def _put(self, name: int, sample: _SampledEntry) -> None:
+        self._samples[name], sample.segment = sample, 0
+        self._segments[0].setdefault(sample.grade, OrderedDict())[name] = None
+        self._room[0] -= sample.extents
 
     def _spill(self, segment: int) -> None:
         grades, samples, rank_of = self._segments[segment], self._samples, self._policy.rank_of

@@ -80,9 +80,8 @@ class Turns:
         """The turn or fork that reaches furthest along these pages, and how far they are known."""
         slots = fingerprints % np.uint64(_MARK_SLOTS)
         serials = self._serials[slots]
-        known = np.flatnonzero(
-            (self._marked[slots] == fingerprints) & (serials > max(0, self._serial - ROWS))
-        )
+        is_remembered = serials > max(0, self._serial - ROWS)
+        known = np.flatnonzero((self._marked[slots] == fingerprints) & is_remembered)
         if not len(known):
             return None, present
         return self._turns[int(serials[known[-1]]) % ROWS], max(int(known[-1]) + 1, present)

@@ -110,13 +110,8 @@ class Shares:
         return self.room_of(self.named(tenant)) / self.capacity
 
     def held_by(self, tenant: str) -> dict[str, int]:
-        counted = {
-            "connections": self.connections,
-            "requests": self.requests,
-            "open_writes": self.writes,
-            "leases": self.leases,
-            "pins": self.pins,
-        }
+        names = "connections", "requests", "open_writes", "leases", "pins"
+        counted = self.connections, self.requests, self.writes, self.leases, self.pins
+        counts = {name: allowance.held[tenant] for name, allowance in zip(names, counted, strict=True)}
         in_transfer = sum(self.in_transfer.held[tenant, way] for way in ("write", "read"))
-        counts = {name: allowance.held[tenant] for name, allowance in counted.items()}
         return counts | {"transfer_bytes": in_transfer * EXTENT_BYTES}

@@ -87,11 +87,9 @@ class Copies:
     def _own_start(self, end: int) -> int:
         """The first of the entries that only this sequence needs."""
         tree = self._tree
-        while not (
-            tree.kind[parent := tree.parent[end]] == ROOT
-            or parent in self._residency.held
-            or tree.has_siblings(end)
-        ):
+        while tree.kind[parent := tree.parent[end]] != ROOT:
+            if parent in self._residency.held or tree.has_siblings(end):
+                break
             end = parent
         return end
 

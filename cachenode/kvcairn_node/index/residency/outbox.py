@@ -31,12 +31,8 @@ class Outbox:
         return self.works and len(self) > 0
 
     def add(self, entry: int) -> None:
-        if (
-            self.policy
-            and self._tried_in[entry] != self._era
-            and entry != self.in_hand
-            and not self._is_private(entry)
-        ):
+        is_due = self.policy and self._tried_in[entry] != self._era and entry != self.in_hand
+        if is_due and not self._is_private(entry):
             self._waiting[entry] = None
 
     def consider(self, entry: int, hits: int) -> None:

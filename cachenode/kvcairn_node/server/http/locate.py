@@ -26,12 +26,8 @@ def _spaces(node: Services, tenant: str, question: Question) -> list[SpaceInfo]:
 
     Those of connected engines come first; every engine pings every node.
     """
-    known = [
-        space
-        for seen in reversed(node.engines.connected())
-        if seen.tenant == tenant
-        for space in seen.engine.spaces
-    ]
+    engines = [seen.engine for seen in reversed(node.engines.connected()) if seen.tenant == tenant]
+    known = [space for engine in engines for space in engine.spaces]
     with node.storage.locked() as index:
         known += [home.space for home in reversed(index.spaces.values()) if home.tenant == tenant]
     wanted = {
@@ -55,14 +51,10 @@ def locate(node: Services, tenant: str, question: Question) -> dict[str, Any]:
         if lookup.peer and lookup.leased.length > best["tokens"]:
             leased, (_, origin) = lookup.leased, lookup.leased.origins[-1]
             # The node calls itself by an address that may mean nothing to others.
-            names = [
-                peer.address
-                for peer in node.cluster.all_peers()
-                if peer.incarnation == lookup.peer.incarnation
-            ]
+            same = [peer for peer in node.cluster.all_peers() if peer.incarnation == lookup.peer.incarnation]
             best = {
                 "tokens": leased.length,
-                "node": None if leased.tier == "redis" else str(names[-1]),
+                "node": None if leased.tier == "redis" else str(same[-1].address),
                 "tier": leased.tier,
                 "space": space.digest.hex(),
                 "engine": origin.engine,

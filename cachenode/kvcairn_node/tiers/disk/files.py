@@ -40,6 +40,7 @@ _ZERO_RANGE = 0x10  # FALLOC_FL_ZERO_RANGE
 _ZEROS = memoryview(bytes(1 << 20))
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MAX_BUFFERS = 1024  # IOV_MAX
+_Vectored = Callable[[int, list[memoryview], int], int]  # os.preadv or os.pwritev
 
 
 class Disk:
@@ -90,13 +91,13 @@ class Disk:
         fcntl.flock(self._table, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._data = self._open_file("data")
         try:
-            self._direct: int | None = self._open_file("data", os.O_DIRECT)
+            self._direct: int | None = self._open_file("data", os.O_RDWR | os.O_DIRECT)
         except OSError as error:
             self._use_page_cache(error)
         self.metadata = MetadataLog(self.directory / f"kvcairn-v{FORMAT}.notes").read()
 
-    def _open_file(self, suffix: str, flags: int = 0) -> int:
-        fd = os.open(self.directory / f"kvcairn-v{FORMAT}.{suffix}", os.O_RDWR | os.O_CREAT | flags, 0o600)
+    def _open_file(self, suffix: str, flags: int = os.O_RDWR | os.O_CREAT) -> int:
+        fd = os.open(self.directory / f"kvcairn-v{FORMAT}.{suffix}", flags, 0o600)
         self._files.callback(os.close, fd)
         return fd
 
@@ -104,9 +105,7 @@ class Disk:
         log.info("%s takes no direct I/O (%s), so the page cache is used", self.directory, error.strerror)
         self._direct = None
 
-    def _move(
-        self, call: Callable[[int, list[memoryview], int], int], pieces: Ranges, memory: list[memoryview]
-    ) -> None:
+    def _move(self, call: _Vectored, pieces: Ranges, memory: list[memoryview]) -> None:
         """Read or write the data file.
 
         Whole extents of the arena go past the page cache, which would only hold a second copy.
@@ -125,9 +124,7 @@ class Disk:
 
     def open_to_read(self) -> int:
         """The data file, for an engine that reads its own slices. It is closed with the disk."""
-        fd = os.open(self.directory / f"kvcairn-v{FORMAT}.data", os.O_RDONLY)
-        self._files.callback(os.close, fd)
-        return fd
+        return self._open_file("data", os.O_RDONLY)
 
     def _recover(self, may_shrink: bool) -> list[EntryRecord]:
         # In the order of writing. Of equal numbers, the lower slot counts as the later write.
@@ -137,19 +134,16 @@ class Disk:
         if may_shrink:
             intact = [record for record in _intact(intact, self.extents) if record.slot < self.slots]
         records = resumable(intact, self.metadata.spaces)
-        if (
-            data_bytes > self.extents * EXTENT_BYTES
-            or os.fstat(self._table).st_size > self.slots * HEADER_BYTES
-        ):
+        table_is_longer = os.fstat(self._table).st_size > self.slots * HEADER_BYTES
+        if table_is_longer or data_bytes > self.extents * EXTENT_BYTES:
             self._refuse_to_lose(records)
         self._resize(data_bytes)
         if len(records) < len(found):
             self.erase({record.slot for record in found} - {record.slot for record in records})
-        if os.fstat(self._table).st_size > self.slots * HEADER_BYTES:
+        if table_is_longer:
             os.ftruncate(self._table, self.slots * HEADER_BYTES)
-        self.metadata.compact(
-            {r.scope + r.parent_version for r in records if r.is_first}, lambda: self.metadata.rules
-        )
+        roots = {record.scope + record.parent_version for record in records if record.is_first}
+        self.metadata.compact(roots, lambda: self.metadata.rules)
         return records
 
     def _read_table(self) -> list[EntryRecord]:
@@ -167,10 +161,8 @@ class Disk:
         extents = max((first + count for r in records for first, count in RUN.iter_unpack(r.runs)), default=0)
         slots = max((record.slot + 1 for record in records), default=0)
         if extents > self.extents or slots > self.slots:
-            least = max(
-                extents * EXTENT_BYTES * _TABLE_SHARE // (_TABLE_SHARE - 1),
-                slots * HEADER_BYTES * _TABLE_SHARE,
-            )
+            for_data = extents * EXTENT_BYTES * _TABLE_SHARE // (_TABLE_SHARE - 1)
+            least = max(for_data, slots * HEADER_BYTES * _TABLE_SHARE)
             raise StartError(
                 f"--disk-size {format_size(self._size)} would cut off pages stored in {self.directory}: "
                 f"give at least {(least >> 20) + 1}Mi, empty the directory, or say --shrink-disk"
@@ -258,12 +250,7 @@ def _intact(records: list[EntryRecord], extents: int) -> list[EntryRecord]:
     return kept[::-1]
 
 
-def _transfer(
-    call: Callable[[int, list[memoryview], int], int],
-    fd: int,
-    pieces: Iterable[tuple[int, int]],
-    memory: list[memoryview],
-) -> None:
+def _transfer(call: _Vectored, fd: int, pieces: Ranges, memory: list[memoryview]) -> None:
     """Vectored I/O between pieces of a file and pieces of memory that are cut differently."""
     views = deque(memory)
     for offset, length in pieces:

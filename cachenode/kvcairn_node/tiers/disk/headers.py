@@ -68,7 +68,7 @@ def unpack(slot: int, header: bytes, read_data: Callable[[int, int], bytes]) -> 
         return None
     fields = _BODY.unpack(body)
     is_checkpoint, is_first, run_count, length, hits, size, sequence = fields[1:8]
-    key, content_hash, version, parent, runs, origin = fields[8:]
+    key, content_hash, version, parent, runs, packed_origin = fields[8:]
     if run_count > RUNS_IN_HEADER:
         offset, checksum = _LISTING.unpack_from(runs)
         if offset >= _BEYOND_ANY_FILE:
@@ -76,19 +76,6 @@ def unpack(slot: int, header: bytes, read_data: Callable[[int, int], bytes]) -> 
         runs = read_data(run_count * RUN.size, offset)
         if crc32c(runs) != checksum:
             return None
-    runs = runs[: run_count * RUN.size]
-    return EntryRecord(
-        slot,
-        runs,
-        is_checkpoint,
-        is_first,
-        key,
-        content_hash,
-        version,
-        parent,
-        length,
-        size,
-        hits,
-        _origin(origin),
-        sequence,
-    )
+    runs, origin = runs[: run_count * RUN.size], _origin(packed_origin)
+    names = key, content_hash, version, parent
+    return EntryRecord(slot, runs, is_checkpoint, is_first, *names, length, size, hits, origin, sequence)
