@@ -50,16 +50,19 @@ class Config:
     host_bytes: int
     disk: Path | None = None
     disk_bytes: int = 0
+    extra_disks: tuple[Path, ...] = ()  # Each of `disk_bytes`.
     shrink_disk: bool = False
+    compression: bool = True
     device_bytes: int = 0
     write_policy: WritePolicy = WritePolicy.THROUGH
     policy: Eviction = Eviction.LEARNED
     hit_threshold: int = 2
     max_checkpoints: int = 65536
     lease_seconds: float = 30.0
-    shared_memory: bool | None = None  # By default, only without tenants.
+    shared_memory: bool | None = None  # By default the arena without tenants, and rings with them.
     shared_memory_dir: Path | None = None
     nixl: bool = False
+    transfer_interface: str = ""
     peers: tuple[Address, ...] = ()
     rebalance: bool = True
     surge: bool = False  # An operator adds a node for a hand-over that finds no room.

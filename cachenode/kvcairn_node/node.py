@@ -12,7 +12,7 @@ from typing import Self
 
 from prometheus_client import ProcessCollector
 
-from kvcairn.interfaces.node import PING_SECONDS, TRANSPORTS, Cluster, NodeMemory, Peer
+from kvcairn.interfaces.node import PING_SECONDS, Cluster, Peer
 from kvcairn.model.identity import as_label, as_text
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.admin_messages import NO_ROOM, Progress
@@ -31,6 +31,7 @@ from kvcairn_node.server import session
 from kvcairn_node.server.http import routes
 from kvcairn_node.server.listener import Listener, at_most
 from kvcairn_node.server.services import Services
+from kvcairn_node.server.sharing import Sharing
 from kvcairn_node.server.state import StateCollector
 from kvcairn_node.server.tenants import Tenants
 from kvcairn_node.server.tls import ServerTls
@@ -39,8 +40,8 @@ from kvcairn_node.storage.shared_io import SharedIO
 from kvcairn_node.storage.storage import Storage
 from kvcairn_node.tiers import SHARED_TIERS
 from kvcairn_node.tiers.device import Device
-from kvcairn_node.tiers.disk.files import Disk
-from kvcairn_node.tiers.host import Arena, claim_directory
+from kvcairn_node.tiers.disk.files import open_disk
+from kvcairn_node.tiers.host import Arena
 from kvcairn_node.tiers.redis.link import RedisLink
 from kvcairn_node.tiers.shared import TierSetup
 
@@ -57,7 +58,6 @@ class Node:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._disk_seconds = 20.0  # For the writes that are queued when it closes.
-        self._shares_memory = not config.tenants if config.shared_memory is None else config.shared_memory
 
     def start(self) -> Self:
         """Serve from background threads, until `close`. Raises StartError, with nothing left running."""
@@ -89,10 +89,10 @@ class Node:
         self._own_address = resolve(
             data.address._replace(host=_ANY_ADDRESS.get(data.address.host, data.address.host))
         )[0]
-        if config.shared_memory_dir and self._shares_memory:  # Likewise.
-            claim_directory(config.shared_memory_dir)
+        sharing = self._parts.enter_context(contextlib.closing(Sharing(config).open()))  # Likewise.
         arena = self._parts.enter_context(contextlib.closing(Arena.create(config.host_bytes)))
         self.storage = self._open_storage(config, arena, metrics)
+        self._parts.callback(sharing.close)  # Before the files that it hands out.
         if link:
             self._parts.callback(link.close)
         purging = Purging(self.storage)
@@ -124,8 +124,9 @@ class Node:
             cluster,
             neighbours,
             handover,
+            sharing,
+            sharing.offer(self.storage),
         )
-        self._share(node.offer)
         metrics.registry.register(StateCollector(node))
         ProcessCollector(registry=metrics.registry)
         maintenance = self._parts.enter_context(contextlib.closing(Maintenance(node)))
@@ -134,29 +135,6 @@ class Node:
         maintenance.start()
         if http:
             http.serve(functools.partial(routes.serve, node), at_most(MAX_HTTP_CONNECTIONS))
-
-    def _share(self, offer: wire.Offer) -> None:
-        """Offer clients the transports that reach into the node's memory. Each reaches all of it."""
-        config, storage, device = self._config, self.storage, self.storage.device
-        if config.tenants and not (config.shared_memory or config.nixl):  # With those, it has only one.
-            return
-        files: list[int] = []
-        if self._shares_memory:
-            name, token = f"kvcairn-{secrets.token_hex(16)}", secrets.token_bytes(16)
-            files = [storage.disk.open_to_read()] if config.nixl and storage.disk else []
-            if storage.arena.share(name, token, config.shared_memory_dir, files):
-                offer.arena_socket, offer.arena_token = name, token
-        self._memory = NodeMemory(
-            storage.arena.address,
-            storage.arena.size,
-            is_mapped=bool(offer.arena_socket),
-            has_file=bool(files),
-            device_handle=device.export() if device and offer.arena_socket else b"",
-            device_bytes=config.device_bytes,
-            nixl=config.nixl,
-        )
-        offers = {kind.name: kind.offer(self._memory) for kind in TRANSPORTS}
-        offer.transports = {name: details for name, details in offers.items() if details is not None}
 
     def _listen(self, address: Address, flag: str, metrics: NodeMetrics) -> Listener:
         open_to_all = self._tenants.required or self._config.allow_anonymous
@@ -173,7 +151,7 @@ class Node:
                 device = self._parts.enter_context(
                     contextlib.closing(Device(config.device_bytes, arena).open())
                 )
-            disk = Disk(config.disk, config.disk_bytes).open(config.shrink_disk) if config.disk else None
+            disk = open_disk(config)
             storage = Storage(config, arena, disk, device, metrics)
             storage.start()
             self._parts.callback(lambda: storage.close(self._disk_seconds))

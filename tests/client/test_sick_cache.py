@@ -327,7 +327,7 @@ def test_a_writer_that_goes_silent_leaves_nothing(node, monkeypatch, transport):
 def arena_file(node, stack):
     connection = Connection.open(node.address, "", Dialer(), 30)
     with connection.socket, socket.socket(socket.AF_UNIX) as local:
-        local.connect("\0" + connection.welcome.offer.arena_socket)
+        local.connect("\0" + connection.welcome.offer.host_socket)
         local.sendall(connection.welcome.offer.arena_token)
         _, (fd,), _, _ = socket.recv_fds(local, 1, 1)
     stack.callback(os.close, fd)

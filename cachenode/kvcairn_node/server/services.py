@@ -16,6 +16,7 @@ from kvcairn_node.observe.metrics import NodeMetrics
 from kvcairn_node.observe.misses import Misses
 from kvcairn_node.observe.recorder import Recorder
 from kvcairn_node.server.admission import Admission
+from kvcairn_node.server.sharing import Sharing
 from kvcairn_node.server.tenants import Tenants
 from kvcairn_node.server.tls import ServerTls
 from kvcairn_node.storage.purging import Purging
@@ -43,7 +44,8 @@ class Services:
     cluster: Cluster  # This node first, and its peers.
     neighbours: Neighbours
     handover: Handover
-    offer: wire.Offer = field(default_factory=wire.Offer)
+    sharing: Sharing
+    offer: wire.Offer
     started: bool = False  # Until it has learnt its peers' purges, it answers administrators only.
     engines: ConnectedEngines = field(default_factory=ConnectedEngines)
     lookups: Lookups = field(default_factory=Lookups)

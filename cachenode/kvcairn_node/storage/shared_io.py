@@ -99,7 +99,16 @@ class SharedIO:
                 Entry(
                     r.key,
                     r.version,
-                    Header(r.parent_version, r.is_checkpoint, r.length, r.size, *owner, r.origin, term),
+                    Header(
+                        r.parent_version,
+                        r.is_checkpoint,
+                        r.length,
+                        r.size,
+                        *owner,
+                        r.origin,
+                        term,
+                        r.content_hash,
+                    ),
                 )
                 for r in records
             ]

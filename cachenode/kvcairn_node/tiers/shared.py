@@ -58,6 +58,7 @@ class Header(msgspec.Struct, gc=False, omit_defaults=True):
     model: str
     origin: Origin
     term: bytes = b""  # Of an object: see `SharedTier.term_of`.
+    content_hash: bytes = b""  # A node needs it to take the entry back. Format 1 has none.
 
 
 class Entry(NamedTuple):

@@ -55,6 +55,12 @@ def node(
     host_memory: HostMemory = "1Gi",
     disk: DiskDirectory = None,
     disk_size: DiskSize = None,
+    extra_disk: Annotated[
+        list[Path] | None, file_option("One more disk of --disk-size. It may be repeated.", metavar="DIR")
+    ] = None,
+    compression: Annotated[
+        bool, typer.Option(envvar="KVCAIRN_COMPRESSION", help="Compress wherever that costs loads nothing.")
+    ] = True,
     shrink_disk: Annotated[
         bool, typer.Option("--shrink-disk", help="Drop the pages that a smaller --disk-size cuts off.")
     ] = False,
@@ -77,7 +83,9 @@ def node(
     ] = Config.lease_seconds,
     shared_memory: Annotated[
         bool | None,
-        typer.Option(help="Let clients on this host map the host tier.  [default: without --tenants]"),
+        typer.Option(
+            help="Let clients on this host map the host tier.  [default: with --tenants, only a ring each]"
+        ),
     ] = None,
     shared_memory_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where clients in other containers ask for it.")
@@ -86,6 +94,12 @@ def node(
         bool,
         typer.Option("--nixl", help="Let ranks read through NIXL: no credential, no TLS."),
     ] = False,
+    transfer_interface: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", envvar="KVCAIRN_TRANSFER_INTERFACE", help="A second NIC, for large transfers."
+        ),
+    ] = "",
     peers: Annotated[
         str | None, typer.Option(metavar="H:P,...", help="The other nodes; this one may be among them.")
     ] = None,
@@ -155,6 +169,8 @@ def node(
     """Run a cache node."""
     if write_policy != Config.write_policy and not (disk or redis or device_memory):
         raise Failure(f"--write-policy {write_policy} needs a tier to write to: give --disk or --redis")
+    if extra_disk and not disk:
+        raise Failure("--extra-disk needs --disk and --disk-size")
     if viewer_credential_file and not tenants:
         raise Failure("--viewer-credential-file needs --tenants: without that, everyone is an administrator")
     config = Config(
@@ -163,7 +179,9 @@ def node(
         host_bytes=parsed("--host-memory", parse_size, host_memory),
         disk=disk,
         disk_bytes=disk_bytes(disk, disk_size),
+        extra_disks=tuple(extra_disk or ()),
         shrink_disk=shrink_disk,
+        compression=compression,
         device_bytes=parsed("--device-memory", parse_size, device_memory) if device_memory else 0,
         write_policy=write_policy,
         policy=policy,
@@ -174,6 +192,7 @@ def node(
         shared_memory_dir=shared_memory_dir,
         peers=tuple(parsed("--peers", parse_addresses, peers)) if peers else (),
         nixl=nixl,
+        transfer_interface=transfer_interface,
         rebalance=rebalance,
         surge=surge,
         zone=zone,

@@ -144,8 +144,8 @@ class Peer:
 
     def shared(self, connection: Connection) -> SharedArena | None:
         """The arena behind this connection, if it is offered."""
-        name, token = connection.welcome.offer.arena_socket, connection.welcome.offer.arena_token
-        if self._closed or not (self._shared_memory and name):
+        name, token = connection.welcome.offer.host_socket, connection.welcome.offer.arena_token
+        if self._closed or not (self._shared_memory and token):
             return None
         with self._arena_lock:
             if self._arena is None or self._arena[0] != connection.welcome.incarnation:

@@ -138,8 +138,8 @@ class Pong(Message):
 class Offer(msgspec.Struct, omit_defaults=True):
     """How clients may reach a node's tiers themselves."""
 
-    arena_socket: str = ""  # Where a client on the same host can ask for the arena,
-    arena_token: bytes = b""  # and what it must say there.
+    host_socket: str = ""  # Where a client on the same host can fetch the arena or a ring, for a token.
+    arena_token: bytes = b""  # Without it, clients get only rings.
     transports: dict[str, bytes] = {}  # By name: what each needs to reach the node's memory.
 
 

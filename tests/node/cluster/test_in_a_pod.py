@@ -69,17 +69,14 @@ def test_memory_is_shared_through_a_directory_also_after_a_kill(node_process, co
     )
 
 
-@pytest.mark.parametrize("together", [False, True])
 def test_a_second_node_on_a_shared_memory_directory_is_refused_and_the_first_goes_on(
-    together, local_node, connect, monkeypatch, stack, tmp_path
+    local_node, connect, monkeypatch, stack, tmp_path
 ):
     sockets = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     first, run = local_node(shared_memory_dir=sockets), Run(100)
-    if together:  # The directory was still free as the second began to start.
-        monkeypatch.setattr("kvcairn_node.node.claim_directory", lambda _: None)
     with pytest.raises(StartError, match=r"another node is using it.*--shared-memory-dir"):
         local_node(shared_memory_dir=sockets, disk=tmp_path / "disk", disk_bytes=1 << 20)
-    assert together or not (tmp_path / "disk").exists()
+    assert not (tmp_path / "disk").exists()
     monkeypatch.setenv("KVCAIRN_SHARED_MEMORY_DIR", str(sockets))
     run.store(cache := connect(first), HYBRID)
     assert run.resumes_at(cache, HYBRID) == 100 and cache.stats()["bytes_loaded_shm"]

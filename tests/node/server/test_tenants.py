@@ -27,7 +27,7 @@ def test_another_tenant_cannot_read_find_or_release_a_sequence(node_process, red
     wait_for(lambda: metric(node, "directory_listed") and not metric(node, "redis_queue_sequences"))
     chain, connection = b"".join(Keys(HYBRID.info, run.tokens).chain), raw(node, B)
     with connection.socket, a.match(HYBRID, run.tokens) as hit:
-        assert not connection.welcome.offer.arena_socket
+        assert not connection.welcome.offer.arena_token
         # Naming the other tenant changes nothing.
         for in_redis in (False, True):
             assert connection.ask(wire.Match(chain, True, in_redis, tenant="a"), wire.Found) == wire.Found()
@@ -52,7 +52,7 @@ def test_only_a_node_with_one_tenant_shares_its_memory_and_only_with_that_tenant
     assert run.store(a, HYBRID) == run.resumes_at(a, HYBRID) == 40
     assert a.stats()["bytes_loaded_shm"]
     with connection.socket, socket.socket(socket.AF_UNIX) as stranger:
-        stranger.connect("\0" + connection.welcome.offer.arena_socket)
+        stranger.connect("\0" + connection.welcome.offer.host_socket)
         stranger.sendall(bytes(16))
         assert socket.recv_fds(stranger, 1, 1)[1] == []
     replace(tenants, tenants_file())

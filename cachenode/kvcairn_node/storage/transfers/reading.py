@@ -70,9 +70,19 @@ class Reading:
     """One read of a lease, for a reader who has shown that it is theirs."""
 
     def __init__(
-        self, storage: Storage, lease: int, end: int, portions: list[WantedRanges], transports: dict[str, str]
+        self,
+        storage: Storage,
+        lease: int,
+        end: int,
+        portions: list[WantedRanges],
+        transports: dict[str, str],
+        resident_bytes: int = wire.BATCH_BYTES,
     ) -> None:
-        """`portions` are that of a page and that of the checkpoint. `transports` are by tier."""
+        """`portions` are that of a page and that of the checkpoint. `transports` are by tier.
+
+        A batch may have up to `resident_bytes` if all of it is in the host tier already.
+        """
+        self._resident_bytes = resident_bytes
         self._storage, self.lease, self._end = storage, lease, end
         self._portions, self._transports = portions, transports
 
@@ -106,6 +116,10 @@ class Reading:
         # No batch takes so much of the host tier that it starves the others.
         most, each = wire.BATCH_BYTES, portion.widened[2] if batch.source == "staging" else portion.size
         held = tree.size[chain[first]] if batch.source == "host" else each
+        if batch.source == "host" and self._resident_bytes > most:
+            ahead = chain[first : min(self._end, first + self._resident_bytes // max(1, each))]
+            resident = takewhile(states.READABLE.__contains__, map(index.residency.state.__getitem__, ahead))
+            most = max(most, each * len(list(resident)))
         most = min(_DISK_BATCH_BYTES, _DISK_BATCH_ENTRIES * each) if batch.source == "staging" else most
         count = min(
             most // max(1, each),

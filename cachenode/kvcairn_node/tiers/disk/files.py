@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Self
 
 from kvcairn.util.sizes import format_size
-from kvcairn_node.config import StartError
+from kvcairn_node.config import Config, StartError
 from kvcairn_node.index.allocation.disk_space import RUNS_IN_HEADER
 from kvcairn_node.index.allocation.extents import EXTENT_BYTES, RUN, Runs, extents_for, spans
 from kvcairn_node.index.allocation.ranges import Ranges
@@ -213,6 +213,11 @@ class Disk:
 
     def close(self) -> None:
         self._files.close()
+
+
+def open_disk(config: Config) -> Disk | None:
+    """The node's disk tier, if it has one. Raises StartError."""
+    return Disk(config.disk, config.disk_bytes).open(config.shrink_disk) if config.disk else None
 
 
 def _fallocate(fd: int, mode: int, offset: int, size: int) -> int:
