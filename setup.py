@@ -3,7 +3,7 @@
 from setuptools import Extension, setup
 
 NATIVE, PACKAGE = "kernels/native", "kernels/kvcairn_kernels"
-PARTS = "packed", "blocks", "gpu", "crc32c", "tls"
+PARTS = "packed", "stripe", "blocks", "gpu", "crc32c", "tls"
 
 setup(
     ext_modules=[
@@ -13,7 +13,8 @@ setup(
             depends=[f"{PACKAGE}/address.h", *(f"{NATIVE}/{name}.h" for name in PARTS)],
             include_dirs=[PACKAGE],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            extra_compile_args=["-O3", "-Wall", "-fvisibility=hidden"],
+            extra_compile_args=["-O3", "-Wall", "-fvisibility=hidden", "-pthread"],
+            extra_link_args=["-pthread"],
             py_limited_api=True,
         )
     ],

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakSet
@@ -53,6 +54,14 @@ def _own_in(keys: Keys, own_tokens: int) -> int:
     if (own := operator.index(own_tokens)) < 0:
         raise ValueError(f"own_tokens cannot be negative, as {own} is")
     return min(own, keys.length)
+
+
+def _streams(given: int | None) -> int | None:
+    text = os.environ.get("KVCAIRN_STREAMS", "").strip() if given is None else str(given)
+    if text and not (text.isdecimal() and 1 <= int(text) <= wire.MAX_LANES):
+        name = "KVCAIRN_STREAMS" if given is None else "streams"
+        raise ValueError(f"{name} must be a number from 1 to {wire.MAX_LANES}, not {text!r}")
+    return int(text) if text else None
 
 
 class Cache:
@@ -352,6 +361,7 @@ def connect(
     credential_file: str | Path | None = None,
     ca_file: str | Path | None = None,
     zone: str | None = None,
+    streams: int | None = None,
 ) -> Cache:
     """A client of the nodes at `address`: "host:port", or several with commas. They need not be up yet.
 
@@ -365,7 +375,7 @@ def connect(
         raise ValueError(f"queue_bytes must be a number of bytes, not {queue_bytes!r}")
     if isinstance(shared_memory, str):  # "false" would count as true.
         raise TypeError(f"shared_memory must be True or False, not the text {shared_memory!r}")
-    dialer = dialer_for(engine, credential, credential_file, ca_file)
+    dialer = replace(dialer_for(engine, credential, credential_file, ca_file), streams=_streams(streams))
     zone_file = os.environ.get("KVCAIRN_ZONE_FILE") if zone is None else None
     zone = os.environ.get("KVCAIRN_ZONE", "") if zone is None else zone
     dialer = in_zone(dialer, zone, Path(zone_file) if zone_file else None)

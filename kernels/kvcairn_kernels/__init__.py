@@ -2,6 +2,7 @@
 
 mover.py      what is moved and where to, and the CPU's way to move it
 gpu_mover.py  the same on a GPU
+stripe.py     a stream over several sockets, or through a shared ring
 cuda.py       the CUDA driver
 blocks.cu     the GPU's kernel, which is compiled when it is first used
 address.h     where a slice lies, for that kernel and for the C code

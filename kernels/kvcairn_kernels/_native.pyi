@@ -8,6 +8,8 @@ GPU_CONTROL_BYTES: int
 GPU_ORDER_AT: int
 GPU_REGISTERS_AT: int
 GPU_REGISTERED_PIECE: int
+STRIPE_LANES: int
+STRIPE_MARKS_BYTES: int
 
 def move(pieces: list[Any], packed: tuple[Any, ...], gather: bool, staging: Any, gpu: Any, /) -> int:
     """See `Mover.move`. `gpu` is empty, or the struct of gpu.h. Returns 0 or the CUDA driver's error."""
@@ -16,6 +18,9 @@ def checksum(piece: tuple[Any, ...], /) -> None:
     """Only fill in its sums."""
 
 def send_file(socket: int, file: int, spans: NDArray[np.int64], seconds: float, /) -> None: ...
+def copy_striped(stripe: int, spans: NDArray[np.int64], sending: bool, seconds: float, /) -> None:
+    """See `Stripe.copy`. `stripe` is the address of the struct of stripe.h."""
+
 def locate(
     extents: bytes, stride: int, first: int, entries: int, ranges: Any, limit: int, found: Any, /
 ) -> int: ...

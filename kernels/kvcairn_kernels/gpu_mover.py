@@ -42,14 +42,19 @@ class GpuMover(Mover):
         half = max(1, device.attribute("MULTIPROCESSOR_COUNT") // 2)
         few_and_many = min(self.BUS_BLOCKS, half), min(self.DEVICE_BLOCKS, half)
         for number in range(GPU_SLOTS):
-            starts = [start + number * size for start in (self._memory.value, self.pinned.ctypes.data)]
-            controls = [start + self.SLOT_BYTES for start in starts]
+            both = self._memory.value, self.pinned.ctypes.data
+            starts = [start + number * self.SLOT_BYTES for start in both]
+            controls = [start + GPU_SLOTS * self.SLOT_BYTES + number * GPU_CONTROL_BYTES for start in both]
             order, registers = controls[0] + GPU_ORDER_AT, controls[1] + GPU_REGISTERS_AT
             own: list[cuda.Handle] = [cuda.Event(device), cuda.Event(device)]
             own += [device.graph(blocks, order, registers) for blocks in few_and_many]
             fields += [*starts, *controls, *(handle.value for handle in own)]
             self._handles += own
         self._struct = np.array(fields, np.uint64)
+
+    def ring(self, least_bytes: int) -> tuple[NDArray[np.uint8], Reach]:
+        slots = self.pinned[: GPU_SLOTS * self.SLOT_BYTES]
+        return (slots, Reach.REGISTERED) if slots.size >= least_bytes else super().ring(least_bytes)
 
     def move(self, pieces: Pieces, packed: Packed, gather: bool) -> None:
         with self.device.current():

@@ -7,6 +7,7 @@ and computes each one's CRC-32C on the way. Addresses are raw: whoever builds a 
 import ctypes
 import enum
 import math
+import mmap
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -60,16 +61,18 @@ class Reach(enum.IntEnum):
 
 
 class Packed(NamedTuple):
-    """The far side of a move: `spans` from `address`, or else a `call`, or else a socket."""
+    """The far side of a move: `spans` from `address`, or a `stripe`, or a `call`, or else a socket."""
 
     seconds: float  # Then the move ends with TimeoutError.
     address: int = 0
     spans: Spans | None = None
     reach: Reach = Reach.OUT_OF_REACH
-    fd: int = -1  # With spans, the move ends if this socket's connection does.
+    watched: int = -1  # The move ends if this socket's connection does.
+    fd: int = -1
     tls: int = 0
     lend: bool = False  # What is sent is not copied, and must stay as it is until the peer has it.
     call: Callable[[int, int], None] | None = None  # Sends or fills the bytes at (address, size).
+    stripe: int = 0  # The address of the struct of stripe.h.
 
 
 def array_slices(table: Any) -> Slices:
@@ -122,6 +125,13 @@ class Mover:
 
     def __init__(self, stagings: int = 1) -> None:
         self.staging: NDArray[np.uint8] = np.empty(stagings * self.STAGING_BYTES, np.uint8)
+        self._ring = np.empty(0, np.uint8)
+
+    def ring(self, least_bytes: int) -> tuple[NDArray[np.uint8], Reach]:
+        """Memory through which a stripe's lanes pass this mover's bytes."""
+        if self._ring.size < least_bytes:  # Mapped, so that it starts on a cache line.
+            self._ring = np.frombuffer(mmap.mmap(-1, least_bytes, mmap.MAP_PRIVATE), np.uint8)
+        return self._ring[:least_bytes], Reach.OUT_OF_REACH
 
     def move(self, pieces: Pieces, packed: Packed, gather: bool) -> None:
         """Move pieces to the packed side with `gather`, and otherwise from it.

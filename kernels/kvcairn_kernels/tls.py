@@ -102,6 +102,8 @@ class Socket(socket.socket):
     does, so closing the socket frees nothing that another thread still uses.
     """
 
+    owner: "Socket | None" = None  # Of the SSL object, if that is another.
+
     def __init__(self, plain: socket.socket, context: Context) -> None:
         timeout = plain.gettimeout()
         super().__init__(fileno=plain.detach())
@@ -171,6 +173,21 @@ SOCKETS = (Socket, ssl.SSLSocket)
 def handle_of(connection: socket.socket) -> int:
     """The SSL object for `Packed.tls`, or 0 if the socket is closed or the C code cannot use it."""
     return connection.handle if isinstance(connection, Socket) and connection.fileno() >= 0 else 0
+
+
+def take_over(connection: socket.socket) -> socket.socket:
+    """A connection that `is_native`, in a new object. Closing the old one then does nothing."""
+    heir = socket.socket.__new__(type(connection))
+    socket.socket.__init__(heir, fileno=connection.detach())
+    heir.settimeout(0)
+    if isinstance(heir, Socket) and isinstance(connection, Socket):
+        heir.handle, heir.owner = connection.handle, connection
+    return heir
+
+
+def is_native(connection: socket.socket) -> bool:
+    """Whether the C code can move its bytes."""
+    return type(connection) in (socket.socket, Socket)
 
 
 def days_valid(connection: socket.socket) -> float:

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "stripe.h"
+
 #define FEW_TASKS 64
 #define BRIDGED_GAP (64 << 10) /* The bus takes so many bytes in less time than another copy takes to start. */
 #define KEPT_SHIFTS 4 /* A layout has tasks of only a few sizes. */
@@ -23,6 +25,7 @@ typedef struct {
     int sizes[GPU_TASKS];
     const int *last_ids;       /* Neighbouring slices mostly have the same. */
     i64 last_id_count;
+    i64 stripe_end; /* Where its bytes end, if they are a stripe's. */
     bool queued;
 } launch;
 
@@ -37,6 +40,7 @@ typedef struct {
     packed *side;
     gpu_reach reach;
     int error, turn;
+    i64 slot_bytes; /* that a launch may use */
     i64 span_bytes; /* of the window, when it was new */
     shift shifts[KEPT_SHIFTS];
     size_t shifts_made;
@@ -84,6 +88,7 @@ static void settle(mover *m, int turn) {
     if (work->queued) TRY(wait(slot->done));
     if (work->queued && goes_on(m)) {
         if (m->reach == OUT_OF_REACH && m->side->gather) packed_copy(m->side, &(span){(i64)slot->pinned, work->ring_bytes}, 1);
+        if (m->side->holds) stripe_pass(m->side, work->stripe_end);
         const shift *over = shift_over(m, work->sizes[0]);
         for (i64 i = 0; i < work->tasks; i++) {
             if (over->bytes != work->sizes[i]) over = shift_over(m, work->sizes[i]);
@@ -101,7 +106,8 @@ static void start(mover *m) {
     const gpu_slot *slot = &device->slots[m->turn];
     launch *work = &m->launches[m->turn];
     bool gather = m->side->gather;
-    if (!m->side->spans || m->reach == OUT_OF_REACH) {
+    if (m->side->holds) work->stripe_end = stripe_position(m->side);
+    if (!packed_is_memory(m->side) || m->reach == OUT_OF_REACH) {
         uint8_t *target = m->reach == ON_DEVICE ? slot->ring : slot->pinned;
         if (!gather) packed_copy(m->side, &(span){(i64)target, work->ring_bytes}, 1);
         work->copy_count = m->reach == OUT_OF_REACH;
@@ -167,14 +173,14 @@ static i64 add_tasks(mover *m, const piece *whole, const paged_slice *s, i64 pag
     const gpu_slot *slot = &m->device->slots[m->turn];
     launch *work = &m->launches[m->turn];
     packed *side = m->side;
-    bool in_place = side->spans && m->reach != OUT_OF_REACH;
-    if (in_place && side->at == side->end) m->span_bytes = packed_window(side);
-    bool by_ring = !in_place || (m->reach == REGISTERED && m->span_bytes >= m->device->least_copy);
+    bool in_place = packed_is_memory(side) && m->reach != OUT_OF_REACH;
+    if (in_place && side->at == side->end && !(m->span_bytes = packed_window(side))) return 0;
+    bool by_ring = !in_place || side->holds || (m->reach == REGISTERED && m->span_bytes >= m->device->least_copy);
     i64 room = in_place ? side->end - side->at : INT64_MAX;
-    bool is_small = slice_bytes(s) <= least(GPU_TASK_BYTES, m->device->slot_bytes - 15);
+    bool is_small = slice_bytes(s) <= least(GPU_TASK_BYTES, m->slot_bytes - 15);
     paged_slice part = part_of(s, page, done, least(room, is_small ? GPU_TASK_BYTES : GPU_PART_BYTES));
     i64 size = slice_bytes(&part), padding = in_place && by_ring ? padding_before(work, side->at, side->gather) : 0;
-    if (by_ring) room = least(room, m->device->slot_bytes - work->ring_bytes - padding);
+    if (by_ring) room = least(room, m->slot_bytes - work->ring_bytes - padding);
     if (work->tasks == GPU_TASKS || size > room || !add_ids(work, slot->control, &part, whole->blocks)) {
         start(m);
         return 0;
@@ -211,6 +217,8 @@ int gpu_move(const gpu *device, const piece *pieces, size_t count, packed *side,
     mover *m = malloc(sizeof *m);
     if (!m) return side->error = ENOMEM, 0;
     m->device = device, m->side = side, m->reach = reach, m->error = m->turn = 0, m->shifts_made = 0;
+    side->holds = side->striping && reach == REGISTERED;
+    m->slot_bytes = side->holds ? least(device->slot_bytes, stripe_most_held(side) / GPU_SLOTS) : device->slot_bytes;
     for (int turn = 0; turn < GPU_SLOTS; turn++) m->launches[turn].queued = false, settle(m, turn);
     for (size_t i = 0; i < count; i++) add_piece(m, pieces + i);
     if (m->launches[m->turn].tasks && goes_on(m)) start(m);

@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 
 #include "gpu.h"
+#include "stripe.h"
 #include "tls.h"
 
 static crc_kernel kernels[CRC_MAX_KERNELS];
@@ -70,16 +71,18 @@ static bool open_piece(PyObject *given, piece *work, Py_buffer *b) {
 
 /* `b` has each piece's buffers. Returns the driver's error, or -1 if the spans are not for these pieces. */
 static int move_all(const piece *pieces, const Py_buffer *b, size_t count, packed *side, const Py_buffer *spans,
-                    const gpu *device, gpu_reach reach) {
+                    stripe *over, const gpu *device, gpu_reach reach) {
     i64 bytes = 0;
     for (size_t i = 0; i < count; i++) bytes += pieces[i].slices ? piece_bytes(pieces + i) : span_bytes(b + 3 * i);
     if (side->spans && bytes != span_bytes(spans)) return -1;
-    if (device) return gpu_move(device, pieces, count, side, reach);
-    for (size_t i = 0; i < count && !side->error; i++) {
+    if (over) stripe_open(side, over, bytes);
+    int failure = device && !side->error ? gpu_move(device, pieces, count, side, reach) : 0;
+    for (size_t i = 0; i < count && !device && !side->error; i++) {
         if (pieces[i].slices) move_piece(pieces + i, side, &kernels[chosen]);
         else packed_copy(side, b[3 * i].buf, (size_t)b[3 * i].len / sizeof(span));
     }
-    return 0;
+    stripe_close(side, failure);
+    return failure;
 }
 
 static PyObject *py_move(PyObject *self, PyObject *args) {
@@ -89,9 +92,9 @@ static PyObject *py_move(PyObject *self, PyObject *args) {
     callee python;
     double seconds;
     int gather, reach, lend, failure = 0;
-    i64 base, tls;
-    if (!PyArg_ParseTuple(args, "O!(dLOiiLpO)pw*y*", &PyList_Type, &given, &seconds, &base, &spans, &reach, &side.fd, &tls,
-                          &lend, &python.callable, &gather, &own[0], &own[1]))
+    i64 base, tls, over;
+    if (!PyArg_ParseTuple(args, "O!(dLOiiiLpOL)pw*y*", &PyList_Type, &given, &seconds, &base, &spans, &reach, &side.watched,
+                          &side.fd, &tls, &lend, &python.callable, &over, &gather, &own[0], &own[1]))
         return NULL;
     size_t count = (size_t)PyList_Size(given);
     piece *pieces = PyMem_Calloc(count + 1, sizeof(piece));
@@ -101,13 +104,13 @@ static PyObject *py_move(PyObject *self, PyObject *args) {
     ready = ready && (spans == Py_None || !PyObject_GetBuffer(spans, &own[2], PyBUF_SIMPLE));
     for (size_t i = 0; ready && i < count; i++)
         ready = open_piece(PyList_GetItem(given, (Py_ssize_t)i), pieces + i, b + 3 * i) &&
-                require(pieces[i].slices ? own[0].len || spans != Py_None : !device, "this mover cannot move that");
+                require(pieces[i].slices ? own[0].len || spans != Py_None || over : !device, "this mover cannot move that");
     if (ready) {
         side.gather = gather, side.deadline = packed_clock() + seconds, side.tls = (void *)tls, side.lend = lend;
         side.base = (uint8_t *)base, side.spans = own[2].buf, side.staging = own[0].buf, side.staging_bytes = own[0].len;
         if (python.callable != Py_None) side.call = call_python, side.callee = &python;
         python.thread = release_for(device || side.call || !side.spans ? INT64_MAX : span_bytes(&own[2]));
-        failure = move_all(pieces, b, count, &side, &own[2], device, (gpu_reach)reach);
+        failure = move_all(pieces, b, count, &side, &own[2], (stripe *)over, device, (gpu_reach)reach);
         packed_close(&side);
         retake(python.thread);
         if (require(failure >= 0, "the spans do not fit the slices") && !PyErr_Occurred() && (errno = side.error))
@@ -131,7 +134,7 @@ static PyObject *py_checksum(PyObject *self, PyObject *given) {
 
 static PyObject *py_send_file(PyObject *self, PyObject *args) {
     Py_buffer spans;
-    packed side = {.gather = true};
+    packed side = {.gather = true, .watched = -1};
     int file;
     if (!PyArg_ParseTuple(args, "iiy*d", &side.fd, &file, &spans, &side.deadline)) return NULL;
     side.deadline += packed_clock();
@@ -139,6 +142,19 @@ static PyObject *py_send_file(PyObject *self, PyObject *args) {
     packed_send_file(&side, file, spans.buf, (size_t)spans.len / sizeof(span));
     Py_END_ALLOW_THREADS
     if ((errno = side.error)) PyErr_SetFromErrno(PyExc_OSError);
+    return finish(&spans, 1, none());
+}
+
+static PyObject *py_copy_striped(PyObject *self, PyObject *args) {
+    Py_buffer spans;
+    i64 over;
+    int sending, error;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "Ly*pd", &over, &spans, &sending, &seconds)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    error = stripe_copy((stripe *)over, spans.buf, (size_t)spans.len / sizeof(span), sending, packed_clock() + seconds);
+    Py_END_ALLOW_THREADS
+    if ((errno = error)) PyErr_SetFromErrno(PyExc_OSError);
     return finish(&spans, 1, none());
 }
 
@@ -275,6 +291,7 @@ static PyMethodDef methods[] = {
     {"move", py_move, METH_VARARGS, NULL},
     {"checksum", py_checksum, METH_O, NULL},
     {"send_file", py_send_file, METH_VARARGS, NULL},
+    {"copy_striped", py_copy_striped, METH_VARARGS, NULL},
     {"take_frame", py_take_frame, METH_VARARGS, NULL},
     {"send_at_once", py_send_at_once, METH_VARARGS, NULL},
     {"has_input", py_has_input, METH_VARARGS, NULL},
@@ -297,6 +314,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     chosen = kernel_count - 1;
     PyObject *made = PyModule_Create(&module);
     if (made && (PyModule_AddIntMacro(made, GPU_SLOTS) || PyModule_AddIntMacro(made, GPU_REGISTERED_PIECE) ||
+                 PyModule_AddIntMacro(made, STRIPE_LANES) || PyModule_AddIntMacro(made, STRIPE_MARKS_BYTES) ||
                  PyModule_AddIntConstant(made, "GPU_CONTROL_BYTES", (sizeof(gpu_control) + 4095) & ~4095) ||
                  PyModule_AddIntConstant(made, "GPU_ORDER_AT", offsetof(gpu_control, order)) ||
                  PyModule_AddIntConstant(made, "GPU_REGISTERS_AT", offsetof(gpu_control, registers))))

@@ -12,6 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "stripe.h"
 #include "tls.h"
 
 /* Small enough that bytes are still cached between the checksum and the system call. */
@@ -33,9 +34,9 @@ double packed_clock(void) {
 bool packed_in_time(packed *side) {
     double now = packed_clock();
     if (!side->error && now >= side->deadline) side->error = ETIMEDOUT;
-    if (!side->error && side->spans && side->fd >= 0 && now >= side->next_look) {
+    if (!side->error && side->spans && side->watched >= 0 && now >= side->next_look) {
         side->next_look = now + LOOK_SECONDS;
-        if (poll(&(struct pollfd){.fd = side->fd, .events = POLLRDHUP}, 1, 0) > 0) side->error = ECONNRESET;
+        if (poll(&(struct pollfd){.fd = side->watched, .events = POLLRDHUP}, 1, 0) > 0) side->error = ECONNRESET;
     }
     return !side->error;
 }
@@ -58,7 +59,9 @@ static size_t after_call(packed *side, ssize_t moved, short events) {
     if (moved < 0 && errno != EAGAIN && errno != EINTR) side->error = errno;
     if (packed_in_time(side) && moved < 0) {
         double left = side->deadline - packed_clock();
-        poll(&(struct pollfd){.fd = side->fd, .events = events}, 1, left > 60 ? 60000 : left < 0 ? 0 : (int)(left * 1000) + 1);
+        struct pollfd both[] = {{.fd = side->fd, .events = events}, {.fd = side->watched, .events = POLLRDHUP}};
+        poll(both, 2, left > 60 ? 60000 : left < 0 ? 0 : (int)(left * 1000) + 1);
+        if (both[1].revents) side->error = ECONNRESET;
     }
     return moved > 0 ? (size_t)moved : 0;
 }
@@ -141,7 +144,7 @@ size_t take_frame(int fd, uint8_t *frame, size_t size, double seconds) {
 /* ---- The window */
 
 void packed_flush(packed *side) {
-    if (side->spans) return;
+    if (packed_is_memory(side)) return;
     if (side->gather && side->at) copy_stream(side, &(span){(i64)side->staging, side->at - side->staging}, 1, false);
     side->at = side->end = NULL;
 }
@@ -160,14 +163,15 @@ static void restage(packed *side) {
 
 i64 packed_window(packed *side) {
     while (side->at == side->end && !side->error) {
-        if (!side->spans) restage(side);
+        if (side->striping) stripe_window(side);
+        else if (!side->spans) restage(side);
         else side->at = side->base + side->spans->offset, side->end = side->at + side->spans++->length;
     }
     return side->error ? 0 : side->end - side->at;
 }
 
 void packed_copy(packed *side, const span *own, size_t count) {
-    if (!side->spans) {
+    if (!packed_is_memory(side)) {
         copy_stream(side, own, count, side->lend);
         return;
     }

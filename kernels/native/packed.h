@@ -1,4 +1,4 @@
-/* The far side of a move, where slices lie one after another: spans of memory, or a stream. */
+/* The far side of a move, where slices lie one after another: spans of memory, a stream, or a stripe's ring. */
 #pragma once
 #include <signal.h>
 #include <stdbool.h>
@@ -22,9 +22,14 @@ typedef struct {
     double deadline, next_look;
     int error; /* An errno. Once it is set, nothing more moves. */
 
-    /* Memory, unless `spans` is NULL. With an `fd` too, it is ours only for as long as that socket is connected. */
+    int watched; /* Unless it is -1, the move ends if this socket's connection does. */
+
+    /* Memory, unless `spans` is NULL. */
     uint8_t *base;
     const span *spans;
+    /* A stripe's ring, unless this is NULL. A side that `holds` its bytes passes them to the lanes itself. */
+    struct striping *striping;
+    bool holds;
     /* A socket, unless there is a `call`, which moves `size` bytes and returns 0 or an errno. */
     int fd;
     void *tls;
@@ -37,10 +42,13 @@ typedef struct {
 
     uint8_t *staging; /* A stream's bytes pass through this, which stays in the CPU's cache. */
     i64 staging_bytes, due; /* So many more may be received into it. */
-    uint8_t *at, *end;      /* The window: what is left of a span, or of the staging. */
+    uint8_t *at, *end;      /* The window: what is left of a span, of a chunk, or of the staging. */
 } packed;
 
 static inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
+
+/* Whether the window lies in the far side's own memory, and not in the staging. */
+static inline bool packed_is_memory(const packed *side) { return side->spans || side->striping; }
 
 double packed_clock(void);
 /* Returns false after an error, which the deadline is too, and so is memory that is no longer ours. */

@@ -122,7 +122,11 @@ def test_a_stopping_node_ends_its_loads_from_the_shared_tier_and_begins_none(loc
 def test_a_new_transport_moves_loads_but_not_between_tenants(
     local_node, connect, monkeypatch, tenants, has_tenants
 ):
-    for module in ("kvcairn.transfer.transports", "kvcairn_node.node", "kvcairn_node.server.services"):
+    for module in (
+        "kvcairn.transfer.transports",
+        "kvcairn_node.server.sharing",
+        "kvcairn_node.server.services",
+    ):
         monkeypatch.setattr(f"{module}.TRANSPORTS", (Pointer, *TRANSPORTS))
     node, run = local_node(tenants=tenants if has_tenants else None), Run(101)
     cache = connect(node, shared_memory=False, credential=A)

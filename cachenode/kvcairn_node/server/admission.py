@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from kvcairn.protocol.channel import ProtocolError
+from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.quotas.allowance import Allowance
 from kvcairn_node.index.quotas.shares import Shares
 from kvcairn_node.observe.refusals import Refusals
@@ -45,6 +46,23 @@ class Admission:
 
     def connection(self, tenant: str) -> contextlib.AbstractContextManager[None]:
         return self._one_of(self._shares.connections, "connections", tenant)
+
+    @contextlib.contextmanager
+    def lanes(self, tenant: str, count: int) -> Iterator[None]:
+        """Count a stripe's lanes as connections. They only add speed, so they get no more than half."""
+        allowance = self._shares.connections
+        with self._lock:
+            if (
+                allowance.taken + count > allowance.total // 2
+                or allowance.room(tenant) < allowance.held[tenant] + 2 * count
+            ):
+                raise Gone("the node has too many connections to give more lanes")
+            allowance.add(tenant, count)
+        try:
+            yield
+        finally:
+            with self._lock:
+                allowance.add(tenant, -count)
 
     def request(self, tenant: str) -> contextlib.AbstractContextManager[None]:
         return self._one_of(self._shares.requests, "requests", tenant)

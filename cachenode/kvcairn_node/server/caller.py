@@ -1,5 +1,6 @@
 """The client on one connection, as the handlers see it."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from kvcairn.protocol import messages as wire
@@ -21,12 +22,21 @@ class Caller:
     channel: Channel
     metrics: NodeMetrics
     identity: Identity
+    held: ExitStack  # Until the connection ends.
     engine: str = ""
     is_probe: bool = False
 
     def reply(self, message: wire.Message, bulk_bytes: int = 0) -> None:
         self.channel.allow(CLIENT_SECONDS, bulk_bytes)
         self.channel.send(message)
+
+    def stripe_for(self, size: int) -> str:
+        """Choose the connection's stripe for the next message's bytes if that pays, and return its name."""
+        stripe = self.channel.stripe
+        if not stripe or size < (1 if stripe.is_shared else 2 * stripe.chunk_bytes):
+            return ""
+        stripe.align()
+        return self.channel.stripe_name
 
     def tenant(self, request: wire.Scoped) -> str:
         return request.tenant if self.identity.is_admin and request.tenant else self.identity.tenant

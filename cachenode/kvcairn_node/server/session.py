@@ -29,6 +29,7 @@ from kvcairn_node.server.requests import (
     peers,
     pinning,
     storing,
+    widening,
 )
 from kvcairn_node.server.services import Services
 from kvcairn_node.server.tenants import VIEWER, Identity
@@ -54,6 +55,8 @@ def _ping(client: Caller, request: wire.Ping) -> None:
 
 _FOR_ALL: Handlers = {
     wire.Ping: _ping,
+    wire.Widen: widening.widen,
+    wire.Join: widening.join,
     wire.Locate: finding.locate,
     wire.Match: finding.match,
     wire.Acquire: finding.acquire,
@@ -103,14 +106,14 @@ def refusal(why: str) -> bytes:
 
 def serve(node: Services, connection: socket.socket) -> Session:
     with node.tls.accept(connection) as sock, contextlib.ExitStack() as held:
-        client = Caller(node, Channel(sock), node.metrics, Identity("", False))
+        client = Caller(node, Channel(sock), node.metrics, Identity("", False), held)
         try:
             credential = yield from _greet(client)
             is_own = client.identity.is_admin and client.engine in _OWN_ENGINES
             if not is_own:
                 held.enter_context(node.admission.connection(client.identity.tenant))
             client.reply(wire.Welcome(node.incarnation, node.status(), node.offer))
-            while True:
+            while sock.fileno() >= 0:  # Or it has become a lane of another connection.
                 yield from _input(client.channel, wire.IDLE_SECONDS, "" if is_own else client.identity.tenant)
                 with contextlib.nullcontext() if is_own else node.admission.request(client.identity.tenant):
                     _take_request(client, credential)

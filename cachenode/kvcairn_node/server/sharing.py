@@ -9,6 +9,7 @@ import select
 import socket
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -56,11 +57,23 @@ def _claim(directory: Path, own_socket: str) -> None:
         path.unlink(missing_ok=True)
 
 
+@dataclass
+class Joining:
+    """The lanes that have come for one connection. Each must be like it in whose it is, and in its TLS."""
+
+    identity: object
+    socket_type: type[socket.socket]
+    lanes: int
+    sockets: dict[int, socket.socket] = field(default_factory=dict)  # By lane.
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
 class Sharing:
     """What a node offers its clients, and the Unix socket at which those on its host fetch memory."""
 
     def __init__(self, config: Config) -> None:
         self.transfer_host = ""  # Its address on the second NIC.
+        self.joining: dict[bytes, Joining] = {}  # By token.
         self._config = config
         self._name = f"kvcairn-{secrets.token_hex(16)}"
         self._files: dict[bytes, list[int]] = {}  # By token.

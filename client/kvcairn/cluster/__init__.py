@@ -7,5 +7,6 @@ purging.py       purging every node
 outcomes.py      reports of loads and requests, on their way to the nodes
 cluster.py       the nodes behind some addresses, kept fresh by pings
 peer.py          one node: its connections and its circuit breaker
+widening.py      giving a connection a stripe, for large transfers
 shared_arena.py  the host tier of a node on this host, mapped into this process
 """

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from kvcairn.cluster.shared_arena import OnArena, SharedArena
+from kvcairn.cluster.widening import Widener
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import M
 from kvcairn.protocol.dialer import Connection, Dialer
@@ -16,7 +17,9 @@ from kvcairn.util.fork import after_fork
 
 log = logging.getLogger("kvcairn")
 
-MAX_IDLE_CONNECTIONS = 8
+MAX_IDLE_CONNECTIONS = 8  # Of each width.
+# A stripe takes a few handshakes to make, so pings keep an idle one for this long.
+KEEP_STRIPE_SECONDS = 600.0
 # Transfers have long deadlines, so those with a node that misses this many pings in a row are broken off.
 PINGS_TO_GIVE_UP = 2
 
@@ -38,38 +41,51 @@ class Peer:
         self.dialer = dialer
         self._shared_memory = shared_memory
         self._lock = threading.Lock()
-        self._idle: list[Connection] = []
+        self._idle: dict[int, list[Connection]] = {}  # By width.
         self._busy: set[Connection] = set()
         self._missed_pings = 0
         self._arena_lock = threading.Lock()
         self._arena: tuple[str, SharedArena] | None = None  # With its node's incarnation.
         self.broken_transports: set[tuple[str, str]] = set()  # By incarnation and name.
+        self.widener = Widener(address, name, dialer, timeout, shared_memory)
         self._closed = False
         after_fork(self, Peer._close_inherited)
 
     @contextlib.contextmanager
-    def connection(self, seconds: float | None = None, even_if_silent: bool = False) -> Iterator[Connection]:
-        """A connection with `seconds` allowed. It is reused only if the block ends without an error."""
+    def connection(
+        self, seconds: float | None = None, even_if_silent: bool = False, width: int = 0
+    ) -> Iterator[Connection]:
+        """A connection with `seconds` allowed. It is reused only if the block ends without an error.
+
+        It has a stripe if an idle one has this `width`.
+        """
         if self._closed:
             raise ConnectionAbortedError("the client has disconnected from it")
         if self.silent and not even_if_silent:
             raise TimeoutError("it has stopped answering")
         seconds = self.timeout if seconds is None else max(seconds, 0.001)
-        connection = self._reuse(seconds) or self._dial(seconds)
+        connection = (width and self._reuse(seconds, width)) or self._reuse(seconds, 0) or self._dial(seconds)
+        connection.last_transfer = time.monotonic()
+        with self._using(connection):
+            yield connection
+
+    @contextlib.contextmanager
+    def _using(self, connection: Connection) -> Iterator[None]:
         with self._lock:
             self._busy.add(connection)
         keep = False
         try:
-            yield connection
+            yield
             keep = True
         finally:
             connection.last_used = time.monotonic()
             with self._lock:
                 self._busy.remove(connection)
-                if keep and len(self._idle) < MAX_IDLE_CONNECTIONS and not self._closed:
-                    self._idle.append(connection)
-                else:
-                    connection.socket.close()
+                idle = self._idle.setdefault(connection.width, [])
+                if keep := keep and len(idle) < MAX_IDLE_CONNECTIONS and not self._closed:
+                    idle.append(connection)
+            if not keep:
+                connection.close()
 
     def ask(self, request: wire.Message, expected: type[M], seconds: float | None = None) -> M:
         with self.connection(seconds) as connection:
@@ -88,16 +104,36 @@ class Peer:
         self._note_status(connection.welcome.status)
         return connection
 
-    def _reuse(self, seconds: float) -> Connection | None:
+    def _reuse(self, seconds: float, width: int) -> Connection | None:
         while True:
             with self._lock:
-                if not self._idle:
+                if not self._idle.get(width):
                     return None
-                connection = self._idle.pop()
+                connection = self._idle[width].pop()
             if connection.is_usable():
                 connection.allow(seconds)
                 return connection
-            connection.socket.close()
+            connection.close()
+
+    def _keep_stripes(self) -> None:
+        """Ping on the idle connections that have stripes, and close those that are no longer used."""
+        now = time.monotonic()
+        with self._lock:
+            due = [c for c in self._all_idle() if c.width and c.last_used < now - wire.IDLE_SECONDS / 4]
+            for connection in due:
+                self._idle[connection.width].remove(connection)
+        for connection in due:
+            with contextlib.suppress(OSError), self._using(connection):
+                if (
+                    not (self.status and connection.is_usable())
+                    or now > connection.last_transfer + KEEP_STRIPE_SECONDS
+                ):
+                    raise ConnectionAbortedError
+                connection.allow(self.timeout)
+                connection.ask(wire.Ping(), wire.Pong)
+
+    def _all_idle(self) -> list[Connection]:
+        return [connection for idle in self._idle.values() for connection in idle]
 
     def ping(self, engine: wire.EngineInfo | None, on_arena: OnArena | None = None) -> None:
         try:
@@ -114,6 +150,7 @@ class Peer:
         else:
             self._missed_pings = 0
             self._note_status(status)
+        self._keep_stripes()
 
     def _note_status(self, status: wire.Pong) -> None:
         if self.error:
@@ -159,15 +196,16 @@ class Peer:
 
         A shutdown would end the parent's connections too.
         """
-        for connection in (*self._idle, *self._busy):
-            connection.socket.close()
+        for connection in (*self._all_idle(), *self._busy):
+            for each in (connection.socket, *(connection.stripe.sockets if connection.stripe else ())):
+                each.close()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            idle, self._idle = self._idle, []
+            idle, self._idle = self._all_idle(), {}
         for connection in idle:
-            connection.socket.close()
+            connection.close()
         with self._arena_lock:
             arena, self._arena = self._arena, None
         if arena:

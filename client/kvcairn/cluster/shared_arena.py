@@ -28,6 +28,17 @@ def _pausing() -> Iterator[None]:
     time.sleep(time.monotonic() - started)
 
 
+def connect_on_host(socket_name: str, seconds: float) -> socket.socket | None:
+    """A connection to a node's Unix socket, or None. Then the node is most likely elsewhere."""
+    local = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    local.settimeout(seconds)
+    with contextlib.suppress(OSError, ValueError):
+        local.connect(socket_address(socket_name, os.environ.get("KVCAIRN_SHARED_MEMORY_DIR")))
+        return local
+    local.close()
+    return None
+
+
 class SharedArena:
     """A node's host tier, mapped into this process.
 
@@ -46,10 +57,12 @@ class SharedArena:
 
     def attach(self, socket_name: str, token: bytes, seconds: float) -> Self:
         """Ask the node for its arena, and map it. If that fails, `size` stays 0."""
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        if not (local := connect_on_host(socket_name, seconds)):
+            return self
+        self._socket = local
         try:
-            self._map(socket_name, token, seconds)
-        except (OSError, ValueError):  # Most likely the node is elsewhere.
+            self._map(token)
+        except (OSError, ValueError):
             self._socket.close()
             return self
         self._is_open = True
@@ -63,9 +76,7 @@ class SharedArena:
         self._socket.close()  # A shutdown would end the parent's connection too.
         self._memory = self.file = None
 
-    def _map(self, socket_name: str, token: bytes, seconds: float) -> None:
-        self._socket.settimeout(seconds)
-        self._socket.connect(socket_address(socket_name, os.environ.get("KVCAIRN_SHARED_MEMORY_DIR")))
+    def _map(self, token: bytes) -> None:
         self._socket.sendall(token)
         _, (fd, *more), _, _ = socket.recv_fds(self._socket, 1, 2)
         self.file = os.fdopen(more[0], "rb", buffering=0) if more else None
@@ -139,6 +150,8 @@ class SharedArena:
             self._changed.notify_all()
 
     def close(self, seconds: float) -> None:
+        if not self.size:
+            return
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         with self._changed:

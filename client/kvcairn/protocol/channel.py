@@ -17,7 +17,9 @@ import msgspec
 from kvcairn.protocol.messages import MAX_FRAME_BYTES, SLOWEST_BYTES_PER_SECOND, Message, Refused
 from kvcairn_kernels import send_at_once, take_frame, tls
 from kvcairn_kernels.mover import UNSTAGED, Mover, Packed, Pieces, Spans, send_file, view_of
+from kvcairn_kernels.stripe import Stripe
 
+STRIPES, RING = "stripes", "ring"
 _LENGTH_BYTES = 4
 _PIECE_BYTES = 64 << 10
 M = TypeVar("M", bound=Message)
@@ -51,11 +53,15 @@ def frame(message: Message) -> bytes:
     return len(body).to_bytes(_LENGTH_BYTES, "little") + body
 
 
+def is_within_host(sock: socket.socket) -> bool:
+    return bool(sock.getsockname()[0] == sock.getpeername()[0])
+
+
 def tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Within a host there is no network to spare, and BBR's pacing can cost two thirds of the speed.
     with contextlib.suppress(OSError):
-        if sock.getsockname()[0] == sock.getpeername()[0]:
+        if is_within_host(sock):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
@@ -69,7 +75,18 @@ class Channel:
         tune(sock)
         self.socket = sock
         self.deadline = 0.0
+        self.stripe: Stripe | None = None
         self._ahead = b""
+
+    @property
+    def stripe_name(self) -> str:
+        """The transport that its stripe is, if it has one."""
+        return "" if not self.stripe else RING if self.stripe.is_shared else STRIPES
+
+    def close(self) -> None:
+        self.socket.close()
+        if self.stripe:
+            self.stripe.close()
 
     def allow(self, seconds: float, bulk_bytes: int = 0, until: float = math.inf) -> None:
         self.deadline = min(until, due(seconds, bulk_bytes))

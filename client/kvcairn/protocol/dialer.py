@@ -35,6 +35,7 @@ class Dialer:
     refresh: Callable[[], object] = lambda: None
     tls_if_wanted: Callable[[], TlsContext | None] = lambda: None  # For a node that refuses us without.
     zone: Callable[[], str] = lambda: ""
+    streams: int | None = None  # For a large transfer. By default, as many as help.
     # `kubectl kvcairn` has its own way to the nodes.
     resolve: Callable[[Address], list[Address]] = resolve
     connect: Callable[[Address, float], socket.socket] = socket.create_connection
@@ -110,7 +111,8 @@ class Connection(Channel):
         self, sock: socket.socket, dialer: Dialer, credential: str, context: TlsContext | None
     ) -> None:
         super().__init__(sock)
-        self.last_used = 0.0
+        self.last_used = self.last_transfer = 0.0
+        self.width = 0  # What `Peer.connection` finds its stripe by.
         self._dialer, self._credential, self._tls = dialer, credential, context
 
     @classmethod
@@ -158,7 +160,8 @@ class Connection(Channel):
         """An idle connection with something to read was closed by the node."""
         fresh = time.monotonic() - self.last_used < wire.IDLE_SECONDS / 2
         is_current = self._credential == self._dialer.credential() and self._tls is self._dialer.tls()
-        return fresh and is_current and not has_input(self.socket.fileno())
+        sockets = self.socket, *(self.stripe.sockets if self.stripe else ())
+        return fresh and is_current and not any(has_input(each.fileno()) for each in sockets)
 
 
 def dialer_for(

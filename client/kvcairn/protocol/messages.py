@@ -14,6 +14,7 @@ MAGIC = b"KVCN"
 VERSION = 2
 
 WANTS_TLS = "the node wants TLS: give the client a CA file"
+NO_STRIPE = "no_stripe"  # The code of a refusal after which the connection goes on without one.
 
 MAX_FRAME_BYTES = 16 << 20
 MAX_GREETING_BYTES = 4096  # Of a frame from a client that is not known yet.
@@ -22,6 +23,9 @@ MAX_SLICES = 1 << 20
 MAX_ENTRY_BYTES = 1 << 40
 # Bulk bytes move in batches of at most this, or of one entry.
 BATCH_BYTES = 64 << 20
+# Over a stripe each batch drains the lanes, so entries that are all in memory go in larger ones.
+STRIPED_BATCH_BYTES = 512 << 20
+MAX_LANES = 32
 # So many loads, or so many parts of stores, can share one request.
 MAX_TOGETHER = 64
 MAX_ANNOUNCED_SPACES = 8
@@ -149,6 +153,37 @@ class Welcome(Message):
     incarnation: str
     status: Pong
     offer: Offer = msgspec.field(default_factory=Offer)
+
+
+# Giving a connection a stripe, over which large batches then move
+
+
+class Widen(Message):
+    """Ask for lanes. With `ring_bytes` they are the node's threads, which copy through a shared ring."""
+
+    lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]
+    chunk_bytes: Annotated[int, msgspec.Meta(ge=4096, le=1 << 20, multiple_of=4096)]
+    ring_bytes: Annotated[int, msgspec.Meta(ge=0, le=64 << 20, multiple_of=4096)] = 0
+
+
+class Widening(Message):
+    """The answer to `Widen`. The client fetches the ring, or has each lane `Join`, and says `Widened`."""
+
+    token: bytes
+    host: Label = ""  # The node's address on its second NIC.
+
+
+class Join(Message):
+    """Make this connection a lane of another. It is answered with `Done`, and has no further messages."""
+
+    token: Digest
+    lane: Count
+
+
+class Widened(Message):
+    """The client has all its lanes, or gives up. Answered with `Done` if the stripe is there."""
+
+    is_whole: bool
 
 
 # Finding
@@ -314,7 +349,10 @@ class Release(Message):
 
 
 class Batch(Message):
-    """Some pages, or the checkpoint. With no transport their checksums follow, and then their slices."""
+    """Some pages, or the checkpoint.
+
+    With no transport their checksums follow, and then their slices. With a stripe only the checksums do.
+    """
 
     keys: bytes
     versions: bytes  # That of the first one's parent, and then theirs.

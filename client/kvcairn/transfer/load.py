@@ -143,7 +143,7 @@ def run(peer: Peer, loads: Sequence[Load], worker: Worker) -> None:
     """
     try:
         if peer.may_share:
-            with _connected(peer, loads[0].ticket, worker) as (connection, usable):
+            with _connected(peer, loads[0].ticket, worker, 0) as (connection, usable):
                 _borrow(connection, usable, [load for load in loads if load.goes_on], peer.timeout)
     except OSError as error:
         for load in loads:
@@ -154,7 +154,7 @@ def run(peer: Peer, loads: Sequence[Load], worker: Worker) -> None:
         until = due(len(load.passes) * peer.timeout, min(2, len(load.passes)) * load.size)
         while load.goes_on and len(loads) == 1:
             try:
-                with _connected(peer, load.ticket, worker) as (connection, usable):
+                with _connected(peer, load.ticket, worker, load.size) as (connection, usable):
                     while load.goes_on:
                         _read_pass(connection, usable, load, peer.timeout, until)
             except TransportFailed:
@@ -180,12 +180,13 @@ def run_alone(peer: Peer, ticket: Ticket, selections: list[Selection], counters:
 
 
 @contextlib.contextmanager
-def _connected(peer: Peer, ticket: Ticket, worker: Worker) -> Iterator[tuple[Connection, Transports]]:
-    with peer.connection() as connection:
+def _connected(
+    peer: Peer, ticket: Ticket, worker: Worker, size: int
+) -> Iterator[tuple[Connection, Transports]]:
+    with transports.connected(peer, worker, size) as (connection, usable):
         if connection.welcome.incarnation != ticket.incarnation:
             raise ProtocolError("the node has restarted since the match")
-        with transports.opened(peer, connection, worker) as usable:
-            yield connection, usable
+        yield connection, usable
 
 
 def _count(batch: wire.Batch) -> int:
@@ -227,7 +228,7 @@ def _take(transport: Transport, all_taken: list[_BatchPart]) -> int:
     else:
         authentic = authenticate(sums)
         transport.load(pieces, places)
-    worker.counters.add(f"bytes_loaded_{transport.name}", size)
+    worker.counters.add(f"bytes_loaded_{transport.counted_as}", size)
     for taken, count in zip(all_taken, authentic, strict=True):
         if not taken.load.error:
             taken.load.verify(taken, count)
@@ -302,6 +303,8 @@ def _receive(
         batch = connection.receive(wire.Batch)
         if not 0 < (count := _count(batch)) <= left:
             raise ProtocolError(f"the node sent {count} entries where {left} were left")
+        if count * size > max(size, wire.BATCH_BYTES):
+            connection.allow(timeout, count * size, until)
         _take(usable.chosen(batch.transport), [_BatchPart(load, selection, start, batch, range(count))])
         if load.error:
             # More batches are on their way, so the connection is of no further use.

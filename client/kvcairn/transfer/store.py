@@ -26,8 +26,8 @@ from kvcairn_kernels.mover import Pieces, Spans, Sums, range_bytes, spans_in
 # A node may wait for room, and then for its disk.
 REPLY_SECONDS = 2 * wire.NODE_WAIT_SECONDS
 
-# `source(entries, move)` hands `move` those entries' bytes and returns their checksums. Only over TCP may it
-# call `move` more than once.
+# `source(entries, move)` hands `move` those entries' bytes and returns their checksums. It may call `move`
+# more than once only if the peer shares no arena.
 Source: TypeAlias = Callable[[range, Callable[[Pieces], None]], list[Sums]]
 
 
@@ -87,9 +87,9 @@ def store_alone(
     pages, checkpoint = len(request.chain) // hashing.DIGEST_BYTES - 1, request.checkpoint
     sizes = request.page_bytes, checkpoint.size if checkpoint else 0
     request.part = part = _everything(sizes[0], request.slices[0]), _everything(sizes[1], request.slices[1])
-    with (
-        peer.connection(REPLY_SECONDS) as connection,
-        transports.opened(peer, connection, worker, True) as usable,
+    with transports.connected(peer, worker, pages * sizes[0] + sizes[1], REPLY_SECONDS, True) as (
+        connection,
+        usable,
     ):
         request.transports, asked = list(usable), time.monotonic()
         connection.send(request)
@@ -115,10 +115,8 @@ def store_parts(
     peer: Peer, parts: Sequence[RankPart], worker: Worker, on_moved: Callable[[list[str]], None]
 ) -> None:
     """Send one rank's parts. Once its memory is free, `on_moved` is told why each was refused, or ""."""
-    with (
-        peer.connection(REPLY_SECONDS) as connection,
-        transports.opened(peer, connection, worker, True) as usable,
-    ):
+    size = sum(each.size for part in parts for each in part.selections)
+    with transports.connected(peer, worker, size, REPLY_SECONDS, True) as (connection, usable):
         asked, described = time.monotonic(), [(part.ticket.lease, _described(part)) for part in parts]
         placed = connection.ask(wire.Parts(described, list(usable)), wire.Placed)
         if len(placed.places) != len(parts):
@@ -160,7 +158,7 @@ class _Sending:
 
     def count(self, sums: list[Sums]) -> None:
         size = self._size + sum(each.nbytes for each in sums)
-        for name in ("bytes_sent", f"bytes_stored_{self._transport.name}"):
+        for name in ("bytes_sent", f"bytes_stored_{self._transport.counted_as}"):
             self._transport.link.worker.counters.add(name, size)
 
     def commit(self, sums: list[Sums]) -> None:

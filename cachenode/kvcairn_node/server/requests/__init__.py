@@ -4,6 +4,7 @@ finding.py   lookups and leases
 loading.py   loads
 storing.py   opening and finishing a store
 parts.py     taking in a store's bytes
+widening.py  stripes for large transfers
 outcomes.py  clients' reports
 objects.py   finding and deleting plain objects
 pinning.py   pins

@@ -7,6 +7,7 @@ from collections import deque
 
 from kvcairn.model.hashing import DIGEST_BYTES
 from kvcairn.protocol import messages as wire
+from kvcairn.protocol.channel import RING, STRIPES
 from kvcairn_kernels import tls
 from kvcairn_kernels.mover import locate, spans_in
 from kvcairn_node.index.leases import Gone
@@ -55,7 +56,8 @@ def read(client: Caller, request: wire.Read) -> None:
     transports = node.transports(request.transports)
     # A reader that stalls past its time would get whatever that memory holds next, maybe another tenant's.
     may_hold = not node.tenants.required and not isinstance(client.channel.socket, tls.SOCKETS)
-    reading = Reading(node.storage, request.lease, end, portions, transports)
+    most = wire.STRIPED_BATCH_BYTES if client.channel.stripe else wire.BATCH_BYTES
+    reading = Reading(node.storage, request.lease, end, portions, transports, most)
     _read_local(client, reading, request.first, end, transports, may_hold)
 
 
@@ -109,9 +111,12 @@ def _send_batch(
     count = len(described.keys) // DIGEST_BYTES if described else 0
     if described:
         size = count * batch.portion.size
-        client.metrics.loaded_bytes.labels(transport or "tcp").inc(size)
+        described.transport = transport or client.stripe_for(size)
+        client.metrics.loaded_bytes.labels(
+            "tcp" if described.transport in ("", STRIPES) else described.transport
+        ).inc(size)
         if transport:
-            described.transport, described.held = transport, True
+            described.held = True
             client.reply(described, size)
         else:
             _send_bytes(client, described, count, batch.portion, may_hold)
@@ -128,11 +133,16 @@ def _send_bytes(client: Caller, batch: wire.Batch, count: int, portion: WantedRa
         for some in (wanted[-1:], wanted[:-1])
     )
     batch.extents = batch.ranges = b""
-    batch.held = may_hold and size >= max(_UNCOPIED_BATCH_BYTES, _UNCOPIED_SPAN_BYTES * len(spans))
+    is_large = size >= max(_UNCOPIED_BATCH_BYTES, _UNCOPIED_SPAN_BYTES * len(spans))
+    batch.held = may_hold and is_large and batch.transport != RING
     client.reply(batch, size)
-    client.channel.send_bulk([arena.addresses(each) for each in ([sums] if batch.held else [sums, spans])])
-    if batch.held:
-        client.channel.send_file(arena.file, spans)
+    channel, is_apart = client.channel, batch.held or batch.transport
+    channel.send_bulk([arena.addresses(each) for each in ([sums] if is_apart else [sums, spans])])
+    if channel.stripe and batch.transport:
+        file = arena.file if batch.held else -1
+        channel.stripe.copy(arena.addresses(spans), True, channel.seconds_left(), file, arena.address)
+    elif batch.held:
+        channel.send_file(arena.file, spans)
 
 
 def _read_shared_tier(

@@ -49,9 +49,10 @@ def receive(
                 places.append(wire.Place(refused=str(why)))
         size = sum(claim.size * len(claim.kind.places) for _, claims in begun for claim in claims)
         seconds, may_write = caller.CLIENT_SECONDS + size / wire.SLOWEST_BYTES_PER_SECOND, mapped
+        transport = transport or client.stripe_for(size)
         client.reply(wire.Placed(places, transport, seconds), size)
         for claim in () if mapped else (claim for _, claims in begun for claim in claims):
-            _receive_bytes(client, claim, [write for write, _ in begun])
+            _receive_bytes(client, claim, [write for write, _ in begun], is_striped=bool(transport))
         client.channel.receive(wire.Commit)
         may_write = False
         sums = _receive_sums(client, [claim for _, claims in begun for claim in claims])
@@ -68,15 +69,20 @@ def receive(
             write.end_part(list(zip(claims, arrived, strict=False)))
 
 
-def _receive_bytes(client: Caller, claim: Claim, writes: list[PendingWrite]) -> None:
-    arena, kind = client.node.storage.arena, claim.kind
-    step = max(1, min(wire.BATCH_BYTES // max(1, claim.size), _MOST_SPANS // max(1, len(claim.ranges))))
+def _receive_bytes(client: Caller, claim: Claim, writes: list[PendingWrite], is_striped: bool) -> None:
+    arena, kind, channel = client.node.storage.arena, claim.kind, client.channel
+    most = wire.STRIPED_BATCH_BYTES if is_striped else wire.BATCH_BYTES
+    step = max(1, min(most // max(1, claim.size), _MOST_SPANS // max(1, len(claim.ranges))))
     for first in range(0, len(kind.places) if claim.size else 0, step):
         if all(write.failed for write in writes):
             raise ConnectionAbortedError("the write has been given up")
         some = kind.places[first : first + step]
-        client.channel.allow(caller.CLIENT_SECONDS, claim.size * len(some))
-        client.channel.receive_bulk([arena.addresses(arena.locate(some, kind.size, claim.ranges))])
+        spans = arena.addresses(arena.locate(some, kind.size, claim.ranges))
+        channel.allow(caller.CLIENT_SECONDS, claim.size * len(some))
+        if is_striped and channel.stripe:
+            channel.stripe.copy(spans, False, channel.seconds_left())
+        else:
+            channel.receive_bulk([spans])
 
 
 def _receive_sums(client: Caller, claims: list[Claim]) -> list[Sums]:

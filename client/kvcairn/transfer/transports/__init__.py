@@ -7,6 +7,7 @@ ipc.py         CUDA IPC, to the device tier on this host
 mapped.py      shared memory, to the host tier on this host
 nixl.py        NIXL, to a host tier elsewhere or to a disk here
 nixl_agent.py  the calls into NIXL
+striped.py     several connections, or a ring on this host
 tcp.py         the connection itself
 """
 
@@ -20,9 +21,10 @@ from kvcairn.transfer.transports.base import Link, Transport, Worker
 from kvcairn.transfer.transports.ipc import Ipc
 from kvcairn.transfer.transports.mapped import Mapped
 from kvcairn.transfer.transports.nixl import Nixl, NixlFile
+from kvcairn.transfer.transports.striped import Ring, Striped, widen, width_for
 from kvcairn.transfer.transports.tcp import Tcp
 
-TRANSPORTS: tuple[type[Transport], ...] = (Ipc, Mapped, NixlFile, Nixl, Tcp)
+TRANSPORTS: tuple[type[Transport], ...] = (Ipc, Mapped, NixlFile, Nixl, Ring, Striped, Tcp)
 
 
 class Transports(dict[str, Transport]):
@@ -31,15 +33,27 @@ class Transports(dict[str, Transport]):
     def chosen(self, name: str) -> Transport:
         if (name or Tcp.name) not in self:
             raise ProtocolError(f"the node chose the transport {name!r}, which was not offered")
-        return self[name or Tcp.name]
+        (transport := self[name or Tcp.name]).begin()
+        return transport
+
+
+def _open_all(link: Link, to_store: bool) -> Transports:
+    kinds = [kind for kind in TRANSPORTS if (kind.stores or not to_store) and not link.is_broken(kind)]
+    return Transports((kind.name, transport) for kind in kinds if (transport := kind.open(link)))
 
 
 @contextlib.contextmanager
-def opened(
-    peer: Peer, connection: Connection, worker: Worker, to_store: bool = False
-) -> Iterator[Transports]:
-    arena = peer.shared(connection)
-    with arena.in_use() if arena else contextlib.nullcontext(False) as is_there:
-        link = Link(peer, connection, worker, arena if is_there else None)
-        kinds = [kind for kind in TRANSPORTS if (kind.stores or not to_store) and not link.is_broken(kind)]
-        yield Transports((kind.name, transport) for kind in kinds if (transport := kind.open(link)))
+def connected(
+    peer: Peer, worker: Worker, size: int, seconds: float | None = None, to_store: bool = False
+) -> Iterator[tuple[Connection, Transports]]:
+    """A connection for a transfer of about `size` bytes, with its transports."""
+    is_large = peer.widener.is_worth(size)
+    with peer.connection(seconds, width=is_large * width_for(bool(worker.device))) as connection:
+        arena = peer.shared(connection)
+        with arena.in_use() if arena else contextlib.nullcontext(False) as is_there:
+            link = Link(peer, connection, worker, arena if is_there else None)
+            usable = _open_all(link, to_store)
+            if is_large and [name for name, kind in usable.items() if kind.tier == "host"] == [Tcp.name]:
+                widen(link)
+                usable = _open_all(link, to_store)
+            yield connection, usable

@@ -21,7 +21,7 @@ log = logging.getLogger("kvcairn")
 
 
 class TransportFailed(OSError):
-    """A transport broke. It is not used with this node again, so another attempt may succeed."""
+    """A transport broke. The next transfer with this node does without it, and may succeed."""
 
 
 class Worker:
@@ -96,7 +96,7 @@ class Link:
 class Transport:
     """One way between a client's memory and a node's tier. It lasts as long as its link."""
 
-    name: ClassVar[str]  # In the protocol and in the counters.
+    name: ClassVar[str]  # In the protocol.
     title: ClassVar[str]  # In the log.
     tier: ClassVar[Literal["device", "host", "disk"]] = "host"  # Whose bytes it reaches.
     lends: ClassVar[bool] = False  # It reaches whole sequences where they lie.
@@ -115,6 +115,14 @@ class Transport:
     def open(cls, link: Link) -> Self | None:
         """On a client, for each transfer: the transport, or None where it is not possible."""
         raise NotImplementedError
+
+    @property
+    def counted_as(self) -> str:
+        """Its name in the client's counters."""
+        return self.name
+
+    def begin(self) -> None:
+        """It is called for each message in which the node chooses this transport."""
 
     def packed(self, spans: Spans) -> Packed:
         """Where a mover finds these spans of the tier. The default `read` and `load` need only this."""

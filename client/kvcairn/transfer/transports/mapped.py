@@ -35,7 +35,7 @@ class Mapped(Transport):
 
     def store(self, pieces: Pieces, spans: Spans, may_lend: bool) -> None:
         # Once the connection has ended, the node soon gives this room to another.
-        watched = self.packed(spans)._replace(fd=self.link.connection.socket.fileno())
+        watched = self.packed(spans)._replace(watched=self.link.connection.socket.fileno())
         self.link.worker.mover.move(pieces, watched, gather=True)
 
     def packed(self, spans: Spans) -> Packed:

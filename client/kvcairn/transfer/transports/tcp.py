@@ -17,7 +17,7 @@ class Tcp(Transport):
     name, title, stores = "tcp", "TCP", True
 
     @classmethod
-    def open(cls, link: Link) -> Self:
+    def open(cls, link: Link) -> Self | None:
         return cls(link, 0)
 
     def locate(self, extents: bytes, entry_bytes: int, entries: range, ranges: Spans) -> Spans:
