@@ -1,7 +1,8 @@
 """kvcairn on a GPU, with each figure beside its limit or its peer from the same run.
 
 __main__.py   the command
-transfers.py  loads and stores beside a pinned copy
+transfers.py  loads and stores beside their limits
+limits.py     a pinned copy, and raw streams
 step.py       a step beside transfers
 graph.py      the same for a CUDA graph
 vllm/         vLLM with kvcairn, with its own offloading and with neither

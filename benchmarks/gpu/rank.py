@@ -12,9 +12,11 @@ import torch
 
 import kvcairn
 from benchmarks.gpu.blocks import Blocks
+from benchmarks.peers import own_node
+from kvcairn_cli.bench.cache import BenchTarget
 from kvcairn_cli.common.processes import start_node
 
-Tier = Literal["host", "device", "tcp"]
+Tier = Literal["host", "device", "tcp", "tls", "ring"]  # The last two have tenants.
 
 REGISTER_SECONDS = 10
 PROMOTE_SECONDS = 20
@@ -95,7 +97,7 @@ def is_from_the_device(counted: Counter[str]) -> bool:
 def byte_counts(counted: Counter[str]) -> dict[str, int]:
     """Which transports served, and how much took a copy on the CPU."""
     loaded = {name: count for name, count in counted.items() if name.startswith("bytes_loaded_")}
-    return loaded | {"bytes_staged": counted["bytes_staged"]}
+    return loaded | {name: counted[name] for name in ("bytes_staged", "stripes_failed")}
 
 
 @contextlib.contextmanager
@@ -108,12 +110,16 @@ def start_rank(
     on_a_gpu = device == "cuda"
     flags = ("--device-memory", node_bytes) if tier == "device" and on_a_gpu else ()
     space = kvcairn.Space("gpu@bench", kvcairn.Layout(groups=groups))
-    with (
-        start_node("--host-memory", node_bytes, *flags) as node,
-        kvcairn.connect(node.address, timeout=30, shared_memory=tier != "tcp") as cache,
-    ):
+    with contextlib.ExitStack() as stack:
+        if tier in ("tls", "ring"):
+            target = own_node.secured(stack, node_bytes)[0]
+        else:
+            target = BenchTarget(
+                stack.enter_context(start_node("--host-memory", node_bytes, *flags)).address, ""
+            )
+        cache = stack.enter_context(target.connect(shared_memory=tier not in ("tcp", "tls"), timeout=30))
         rank = Rank(cache, space, tokens, shards)
-        if on_a_gpu and tier != "tcp":
+        if on_a_gpu and tier in ("host", "device"):
             free, _ = torch.cuda.mem_get_info()
             rank.wait_until_registered(node_bytes)
             rank.registration += f"; the GPU has {(free - torch.cuda.mem_get_info()[0]) >> 20} MiB less free"

@@ -1,13 +1,12 @@
-"""Loads and stores through `Buffers`, beside a pinned copy in the same direction."""
+"""Loads and stores through `Buffers`, beside a pinned copy in the same direction or beside raw streams."""
 
+import contextlib
 import statistics
-import time
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-import torch
-
 from benchmarks.gpu.blocks import DEEPSEEK_V3_FP8, LLAMA_3_8B, QWEN_3_5_9B, shrunk
+from benchmarks.gpu.limits import PinnedCopy, RawStreams
 from benchmarks.gpu.rank import Seconds, Tier, byte_counts, is_from_the_device, start_rank
 from benchmarks.gpu.rows import Findings, Row
 from kvcairn import Group
@@ -24,6 +23,7 @@ class Case(NamedTuple):
     store_target: float | None = None
     tier: Tier = "host"
     ranks: int = 1
+    least_gb_s: float = 0  # A part of the targets.
 
 
 CASES = {
@@ -37,30 +37,13 @@ CASES = {
     "mla-32k": Case(DEEPSEEK_V3_FP8, 32768, 0.7),
     "device-8k": Case(LLAMA_3_8B, 8192, 5, tier="device"),
     "device-32k": Case(LLAMA_3_8B, 32768, 5, tier="device"),
-    "tcp-8k": Case(LLAMA_3_8B, 8192, None, tier="tcp"),
+    "tcp-8k": Case(LLAMA_3_8B, 8192, 0.8, 0.8, "tcp", least_gb_s=20),
+    "tcp-32k": Case(LLAMA_3_8B, 32768, 0.8, 0.8, "tcp", least_gb_s=20),
+    "tls-8k": Case(LLAMA_3_8B, 8192, 0.8, 0.8, "tls", least_gb_s=12.5),
+    "tls-32k": Case(LLAMA_3_8B, 32768, 0.8, 0.8, "tls", least_gb_s=12.5),
+    "ring-8k": Case(LLAMA_3_8B, 8192, 0.7, 0.7, "ring"),
+    "ring-32k": Case(LLAMA_3_8B, 32768, 0.7, 0.7, "ring"),
 }
-
-
-def synchronize(device: str) -> None:
-    if device == "cuda":
-        torch.cuda.synchronize()
-
-
-class PinnedCopy:
-    """The bus's limit. It is one large copy whatever the row's size, so a small row gets no easier peer."""
-
-    def __init__(self, device: str) -> None:
-        self._device, size = device, 1 << (30 if device == "cuda" else 22)
-        self._far = torch.empty(size, dtype=torch.uint8, device=device).random_(0, 256)
-        self._near = torch.empty(size, dtype=torch.uint8, pin_memory=device == "cuda").copy_(self._far)
-
-    def speed(self, to_the_host: bool) -> float:
-        target, source = (self._near, self._far) if to_the_host else (self._far, self._near)
-        synchronize(self._device)
-        started = time.perf_counter()
-        target.copy_(source, non_blocking=True)
-        synchronize(self._device)
-        return len(source) / (time.perf_counter() - started) / 1e9
 
 
 def measure(name: str, rounds: int | None, rehearsal: bool) -> Findings:
@@ -71,8 +54,16 @@ def measure(name: str, rounds: int | None, rehearsal: bool) -> Findings:
     actions = ("load", "load by layer") if case.tier == "device" else ("store", "load", "load by layer")
     seconds, limits = defaultdict[str, list[Seconds]](list), defaultdict[str, list[float]](list)
     counted = defaultdict[str, Counter[str]](Counter)
-    with start_rank(case.groups, case.tokens, case.tier, device, case.ranks) as rank:
-        pinned, size = PinnedCopy(device), rank.blocks.size
+    with (
+        start_rank(case.groups, case.tokens, case.tier, device, case.ranks) as rank,
+        contextlib.ExitStack() as stack,
+    ):
+        peer = (
+            RawStreams(stack, case.tier == "tls", device)
+            if case.tier in ("tcp", "tls")
+            else PinnedCopy(device)
+        )
+        size = rank.blocks.size
         yield f"{name}: {size / 2**20:.0f} MiB; registration with CUDA: {rank.registration}"
         if case.tier == "device":
             rank.store()
@@ -80,7 +71,7 @@ def measure(name: str, rounds: int | None, rehearsal: bool) -> Findings:
         for number in range(-WARM_UPS, rounds or ROUNDS):
             for action in actions:
                 rank.blocks.renew() if action == "store" else rank.blocks.poison()
-                limit, before = pinned.speed(to_the_host=action == "store"), rank.cache.stats()
+                limit, before = peer.speed(to_the_host=action == "store"), rank.cache.stats()
                 taken = rank.store() if action == "store" else rank.load(by_layer=action != "load")
                 if action != "store":
                     rank.blocks.compare()
@@ -91,15 +82,17 @@ def measure(name: str, rounds: int | None, rehearsal: bool) -> Findings:
         for action in actions:
             alone = statistics.median(each.transfer for each in seconds[action])
             whole = statistics.median(each.whole for each in seconds[action])
-            elsewhere = case.tier == "device" and not is_from_the_device(counted[action])
+            void = f"under {case.least_gb_s} GB/s" if size / whole / 1e9 < case.least_gb_s else ""
+            if case.tier == "device" and not is_from_the_device(counted[action]):
+                void = "the device tier did not serve it"
             yield Row(
                 f"{name} {action}",
                 "GB/s",
                 [size / each.whole / 1e9 for each in seconds[action]],
-                "a pinned copy",
+                peer.name,
                 limits[action],
                 at_least={"load": case.load_target, "store": case.store_target}.get(action),
                 notes={"ms": whole * 1e3, "transfer_ms": alone * 1e3, "transfer_gb_s": size / alone / 1e9}
                 | byte_counts(counted[action]),
-                void="the device tier did not serve it" if elsewhere else "",
+                void=void,
             )

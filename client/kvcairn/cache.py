@@ -21,6 +21,7 @@ from kvcairn.cluster.lookup import Lookup
 from kvcairn.cluster.outcomes import OutcomeQueue
 from kvcairn.cluster.peer import Peer
 from kvcairn.cluster.placement import place
+from kvcairn.cluster.prefetch import Prefetcher, plan
 from kvcairn.cluster.search import Search
 from kvcairn.memory.forms import Buffer
 from kvcairn.memory.shard import Shard
@@ -41,7 +42,7 @@ from kvcairn.util.address import Address, parse_addresses
 from kvcairn.util.counters import Counters
 from kvcairn.util.fork import fails_after_fork
 from kvcairn.util.release import release
-from kvcairn.util.threads import submit
+from kvcairn.util.threads import call_now, submit
 
 log = logging.getLogger("kvcairn")
 
@@ -87,6 +88,7 @@ class Cache:
         self._reporting: Future[None] | None = None
         self._cluster = Cluster(addresses, dialer, timeout, shared_memory, self._before_pings)
         self._matchers = ThreadPoolExecutor(_MATCH_THREADS, "kvcairn-match")
+        self._prefetcher = Prefetcher()
         self._queue_worker = Worker(self._counters)
         self._queue = StoreQueue(self._send, queue_bytes, self._counters)
         self._buffers: WeakSet[Buffers] = WeakSet()
@@ -113,6 +115,18 @@ class Cache:
         keys, deadline = self._keys(space, tokens, media), self._deadline()
         own = _own_in(keys, own_tokens)
         return fails_after_fork(submit(self._matchers, self._match, space, keys, deadline, request_id, own))
+
+    def prefetch(self, space: Space, tokens: Any, *, media: Media = ()) -> Future[int]:
+        """Bring the longest stored prefix of `tokens` into the nearest node's memory, in the background.
+
+        The future gives the tokens that are then there; it never raises. It can be cancelled until it starts.
+        """
+        if future := self._prefetcher.submit(
+            functools.partial(self._prefetch, self._keys(space, tokens, media))
+        ):
+            return fails_after_fork(future)
+        self._counters.add("prefetches_dropped")
+        return call_now(int)
 
     def load(
         self, space: Space, ticket: Ticket, out: Any = None, *, as_torch: bool = False
@@ -260,6 +274,7 @@ class Cache:
         if self._cluster.is_inherited:
             return
         self._closed = True
+        self._prefetcher.close()
         self._queue.close(CLOSE_SECONDS)
         for buffers in list(self._buffers):
             buffers.close()
@@ -323,6 +338,12 @@ class Cache:
         self._counters.add("tokens_asked", keys.length)
         self._counters.add("tokens_matched", lookup.leased.length)
         return Hit(space, keys, lookup, self._counters, self.outcomes)
+
+    def _prefetch(self, keys: Keys) -> int:
+        fetch = plan(self._cluster, keys, self._deadline(), self._cluster.zone)
+        self._counters.add("prefetches")
+        self._counters.add("tokens_prefetched", length := fetch.run() if fetch else 0)
+        return length
 
     def _place(self, keys: Keys, send: Callable[[Peer, wire.Found], wire.Stored]) -> int:
         keys.prompt_tokens = self._prompts.longest_in(keys)

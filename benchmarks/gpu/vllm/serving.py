@@ -14,7 +14,7 @@ import torch
 from benchmarks.gpu.rows import Findings
 from benchmarks.gpu.vllm import models, workloads
 from benchmarks.gpu.vllm.engine import COMPILATION, Engine, EngineFailed
-from benchmarks.gpu.vllm.workloads import FINE_UNIT, KVCAIRN, NO_CACHE, OFFLOADING, Workload
+from benchmarks.gpu.vllm.workloads import FINE_UNIT, KVCAIRN, NO_CACHE, OFFLOADING, OVER_TCP, Workload
 from benchmarks.rig import wait_for
 from kvcairn_cli.common.processes import start_node
 
@@ -44,6 +44,7 @@ _PEERS = (OFFLOADING, NO_CACHE)
 CASES = {
     "llama": Case(models.LLAMA_3_1_8B, models.TINY_LLAMA, workloads.turns, (KVCAIRN,), _PEERS, 32),
     "hybrid": Case(models.QWEN_3_5_9B, models.TINY_QWEN, workloads.turns, (KVCAIRN,), _PEERS, 32),
+    "tcp": Case(models.LLAMA_3_1_8B, models.TINY_LLAMA, workloads.long_turn, (OVER_TCP,), (NO_CACHE,), 32),
     "repeats": Case(
         models.QWEN_3_5_08B, models.TINY_QWEN, workloads.repeats, (KVCAIRN, FINE_UNIT), (NO_CACHE,), 4
     ),
@@ -84,12 +85,16 @@ def _common_options(folder: Path, kv_gib: int, rehearsal: bool) -> dict[str, Any
     }
 
 
-def _connector(address: str) -> dict[str, Any]:
+def _connector(address: str, shared_memory: bool) -> dict[str, Any]:
     return {
         "kv_connector": "KvcairnConnector",
         "kv_connector_module_path": "kvcairn_connectors.vllm",
         "kv_role": "kv_both",
-        "kv_connector_extra_config": {"address": address, "revision": "dummy"},
+        "kv_connector_extra_config": {
+            "address": address,
+            "revision": "dummy",
+            "shared_memory": shared_memory,
+        },
     }
 
 
@@ -102,7 +107,7 @@ def _start(way: str, case: Case, options: dict[str, Any], rehearsal: bool, stack
         node = stack.enter_context(
             start_node("--host-memory", "256Mi" if rehearsal else case.cache_gib * GIB)
         )
-        options = options | {"kv_transfer_config": _connector(node.address)}
+        options = options | {"kv_transfer_config": _connector(node.address, way != OVER_TCP)}
     log = Path(options["model"], re.sub(r"\W+", "-", way) + ".log")
     return stack.enter_context(closing(Engine(options, log, rehearsal)))
 

@@ -14,6 +14,8 @@ NO_CACHE, OFFLOADING, KVCAIRN = "no cache", "vLLM's offloading", "kvcairn"
 # vLLM keeps a hybrid's state only at a block's end, which a prompt of 257 tokens does not reach.
 FINE_UNIT = "kvcairn with --prefix-match-unit 16"
 
+OVER_TCP = "kvcairn over TCP"
+
 NEW_TOKENS = 50  # What a user adds in the next turn.
 REPLY_TOKENS = 16  # Of a first turn that is not itself timed.
 
@@ -101,6 +103,12 @@ def turns(rehearsal: bool) -> list[Workload]:
     return [*single, Workload(goals, partial(_conversations, *batch), 3)]
 
 
+def long_turn(rehearsal: bool) -> list[Workload]:
+    history = 300 if rehearsal else 32000
+    goals = {f"next turn's first token after {history}": Goal("ms", NO_CACHE, 0.25)}
+    return [Workload(goals, partial(_next_turn, history), 5)]
+
+
 def repeats(_rehearsal: bool) -> list[Workload]:
     goals = {"first token": Goal("ms", NO_CACHE, 0.666), "time per token": Goal("ms", NO_CACHE, 1.02)}
     return [Workload(goals, _repeats, 21)]
@@ -114,7 +122,7 @@ def _mishaps(engine: Engine) -> list[float]:
 def compare(title: str, workload: Workload, engines: dict[str, Engine], seeds: range) -> Findings:
     """A row for each of ours against each peer that is up. Only the goal's own peer has the target."""
     rounds = defaultdict[str, list[list[Figure]]](list)
-    ours = {way: _mishaps(engines[way]) for way in engines if way in (KVCAIRN, FINE_UNIT)}
+    ours = {way: _mishaps(engines[way]) for way in engines if way in (KVCAIRN, FINE_UNIT, OVER_TCP)}
     for seed in seeds:
         for way in in_turn(list(engines), seed):
             rounds[way].append(workload.run(engines[way], seed))

@@ -2,22 +2,43 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import numpy as np
 
 from kvcairn.interfaces.node import Cluster, Peer, Search, Worker, home_of, near, rng, store_alone
+from kvcairn.model.identity import SpaceInfo
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.admin_messages import NO_ROOM
 from kvcairn.protocol.peer_messages import HEADROOM, NodeUsage
 from kvcairn.util.counters import Counters
 from kvcairn_kernels.mover import Pieces, Sums, span_of
 from kvcairn_node.cluster.neighbours import Neighbours
+from kvcairn_node.index.records import EntryRecord
 from kvcairn_node.storage.export import Export
 
 NO_WRITABLE_PEER = "no other node takes writes"
 _ATTEMPTS = 3
 _WORTH_ANOTHER_NODE = ("no_room", "too_large", "draining", "unreachable")
 _FRESH_SECONDS = 0.25
+
+
+class Sendable(Protocol):
+    """A sequence with its bytes, as `Export` has it."""
+
+    tenant: str
+    space: SpaceInfo
+    records: list[EntryRecord]
+    chain: list[bytes]
+    pages: int
+    checkpoint: wire.Checkpoint | None
+    origins: wire.Origins
+    idle_seconds: float
+    pinned_seconds: float
+    is_superseded: bool
+
+    def bytes_of(self, position: int) -> AbstractContextManager[list[memoryview]]: ...
 
 
 class Sender:
@@ -75,7 +96,7 @@ class Sender:
             cuts.add(cut)
         return "it is too large for the other nodes" if cuts == {"too_large"} else NO_ROOM
 
-    def send(self, export: Export, peer: Peer, arrival: wire.Arrival) -> wire.Stored:
+    def send(self, export: Sendable, peer: Peer, arrival: wire.Arrival) -> wire.Stored:
         records, before = export.records, self.sent_bytes
 
         def send_entries(entries: range, move: Callable[[Pieces], None]) -> list[Sums]:

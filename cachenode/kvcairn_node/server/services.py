@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from kvcairn.interfaces.node import TRANSPORTS, Cluster
+from kvcairn.interfaces.node import TRANSPORTS, Cluster, Prefetcher
 from kvcairn.protocol import messages as wire
 from kvcairn_node.cluster.balancing import Balancer
 from kvcairn_node.cluster.handover import Handover
@@ -51,6 +51,7 @@ class Services:
     lookups: Lookups = field(default_factory=Lookups)
     misses: Misses = field(default_factory=Misses)
     recorder: Recorder = field(default_factory=Recorder)
+    prefetcher: Prefetcher = field(default_factory=Prefetcher)  # For routers.
     start_time: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:

@@ -28,6 +28,7 @@ from kvcairn_node.server.requests import (
     parts,
     peers,
     pinning,
+    prefetching,
     storing,
     widening,
 )
@@ -62,6 +63,7 @@ _FOR_ALL: Handlers = {
     wire.Acquire: finding.acquire,
     wire.Report: outcomes.report,
     wire.Outcomes: outcomes.outcomes,
+    wire.Prefetch: prefetching.prefetch,
     wire.Pin: pinning.pin,
     wire.Unpin: pinning.unpin,
     wire.Release: finding.release,

@@ -1,5 +1,6 @@
 """The nodes as a client sees them.
 
+prefetch.py      bringing a sequence near before it is loaded
 lookup.py        from a search to the best lease
 placement.py     which node gets a store
 search.py        which nodes hold how much of a sequence

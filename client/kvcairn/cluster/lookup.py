@@ -8,7 +8,7 @@ import msgspec
 from kvcairn.cluster.cluster import Cluster
 from kvcairn.cluster.peer import Peer
 from kvcairn.cluster.placement import failure_reason, writable_peers
-from kvcairn.cluster.search import Search, near
+from kvcairn.cluster.search import Search, nearest
 from kvcairn.model.identity import MAX_CANDIDATES, as_text
 from kvcairn.model.keys import Keys
 from kvcairn.protocol import messages as wire
@@ -34,6 +34,7 @@ class Lookup:
     ) -> None:
         self.peer: Peer | None = None
         self.leased = wire.Leased()
+        self.redis_chain: bytes | None = None  # If the hit is in the Redis tier.
         self._keys = keys
         self._peek = peek
         self._own_tokens = own_tokens
@@ -43,7 +44,7 @@ class Lookup:
     def run(self) -> Self:
         """Lease the longest hit, and set `peer`, `leased` and `reason`."""
         search, keys = self._search.run(), self._keys
-        nearby = near(writable_peers(list(search.answers)), search.zone)
+        nearby = nearest(writable_peers(list(search.answers)), search.zone)
         ranked = sorted(
             search.answers.items(),
             key=lambda a: (search.longest_hit(a[1]), a[0] in nearby, bool(writable_peers([a[0]]))),
@@ -85,10 +86,20 @@ class Lookup:
         )
         if is_whole and leased.origins and self.leased.length < leased.length <= keys.length:
             loser, lease = self.peer or peer, self.leased.lease
-            self.peer, self.leased = peer, leased
+            self.peer, self.leased, self.redis_chain = peer, leased, request.redis_chain
             peer.last_useful = time.monotonic()
         if lease:
             loser.tell(wire.Release(lease), search.seconds_left())
+
+    @property
+    def last_key(self) -> bytes:
+        """The key of the hit's checkpoint, or of its last page."""
+        keys, length = self._keys, self.leased.length
+        return (
+            keys.checkpoint(length)
+            if self.leased.checkpoint_bytes
+            else keys.chain[length // keys.space.page_tokens]
+        )
 
     def _reason(self) -> str:
         search, length = self._search, self.leased.length

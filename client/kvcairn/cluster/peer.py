@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from kvcairn.cluster.shared_arena import OnArena, SharedArena
+from kvcairn.cluster.shared_arena import OnArena, SharedArena, connect_on_host
 from kvcairn.cluster.widening import Widener
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import M
@@ -37,6 +37,7 @@ class Peer:
         self.error: OSError | None = None
         self.silent = False  # It timed out, and calls fail at once until it answers a ping.
         self.last_useful = 0.0
+        self.is_on_this_host = False
         self.name = name
         self.dialer = dialer
         self._shared_memory = shared_memory
@@ -100,6 +101,11 @@ class Peer:
         started = time.monotonic()
         connection = Connection.open(self.address, self.name, self.dialer, min(seconds, self.timeout))
         connection.deadline = started + seconds
+        if self.incarnation != connection.welcome.incarnation:
+            name = connection.welcome.offer.host_socket
+            if local := connect_on_host(name, 0) if name and self._shared_memory else None:
+                local.close()
+            self.is_on_this_host = bool(local)
         self.incarnation = connection.welcome.incarnation
         self._note_status(connection.welcome.status)
         return connection

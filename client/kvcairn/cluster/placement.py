@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kvcairn.cluster.peer import Peer
-from kvcairn.cluster.search import Search, near, rng
+from kvcairn.cluster.search import Search, near, nearest, rng
 from kvcairn.protocol import messages as wire
 
 # Always taking the less loaded of two would give an empty newcomer twice its share; this gives it 1.5 times.
@@ -56,7 +56,8 @@ def home_of(search: Search, open_peers: list[Peer]) -> Peer | None:
     answers = {peer: found for peer, found in search.answers.items() if peer in open_peers}
     deepest = max((found.pages for found in answers.values()), default=0)
     homes = [peer for peer, found in answers.items() if found.pages == deepest and holds_it(found)]
-    return max(homes, key=lambda peer: search.longest_hit(answers[peer]), default=None)
+    nearby = nearest(homes, search.zone)
+    return max(homes, key=lambda peer: (search.longest_hit(answers[peer]), peer in nearby), default=None)
 
 
 def place(search: Search, send: Callable[[Peer, wire.Found], wire.Stored]) -> wire.Stored:

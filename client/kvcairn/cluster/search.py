@@ -42,6 +42,12 @@ def near(peers: list[Peer], zone: str) -> list[Peer]:
     return [peer for peer in peers if zone and (status := peer.status) and status.zone == zone] or peers
 
 
+def nearest(peers: list[Peer], zone: str) -> list[Peer]:
+    """The nodes that are `near`, or those of them that are on this host."""
+    nearby = near(peers, zone)
+    return [peer for peer in nearby if peer.is_on_this_host] or nearby
+
+
 class Search:
     """Finds out which nodes hold how much of a sequence.
 

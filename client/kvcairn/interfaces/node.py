@@ -5,6 +5,7 @@ from kvcairn.cluster.cluster import PING_SECONDS, Cluster
 from kvcairn.cluster.lookup import Lookup
 from kvcairn.cluster.peer import Peer
 from kvcairn.cluster.placement import home_of, writable_peers
+from kvcairn.cluster.prefetch import Prefetcher, plan
 from kvcairn.cluster.purging import rules_of
 from kvcairn.cluster.search import Search, near, rng
 from kvcairn.transfer.arrays import ArrayStore, load_arrays

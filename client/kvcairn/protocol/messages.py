@@ -325,6 +325,15 @@ class Outcomes(Message):
     news: Annotated[list[Outcome | Loaded], msgspec.Meta(max_length=MAX_OUTCOMES)]
 
 
+class Prefetch(Scoped):
+    """Bring the sequence that ends at `key` into the host tier of a node. Answered with `Stored`."""
+
+    space: SpaceInfo
+    key: Digest
+    to: Label  # That node's incarnation. This node stands in for one that is not its peer.
+    redis_chain: Chain | None = None  # Given for a sequence in the Redis tier.
+
+
 class Pin(Message):
     """Keep what a lease holds for this long from now. Answered with `Done`."""
 

@@ -15,12 +15,11 @@ from kvcairn.util.counters import Counters
 from kvcairn.util.fork import check_process
 
 
-def _ticket(space: Space, keys: Keys, lookup: Lookup) -> Ticket | None:
+def _ticket(space: Space, lookup: Lookup) -> Ticket | None:
     if not lookup.peer:
         return None
     leased, node = lookup.leased, (str(lookup.peer.address), lookup.peer.incarnation)
-    size = leased.checkpoint_bytes
-    key = keys.checkpoint(leased.length) if size else keys.chain[leased.length // space.page_tokens]
+    key, size = lookup.last_key, leased.checkpoint_bytes
     return Ticket(*node, leased.lease, leased.length, space.digest, key, size, None, space.base)
 
 
@@ -43,7 +42,7 @@ class Hit:
         self.reason = lookup.reason
         self.fork = lookup.paged_tokens if lookup.reason == "no_state" else 0
         self.origins = lookup.leased.origins
-        self.ticket = _ticket(space, keys, lookup)
+        self.ticket = _ticket(space, lookup)
         self.history = lookup.leased.history
         self._space = space
         self.keys = keys

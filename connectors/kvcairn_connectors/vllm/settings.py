@@ -17,6 +17,7 @@ class ConnectorSettings(msgspec.Struct, forbid_unknown_fields=True):
     timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 1.0
     shared_memory: bool = True
     always_load: bool = False
+    prefetch: bool = True
     hand_over: bool = False
     metrics: bool = True
     checked_version: str = ""

@@ -1,11 +1,11 @@
-"""The answer to a router's question: which node, and which engine, hold the most of a prefix."""
+"""What routers ask: which node and which engine hold the most of a prefix, and to fetch it ahead."""
 
 import time
 from typing import Annotated, Any
 
 import msgspec
 
-from kvcairn.interfaces.node import Lookup
+from kvcairn.interfaces.node import Lookup, Peer, plan
 from kvcairn.model.identity import SpaceInfo
 from kvcairn.model.keys import Keys
 from kvcairn_node.server.services import Services
@@ -19,6 +19,25 @@ class Question(msgspec.Struct, forbid_unknown_fields=True):
     tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]]
     model: str = ""  # With its revision or without.
     space: str = ""  # The start of a digest, in hex.
+
+
+class PrefetchOrder(Question):
+    """The body of `POST /v1/prefetch`."""
+
+    zone: str = ""  # The engine's.
+
+
+class TooMany(Exception):
+    """More fetches are waiting than a node keeps."""
+
+
+def _address(node: Services, peer: Peer) -> str:
+    """The node calls itself by an address that may mean nothing to others."""
+    return str(
+        [peer, *(each for each in node.cluster.all_peers() if each.incarnation == peer.incarnation)][
+            -1
+        ].address
+    )
 
 
 def _spaces(node: Services, tenant: str, question: Question) -> list[SpaceInfo]:
@@ -50,14 +69,25 @@ def locate(node: Services, tenant: str, question: Question) -> dict[str, Any]:
         lookup = Lookup(node.cluster, Keys(space, question.tokens), deadline, tenant, peek=True).run()
         if lookup.peer and lookup.leased.length > best["tokens"]:
             leased, (_, origin) = lookup.leased, lookup.leased.origins[-1]
-            # The node calls itself by an address that may mean nothing to others.
-            same = [peer for peer in node.cluster.all_peers() if peer.incarnation == lookup.peer.incarnation]
             best = {
                 "tokens": leased.length,
-                "node": None if leased.tier == "redis" else str(same[-1].address),
+                "node": None if lookup.redis_chain else _address(node, lookup.peer),
                 "tier": leased.tier,
                 "space": space.digest.hex(),
                 "engine": origin.engine,
                 "pod": origin.pod,
             }
     return best
+
+
+def prefetch(node: Services, tenant: str, order: PrefetchOrder) -> dict[str, Any]:
+    """Start to fetch the longest hit, and say what is on its way."""
+    deadline, fetches = time.monotonic() + node.cluster.timeout, []
+    for space in _spaces(node, tenant, order):
+        if deadline - time.monotonic() > node.cluster.timeout / 2:
+            fetches.append(plan(node.cluster, Keys(space, order.tokens), deadline, order.zone, tenant))
+    if not (best := max(filter(None, fetches), key=lambda fetch: fetch.length, default=None)):
+        return {"tokens": 0, "tier": None, "to": None}
+    if not node.prefetcher.submit(best.run):
+        raise TooMany("too many fetches are waiting; the engine will load it from where it is")
+    return {"tokens": best.length, "tier": best.tier, "to": _address(node, best.target)}

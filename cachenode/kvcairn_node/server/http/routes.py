@@ -1,9 +1,10 @@
-"""The node's HTTP routes: metrics, probes, and a route for routers."""
+"""The node's HTTP routes: metrics, probes, and the routes for routers."""
 
 import json
 import re
 import socket
 import threading
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 
 import msgspec
@@ -18,7 +19,11 @@ from kvcairn_node.server.services import Services
 MAX_BODY_BYTES = 16 << 20
 REQUEST_SECONDS = 10.0
 _PROBES = {"/healthz": probes.check_alive, "/readyz": probes.check_ready}
-_ROUTES = "a kvcairn node serves GET /metrics, /healthz and /readyz, and POST /v1/locate"
+_POSTS: dict[str, tuple[type[locate.Question], Callable[..., object], int]] = {
+    "/v1/locate": (locate.Question, locate.locate, 200),
+    "/v1/prefetch": (locate.PrefetchOrder, locate.prefetch, 202),
+}
+_ROUTES = "a kvcairn node serves GET /metrics, /healthz and /readyz, and POST /v1/locate and /v1/prefetch"
 
 
 def serve(node: Services, connection: socket.socket) -> None:
@@ -63,7 +68,7 @@ class _NodeRoutes(BaseHTTPRequestHandler):
             self._say(411, "give a Content-Length")
         elif int(length) > MAX_BODY_BYTES:
             self._say(413, f"a body of {length} bytes is past the limit of {MAX_BODY_BYTES}")
-        elif self.path != "/v1/locate":
+        elif self.path not in _POSTS:
             self._refuse(404, _ROUTES, int(length))
         elif (tenants.required or self._node.tls.required) and not self._encrypted:
             why = "this route needs https here: a credential must not travel in the clear"
@@ -71,13 +76,16 @@ class _NodeRoutes(BaseHTTPRequestHandler):
         elif identity is None:
             self._refuse(401, "give a tenant's credential as `Authorization: Bearer ...`", int(length))
         else:
+            body, handle, status = _POSTS[self.path]
             try:
-                question = msgspec.json.decode(self.rfile.read(int(length)), type=locate.Question)
-                answer = locate.locate(self._node, identity.tenant, question)
+                question = msgspec.json.decode(self.rfile.read(int(length)), type=body)
+                answer = handle(self._node, identity.tenant, question)
             except (msgspec.DecodeError, ValueError) as error:
                 self._say(400, f'expected {{"model": "...", "tokens": [...]}}: {error}')
+            except locate.TooMany as why:
+                self._say(429, str(why))
             else:
-                self._answer(200, json.dumps(answer).encode(), "application/json")
+                self._answer(status, json.dumps(answer).encode(), "application/json")
 
     def _refuse(self, status: int, text: str, unread: int) -> None:
         self._say(status, text)

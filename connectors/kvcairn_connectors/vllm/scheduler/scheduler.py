@@ -23,6 +23,7 @@ from kvcairn_connectors.vllm.internals.tables import BlockTables
 from kvcairn_connectors.vllm.messages import Greeting, Rollback, StepJobs
 from kvcairn_connectors.vllm.scheduler.loads import HANDED_OVER, Loads
 from kvcairn_connectors.vllm.scheduler.outcomes import RequestOutcomes
+from kvcairn_connectors.vllm.scheduler.prefetches import Prefetches
 from kvcairn_connectors.vllm.scheduler.saves import Run, Saves, Tokens
 from kvcairn_connectors.vllm.settings import ConnectorSettings
 
@@ -83,6 +84,7 @@ class SchedulerSide:
         self.saves = Saves(
             cache, self._pool, self._tables, len(greetings), 2 * settings.timeout, counts, self._announce
         )
+        self._prefetches = Prefetches(counts)
         self.events: list[Any] = []
         self._drafts_states = bool(self._facts.draft_method and self._tables.states)
         self._followed: dict[str, _Followed] = {}
@@ -126,26 +128,45 @@ class SchedulerSide:
         elif self._is_handed_over(request) and not self.gate and request.num_prompt_tokens > 1:
             # The decoder computes the last token itself, and needs the state before it.
             requests.cut_last_token(self._config, request, self._pool.hash_block)
+        if followed.may_load and self._settings.prefetch:
+            self._prefetches.add(request.request_id)
+        return None
+
+    def _space_of(self, followed: _Followed) -> kvcairn.Space | None:
+        """Returns None while its adapter or its media are being hashed. Raises Gate."""
+        request, adapter = followed.request, followed.adapter
+        for what, named in (("adapter", adapter), ("media", followed.media)):
+            if named and not named.done():
+                if time.monotonic() < followed.arrived + self._settings.timeout:
+                    return None
+                raise Gate(f"{what}_being_hashed", "reading it takes longer than `timeout`")
+        if self._adapters.is_spoiled(request.lora_request):
+            self._leave_spoiled()
+            raise Gate("adapter_changed", "it has been replaced in place: give each version its own path")
+        followed.tokens.media = followed.media.result() if followed.media else ()
+        variant = adapter.result() if adapter else None, request.cache_salt, requests.extras_of(request)
+        return self.spaces.of(*variant)
+
+    def _prefetch(self, name: str) -> Future[int] | None:
+        followed = self._followed[name]
+        try:
+            if space := self._space_of(followed):
+                known = followed.tokens.first(followed.request.num_tokens - 1)
+                return self._cache.prefetch(space, known, media=followed.tokens.media)
+        except Exception:  # noqa: BLE001  # Its lookup meets the same, and says so.
+            self._prefetches.forget(name)
         return None
 
     def matched(self, request: Any, local: int) -> int | None:
         """Tokens beyond vLLM's own hit, or None to be asked again."""
         if not (followed := self._followed.get(request.request_id)):
             return 0
-        followed.found, followed.loaded, followed.run, adapter = None, False, None, followed.adapter
-        followed.local = local
+        followed.found, followed.loaded, followed.run, followed.local = None, False, None, local
+        self._prefetches.forget(request.request_id)
         try:
-            for what, named in (("adapter", adapter), ("media", followed.media)):
-                if named and not named.done():
-                    if time.monotonic() < followed.arrived + self._settings.timeout:
-                        return None
-                    raise Gate(f"{what}_being_hashed", "reading it takes longer than `timeout`")
-            if self._adapters.is_spoiled(request.lora_request):
-                self._leave_spoiled()
-                raise Gate("adapter_changed", "it has been replaced in place: give each version its own path")
-            followed.tokens.media = followed.media.result() if followed.media else ()
-            variant = adapter.result() if adapter else None, request.cache_salt, requests.extras_of(request)
-            followed.space = self.spaces.of(*variant)
+            if not (space := self._space_of(followed)):
+                return None
+            followed.space = space
             if not followed.may_load or local >= request.num_tokens - 1:
                 return 0
             hit = self._loads.look_up(request, followed.tokens, followed.space, local)
@@ -170,6 +191,7 @@ class SchedulerSide:
 
     def jobs(self, step: Any) -> StepJobs:
         self._outcomes.step(step.num_scheduled_tokens)
+        self._prefetches.end_step(self._prefetch)
         jobs = StepJobs(None, self._loads.take_jobs(), self.saves.advance())
         jobs.idle = self._facts.steps_alone and not step.num_scheduled_tokens and len(self._followed) == 1
         if not self._registered and self.spaces.base.done() and not self.spaces.base.exception():
@@ -293,6 +315,7 @@ class SchedulerSide:
     def _forget(self, name: str) -> None:
         self._followed.pop(name, None)
         self._prefilling.pop(name, None)
+        self._prefetches.forget(name)
         self._loads.forget(name)
         self._outcomes.end(name)
 
