@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.rig import certificates
-from kvcairn.cluster.widening import STREAMS
+from kvcairn.cluster.widening import usual_lanes
 from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.limits import MIB, RawSender, Receiver
 
@@ -45,9 +45,7 @@ class RawStreams:
     """
 
     def __init__(self, stack: contextlib.ExitStack, tls: bool, device: str) -> None:
-        count = int(
-            os.environ.get("KVCAIRN_STREAMS") or min(STREAMS, max(1, len(os.sched_getaffinity(0)) // 2))
-        )
+        count = int(os.environ.get("KVCAIRN_STREAMS") or usual_lanes(not tls, is_on_this_host=True))
         self.name, size = f"{count} raw {'TLS ' * tls}streams", (128 if device == "cuda" else 4) * MIB
         folder = certificates.issue(Path(stack.enter_context(tempfile.TemporaryDirectory()))) if tls else None
         senders, receivers = (stack.enter_context(ClientPool(count, size)) for _ in range(2))

@@ -33,6 +33,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "SSL_CTX_load_verify_locations": (c_int, c_void_p, c_char_p, c_char_p),
     "SSL_CTX_new": (c_void_p, c_void_p),
     "SSL_CTX_set_cipher_list": (c_int, c_void_p, c_char_p),
+    "SSL_CTX_set_ciphersuites": (c_int, c_void_p, c_char_p),
     "SSL_CTX_set_default_passwd_cb_userdata": (None, c_void_p, c_char_p),
     "SSL_CTX_set_default_read_buffer_len": (None, c_void_p, c_size_t),
     "SSL_CTX_set_num_tickets": (c_int, c_void_p, c_size_t),

@@ -6,6 +6,7 @@ from a ring that only the node and one client have mapped.
 
 import contextlib
 import socket
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from kvcairn_kernels import _native, cuda, tls
 from kvcairn_kernels._native import STRIPE_LANES, STRIPE_MARKS_BYTES
 from kvcairn_kernels.mover import Mover, Packed, Pieces, Reach, Spans
 
+_TIMED_BYTES = 256 << 20  # Far more than the sockets' buffers take at once.
 _FIELDS = "position lanes chunk_bytes patience_ms connection ring ring_bytes shared file file_address"
 _STRIPE = np.dtype(
     [*((name, np.int64) for name in _FIELDS.split()), ("sockets", np.int64, (STRIPE_LANES, 2))]
@@ -41,6 +43,7 @@ class Stripe:
         self.lanes, self.chunk_bytes = lanes, chunk_bytes
         self.sockets: Sequence[socket.socket] = ()
         self.is_shared = False
+        self.speed = 0.0  # Of the last large `copy`, in bytes a second.
         self._struct = np.zeros((), _STRIPE)
         self._set(lanes=lanes, chunk_bytes=chunk_bytes, connection=connection.fileno())
         self._set(patience_ms=int(1000 * patience), file=-1)
@@ -86,7 +89,10 @@ class Stripe:
         Given the file that is mapped there, plain sockets send from that, and read it until it is received.
         """
         self._set(file=file, file_address=file_address)
+        started = time.monotonic()
         _native.copy_striped(self._struct.ctypes.data, spans, sending, seconds)
+        if (size := int(spans[:, 1].sum())) >= _TIMED_BYTES:
+            self.speed = size / (time.monotonic() - started)
 
     def move(self, pieces: Pieces, mover: Mover, sending: bool, seconds: float) -> None:
         """The client's side: `Mover.move`, through a ring."""

@@ -38,6 +38,10 @@ class Context:
         weakref.finalize(self, lib.SSL_CTX_free, handle).atexit = False
         ciphers = [each["name"] for each in settings.get_ciphers() if each["protocol"] != "TLSv1.3"]
         require(lib.SSL_CTX_set_cipher_list(handle, ":".join(ciphers).encode()))
+        # The cipher bounds a transfer, and of those that the system allows this one is the fastest.
+        suites = [each["name"] for each in settings.get_ciphers() if each["protocol"] == "TLSv1.3"]
+        suites.sort(key=lambda name: name != "TLS_AES_128_GCM_SHA256")
+        require(lib.SSL_CTX_set_ciphersuites(handle, ":".join(suites).encode()))
         oldest = max(settings.minimum_version, ssl.TLSVersion.TLSv1_2)
         require(lib.SSL_CTX_ctrl(handle, openssl.CTRL_SET_MIN_PROTO_VERSION, oldest, None))
         lib.SSL_CTX_set_security_level(handle, settings.security_level)

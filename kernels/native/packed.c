@@ -12,6 +12,10 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "stripe.h"
 #include "tls.h"
 
@@ -170,6 +174,31 @@ i64 packed_window(packed *side) {
     return side->error ? 0 : side->end - side->at;
 }
 
+#ifdef __x86_64__
+/* memcpy streams only copies far larger than a chunk. One core reads faster from four pages at once than from one. */
+__attribute__((target("avx2"))) static void stream_pages(uint8_t *to, const uint8_t *from, i64 size) {
+    enum { PAGE = 4096, STEP = 4 * PAGE };
+    i64 head = least(size, -(i64)to & 63);
+    memcpy(to, from, (size_t)head);
+    for (to += head, from += head, size -= head; size >= STEP; to += STEP, from += STEP, size -= STEP)
+        for (int line = 0; line < PAGE; line += 128)
+            for (int at = line; at < STEP; at += PAGE) {
+                __builtin_prefetch(from + STEP + at, 0, 2), __builtin_prefetch(from + STEP + at + 64, 0, 2);
+                for (int i = at; i < at + 128; i += 32)
+                    _mm256_stream_si256((__m256i *)(to + i), _mm256_loadu_si256((const __m256i *)(from + i)));
+            }
+    memcpy(to, from, (size_t)size);
+    _mm_sfence();
+}
+#endif
+
+static void copy_memory(uint8_t *to, const uint8_t *from, i64 size, bool past_caches) {
+#ifdef __x86_64__
+    if (past_caches && __builtin_cpu_supports("avx2")) return stream_pages(to, from, size);
+#endif
+    memcpy(to, from, (size_t)size);
+}
+
 void packed_copy(packed *side, const span *own, size_t count) {
     if (!packed_is_memory(side)) {
         copy_stream(side, own, count, side->lend);
@@ -179,7 +208,7 @@ void packed_copy(packed *side, const span *own, size_t count) {
         uint8_t *bytes = (uint8_t *)each->offset;
         for (i64 left = each->length, n; left && packed_in_time(side); bytes += n, side->at += n, left -= n) {
             n = least(least(left, MEMORY_CHUNK), packed_window(side));
-            memcpy(side->gather ? side->at : bytes, side->gather ? bytes : side->at, (size_t)n);
+            copy_memory(side->gather ? side->at : bytes, side->gather ? bytes : side->at, n, side->past_caches);
         }
     }
 }

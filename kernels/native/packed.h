@@ -27,6 +27,7 @@ typedef struct {
     /* Memory, unless `spans` is NULL. */
     uint8_t *base;
     const span *spans;
+    bool past_caches; /* What `packed_copy` writes is not read soon by a CPU. */
     /* A stripe's ring, unless this is NULL. A side that `holds` its bytes passes them to the lanes itself. */
     struct striping *striping;
     bool holds;

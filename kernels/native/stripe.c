@@ -18,6 +18,7 @@
 
 #define SPANS_AT_ONCE 256
 #define STACK_BYTES (512 << 10)
+#define CACHED_RING_BYTES (16 << 20) /* A larger ring is a GPU's. */
 #define LOOK_NANOSECONDS 20000000
 
 typedef struct {
@@ -124,7 +125,7 @@ static void *run_lane(void *given) {
         if (s->marks && !wait_for_mark(s, &s->marks->of_slices[self->number], fills_ring ? to - over->ring_bytes : to)) break;
         span in_ring = {s->marks ? (i64)over->ring + from % over->ring_bytes : 0, to - from};
         packed far = {.gather = s->sending, .deadline = patient_until(s), .fd = -1, .watched = -1};
-        if (over->shared) far.spans = &in_ring;
+        if (over->shared) far.spans = &in_ring, far.past_caches = !s->sending || over->ring_bytes > CACHED_RING_BYTES;
         else far.fd = (int)over->sockets[self->number].fd, far.tls = over->sockets[self->number].tls, far.watched = (int)over->connection;
         cork(&far, 1);
         if (s->own) move_own(s, &own, from, to, &far);

@@ -12,6 +12,7 @@ from kvcairn_node.server.tenants import Identity
 
 # How long a client may take over its side of an exchange, beyond the time for the bytes.
 CLIENT_SECONDS = 10.0
+_STRIPED_BYTES = 512 << 20, 4 << 30
 
 
 @dataclass
@@ -29,6 +30,12 @@ class Caller:
     def reply(self, message: wire.Message, bulk_bytes: int = 0) -> None:
         self.channel.allow(CLIENT_SECONDS, bulk_bytes)
         self.channel.send(message)
+
+    @property
+    def batch_bytes(self) -> int:
+        """Between batches a stripe's lanes stand still, so it gets what it can move in a second."""
+        (least, most), stripe = _STRIPED_BYTES, self.channel.stripe
+        return min(most, max(least, int(stripe.speed))) if stripe else wire.BATCH_BYTES
 
     def stripe_for(self, size: int) -> str:
         """Choose the connection's stripe for the next message's bytes if that pays, and return its name."""

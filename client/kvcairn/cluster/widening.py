@@ -20,9 +20,16 @@ log = logging.getLogger("kvcairn")
 
 LEAST_BYTES = 8 << 20  # A smaller transfer is over before its threads would have paid off.
 CHUNK_BYTES = 512 << 10
-STREAMS = 8
+# A core takes about 3 GB/s from a plain stream. Under TLS more streams would only wait for cores.
+PLAIN_STREAMS, OTHER_STREAMS = 12, 8
 # After a failure, transfers do without a stripe for a time that doubles from the first to the second.
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
+
+
+def usual_lanes(is_plain: bool, is_on_this_host: bool) -> int:
+    """The lanes that a stripe has by default. Within a host both ends share 16 cores, or have fewer lanes."""
+    lanes, cores = PLAIN_STREAMS if is_plain else OTHER_STREAMS, len(os.sched_getaffinity(0))
+    return max(1, lanes * min(16, cores) // 16) if is_on_this_host else lanes
 
 
 class Widener:
@@ -58,12 +65,13 @@ class Widener:
 
     def widen(self, connection: Connection, ring_bytes: int) -> None:
         """Give it a stripe if that can be had. Raises OSError only if the connection itself has failed."""
-        name, cores, local = connection.welcome.offer.host_socket, len(os.sched_getaffinity(0)), None
+        name, local = connection.welcome.offer.host_socket, None
         if name and self._may_share and self._may_use("ring"):
             local = connect_on_host(name, self._timeout / 2)
-        # Within a host, each lane keeps two cores busy.
-        usual = min(STREAMS, max(1, cores // 2)) if local or is_within_host(connection.socket) else STREAMS
-        lanes = self._dialer.streams or usual
+        is_plain = not (local or isinstance(connection.socket, tls.SOCKETS))
+        lanes = self._dialer.streams or usual_lanes(
+            is_plain, bool(local) or is_within_host(connection.socket)
+        )
         if local:
             with local:
                 self._ask(connection, wire.Widen(lanes, CHUNK_BYTES, ring_bytes), local)

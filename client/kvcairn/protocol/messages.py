@@ -23,8 +23,6 @@ MAX_SLICES = 1 << 20
 MAX_ENTRY_BYTES = 1 << 40
 # Bulk bytes move in batches of at most this, or of one entry.
 BATCH_BYTES = 64 << 20
-# Over a stripe each batch drains the lanes, so entries that are all in memory go in larger ones.
-STRIPED_BATCH_BYTES = 512 << 20
 MAX_LANES = 32
 # So many loads, or so many parts of stores, can share one request.
 MAX_TOGETHER = 64

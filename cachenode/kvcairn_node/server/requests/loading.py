@@ -56,8 +56,7 @@ def read(client: Caller, request: wire.Read) -> None:
     transports = node.transports(request.transports)
     # A reader that stalls past its time would get whatever that memory holds next, maybe another tenant's.
     may_hold = not node.tenants.required and not isinstance(client.channel.socket, tls.SOCKETS)
-    most = wire.STRIPED_BATCH_BYTES if client.channel.stripe else wire.BATCH_BYTES
-    reading = Reading(node.storage, request.lease, end, portions, transports, most)
+    reading = Reading(node.storage, request.lease, end, portions, transports, client.batch_bytes)
     _read_local(client, reading, request.first, end, transports, may_hold)
 
 

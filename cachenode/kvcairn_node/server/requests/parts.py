@@ -71,8 +71,7 @@ def receive(
 
 def _receive_bytes(client: Caller, claim: Claim, writes: list[PendingWrite], is_striped: bool) -> None:
     arena, kind, channel = client.node.storage.arena, claim.kind, client.channel
-    most = wire.STRIPED_BATCH_BYTES if is_striped else wire.BATCH_BYTES
-    step = max(1, min(most // max(1, claim.size), _MOST_SPANS // max(1, len(claim.ranges))))
+    step = max(1, min(client.batch_bytes // max(1, claim.size), _MOST_SPANS // max(1, len(claim.ranges))))
     for first in range(0, len(kind.places) if claim.size else 0, step):
         if all(write.failed for write in writes):
             raise ConnectionAbortedError("the write has been given up")
