@@ -2,6 +2,7 @@
 
 dialer.py              opening a connection: TLS and the handshake
 channel.py             framed messages and bulk bytes on one connection
+compression.py         lossless compression of stored bytes, for tiers and slow links
 messages.py            the messages of lookups, loads and stores
 admin_messages.py      those of administrators
 peer_messages.py       those with which nodes share their room
