@@ -114,6 +114,15 @@ def locate(extents: bytes, entry_bytes: int, entries: range, ranges: Spans, limi
     return found[: _native.locate(extents, stride, entries.start, len(entries), ranges, limit, found)]
 
 
+def within(spans: Spans, ends: NDArray[np.int64], start: int, size: int) -> Spans:
+    """So many bytes from `start` of the joined spans. `ends` are the running sums of their lengths."""
+    first, last = np.searchsorted(ends, [start + 1, start + size])
+    some, skipped = spans[first : last + 1].copy(), start - (ends[first] - spans[first, 1])
+    some[0] += skipped, -skipped
+    some[-1, 1] -= ends[last] - (start + size)
+    return some
+
+
 def spans_in(packed: bytes) -> Spans:
     return np.frombuffer(packed, np.int64, len(packed) // 16 * 2).reshape(-1, 2)
 

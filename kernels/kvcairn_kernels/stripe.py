@@ -4,7 +4,6 @@ A lane is a socket with a thread at each end. On one host it is a thread of the 
 from a ring that only the node and one client have mapped.
 """
 
-import contextlib
 import socket
 import time
 from collections.abc import Sequence
@@ -103,7 +102,8 @@ class Stripe:
         mover.move(pieces, Packed(seconds, reach=reach, stripe=self._struct.ctypes.data), sending)
 
     def close(self) -> None:
-        for each in (*self._registered, *self.sockets):
-            with contextlib.suppress(OSError):
-                each.close()
+        for piece in self._registered:
+            piece.close()
+        for lane in self.sockets:
+            lane.close()
         self._memory = None

@@ -9,5 +9,6 @@ outcomes.py      reports of loads and requests, on their way to the nodes
 cluster.py       the nodes behind some addresses, kept fresh by pings
 peer.py          one node: its connections and its circuit breaker
 widening.py      giving a connection a stripe, for large transfers
+link_speed.py    whether a link is slow enough for compression
 shared_arena.py  the host tier of a node on this host, mapped into this process
 """

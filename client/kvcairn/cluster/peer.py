@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from kvcairn.cluster.link_speed import LinkSpeed
 from kvcairn.cluster.shared_arena import OnArena, SharedArena, connect_on_host
 from kvcairn.cluster.widening import Widener
 from kvcairn.protocol import messages as wire
@@ -49,6 +50,7 @@ class Peer:
         self._arena: tuple[str, SharedArena] | None = None  # With its node's incarnation.
         self.broken_transports: set[tuple[str, str]] = set()  # By incarnation and name.
         self.widener = Widener(address, name, dialer, timeout, shared_memory)
+        self.speed = LinkSpeed()
         self._closed = False
         after_fork(self, Peer._close_inherited)
 

@@ -12,3 +12,4 @@ from kvcairn.transfer.arrays import ArrayStore, load_arrays
 from kvcairn.transfer.store import store_alone
 from kvcairn.transfer.transports import TRANSPORTS
 from kvcairn.transfer.transports.base import NodeMemory, Worker
+from kvcairn.transfer.transports.compressed import Compressed, send_compressed

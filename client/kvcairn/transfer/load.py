@@ -6,6 +6,7 @@ key is the ticket's. So any slice can be verified by itself, whichever layers or
 
 import contextlib
 import struct
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -25,6 +26,8 @@ from kvcairn.protocol.dialer import Connection
 from kvcairn.transfer import transports
 from kvcairn.transfer.transports import Transports
 from kvcairn.transfer.transports.base import Transport, TransportFailed, Worker
+from kvcairn.transfer.transports.compressed import Compressed
+from kvcairn.transfer.transports.tcp import Tcp
 from kvcairn.util.counters import Counters
 from kvcairn.util.threads import submit
 from kvcairn_kernels.mover import Pieces, Spans, Sums, range_bytes, spans_in
@@ -196,6 +199,13 @@ def _count(batch: wire.Batch) -> int:
     return count
 
 
+def _timed_load(transport: Transport, pieces: Pieces, spans: Spans, size: int) -> None:
+    started = time.monotonic()
+    transport.load(pieces, spans)
+    if transport.counted_as == Tcp.name:
+        transport.link.peer.speed.note(size, time.monotonic() - started, transport.name == Compressed.name)
+
+
 def _take(transport: Transport, all_taken: list[_BatchPart]) -> int:
     """Move and verify these parts, in one call of the transport. Returns their bytes."""
     spans, sums, size = [], [], 0
@@ -222,12 +232,12 @@ def _take(transport: Transport, all_taken: list[_BatchPart]) -> int:
             transport.read(*sums.pop(0))
         checking = submit(worker.helper, authenticate, sums)
         try:
-            transport.load(pieces, places)
+            _timed_load(transport, pieces, places, size)
         finally:
             authentic = checking.result()
     else:
         authentic = authenticate(sums)
-        transport.load(pieces, places)
+        _timed_load(transport, pieces, places, size)
     worker.counters.add(f"bytes_loaded_{transport.counted_as}", size)
     for taken, count in zip(all_taken, authentic, strict=True):
         if not taken.load.error:

@@ -19,7 +19,7 @@ def build():
     source, kernels = Path(__file__).with_name("driver.cpp"), Path(kvcairn_kernels.__file__).parent
     parts = b"".join(file.read_bytes() for file in (source, kernels / "blocks.cu", kernels / "address.h"))
     library = (
-        source.parents[2] / "build" / "test-device" / hashlib.sha256(parts).hexdigest()[:16] / "libcuda.so.1"
+        source.parents[3] / "build" / "test-device" / hashlib.sha256(parts).hexdigest()[:16] / "libcuda.so.1"
     )
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)

@@ -2,16 +2,18 @@
 
 import contextlib
 import errno
+import math
 import mmap
 import os
 import socket
 
+import numpy as np
 import pytest
 
 from benchmarks.rig import certificates
 from kvcairn import LoadFailed
+from kvcairn.cluster import link_speed, widening
 from kvcairn.cluster import peer as peers
-from kvcairn.cluster import widening
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import ProtocolError
 from kvcairn.protocol.dialer import Connection, Dialer
@@ -21,7 +23,7 @@ from kvcairn_kernels.gpu_mover import GpuMover
 from kvcairn_kernels.stripe import Stripe
 from kvcairn_node.config import StartError
 from tests.client.transfer.conftest import only_on_the_test_device
-from tests.client.transfer.reference import resume, store
+from tests.client.transfer.reference import Sequence, resume, store
 from tests.client.transfer.test_transfers import SEQUENCE, SPACE, fill, rank_of
 from tests.support import HYBRID, Run, metric, wait_for
 from tests.support.clusters import A, B
@@ -107,6 +109,33 @@ def test_a_ring_that_cuda_will_not_register_is_copied_by_the_cpu(start, gpu, dri
     store(cache, SPACE, [rank_of(cache, device=gpu).compute(SEQUENCE)], SEQUENCE.tokens)
     assert resume(cache, SPACE, [rank_of(cache, device=gpu, seed=3)], SEQUENCE) == 200
     assert cache.stats()["registrations_refused"] and cache.stats()["bytes_loaded_ring"] > SIZE
+
+
+@pytest.mark.parametrize(("way", "streams"), [("plain", 1), ("tls", 3)])
+def test_after_a_slow_load_the_next_is_compressed(way, streams, start, device, monkeypatch):
+    monkeypatch.setattr("kvcairn.transfer.transports.compressed.is_within_host", lambda _: False)
+    monkeypatch.setattr("kvcairn.transfer.transports.compressed.BLOCK_BYTES", 300_001)
+    monkeypatch.setattr(link_speed, "LEAST_TIMED_BYTES", 100_000)
+    monkeypatch.setattr(link_speed, "SLOW_BYTES_PER_SECOND", math.inf)
+    (_, cache), sequence = start(way, streams), Sequence(SPACE.layout, 200)
+    for layer in sequence.layers[:3]:  # The last stays noise.
+        for part in layer:
+            part.view(np.uint8)[..., 1::2] &= 7
+    store(cache, SPACE, [rank_of(cache).compute(sequence)], sequence.tokens)
+    for is_compressed in (False, True):
+        assert resume(cache, SPACE, [rank_of(cache, device=device, seed=3)], sequence) == 200
+        assert (cache.stats()["bytes_saved_by_compression"] > SIZE / 8) == is_compressed
+
+
+def test_compression_is_used_only_while_it_beats_a_slow_link():
+    def gains(*samples):
+        speed = link_speed.LinkSpeed()
+        for megabytes_a_second, compressed in samples:
+            speed.note(100e6, 100 / megabytes_a_second, compressed)
+        return speed.gains_by_compression
+
+    assert gains((100, False)) and gains((100, False), (130, True))
+    assert not (gains() or gains((100, False), (900, False)) or gains((100, False), (90, True)))
 
 
 def before_next_move(monkeypatch, harm):

@@ -65,7 +65,7 @@ def test_a_viewer_explains_a_prompt_and_cannot_load_store_purge_or_drain(secured
             with pytest.raises(OSError, match="read-only"):
                 peer.ask(request, wire.Done)
         with peer.connection() as connection:
-            assert connection.welcome.offer == wire.Offer()
+            assert not (connection.welcome.offer.arena_token or connection.welcome.offer.transports)
         assert Run(40, seed=1).store(cache, HYBRID) == 0
         run.check(hit, HYBRID)
     assert (metric(node, "pages"), metric(node, "draining")) == (2, 0)

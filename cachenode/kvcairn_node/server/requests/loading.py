@@ -4,7 +4,9 @@ import contextlib
 import logging
 import time
 from collections import deque
+from typing import NamedTuple
 
+from kvcairn.interfaces.node import Compressed, send_compressed
 from kvcairn.model.hashing import DIGEST_BYTES
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import RING, STRIPES
@@ -20,6 +22,13 @@ log = logging.getLogger("kvcairn.node")
 
 # Below these, a copy is cheaper than a round trip for the batch and a system call for each span.
 _UNCOPIED_BATCH_BYTES, _UNCOPIED_SPAN_BYTES = 2 << 20, 64 << 10
+
+
+class _SendOptions(NamedTuple):
+    """How bytes may go over a client's connection or its stripe."""
+
+    may_hold: bool = False  # The kernel may send them from the arena, without a copy.
+    compress: bool = False
 
 
 def _in_shared_tier(client: Caller, lease: int) -> list[Entry] | None:
@@ -57,7 +66,8 @@ def read(client: Caller, request: wire.Read) -> None:
     # A reader that stalls past its time would get whatever that memory holds next, maybe another tenant's.
     may_hold = not node.tenants.required and not isinstance(client.channel.socket, tls.SOCKETS)
     reading = Reading(node.storage, request.lease, end, portions, transports, client.batch_bytes)
-    _read_local(client, reading, request.first, end, transports, may_hold)
+    compress = node.config.compression and Compressed.name in request.transports
+    _read_local(client, reading, request.first, end, transports, _SendOptions(may_hold, compress))
 
 
 def _transport(batch: ReadBatch, transports: dict[str, str]) -> str:
@@ -67,7 +77,12 @@ def _transport(batch: ReadBatch, transports: dict[str, str]) -> str:
 
 
 def _read_local(
-    client: Caller, reading: Reading, position: int, end: int, transports: dict[str, str], may_hold: bool
+    client: Caller,
+    reading: Reading,
+    position: int,
+    end: int,
+    transports: dict[str, str],
+    options: _SendOptions,
 ) -> None:
     """Send from the node's tiers, one batch ahead, so that neither client nor disk waits for a round trip."""
     attached, sent = deque[ReadBatch](), 0
@@ -78,11 +93,11 @@ def _read_local(
                 attached.append(batch)
                 position += len(batch.entries)
                 if sent == len(attached) - 1 and _transport(batch, transports):
-                    _send_batch(client, reading, batch, _transport(batch, transports))
+                    _send_batch(client, reading, batch, _transport(batch, transports), options)
                     sent += 1
                 continue
             if sent or _send_batch(
-                client, reading, attached[0], _transport(attached[0], transports), may_hold
+                client, reading, attached[0], _transport(attached[0], transports), options
             ):
                 client.channel.receive(wire.Done)
             reading.detach(attached.popleft())
@@ -100,7 +115,7 @@ def _read_local(
 
 
 def _send_batch(
-    client: Caller, reading: Reading, batch: ReadBatch, transport: str, may_hold: bool = False
+    client: Caller, reading: Reading, batch: ReadBatch, transport: str, options: _SendOptions
 ) -> bool:
     """Send a batch's bytes, or where they lie.
 
@@ -110,15 +125,15 @@ def _send_batch(
     count = len(described.keys) // DIGEST_BYTES if described else 0
     if described:
         size = count * batch.portion.size
-        described.transport = transport or client.stripe_for(size)
-        client.metrics.loaded_bytes.labels(
-            "tcp" if described.transport in ("", STRIPES) else described.transport
-        ).inc(size)
+        described.transport = transport or (Compressed.name if options.compress else client.stripe_for(size))
+        client.metrics.loaded_bytes.labels(transport or (RING if described.transport == RING else "tcp")).inc(
+            size
+        )
         if transport:
             described.held = True
             client.reply(described, size)
         else:
-            _send_bytes(client, described, count, batch.portion, may_hold)
+            _send_bytes(client, described, count, batch.portion, options.may_hold)
     if not described or count < len(batch.entries):
         raise Gone("the disk or the device could not deliver it")
     return described.held
@@ -133,11 +148,13 @@ def _send_bytes(client: Caller, batch: wire.Batch, count: int, portion: WantedRa
     )
     batch.extents = batch.ranges = b""
     is_large = size >= max(_UNCOPIED_BATCH_BYTES, _UNCOPIED_SPAN_BYTES * len(spans))
-    batch.held = may_hold and is_large and batch.transport != RING
+    batch.held = may_hold and is_large and batch.transport in ("", STRIPES)
     client.reply(batch, size)
     channel, is_apart = client.channel, batch.held or batch.transport
     channel.send_bulk([arena.addresses(each) for each in ([sums] if is_apart else [sums, spans])])
-    if channel.stripe and batch.transport:
+    if batch.transport == Compressed.name:
+        send_compressed(channel, arena.addresses(spans))
+    elif channel.stripe and batch.transport:
         file = arena.file if batch.held else -1
         channel.stripe.copy(arena.addresses(spans), True, channel.seconds_left(), file, arena.address)
     elif batch.held:

@@ -7,6 +7,7 @@ ipc.py         CUDA IPC, to the device tier on this host
 mapped.py      shared memory, to the host tier on this host
 nixl.py        NIXL, to a host tier elsewhere or to a disk here
 nixl_agent.py  the calls into NIXL
+compressed.py  compressed blocks, over a slow link
 striped.py     several connections, or a ring on this host
 tcp.py         the connection itself
 """
@@ -18,13 +19,14 @@ from kvcairn.cluster.peer import Peer
 from kvcairn.protocol.channel import ProtocolError
 from kvcairn.protocol.dialer import Connection
 from kvcairn.transfer.transports.base import Link, Transport, Worker
+from kvcairn.transfer.transports.compressed import Compressed
 from kvcairn.transfer.transports.ipc import Ipc
 from kvcairn.transfer.transports.mapped import Mapped
 from kvcairn.transfer.transports.nixl import Nixl, NixlFile
 from kvcairn.transfer.transports.striped import Ring, Striped, widen, width_for
 from kvcairn.transfer.transports.tcp import Tcp
 
-TRANSPORTS: tuple[type[Transport], ...] = (Ipc, Mapped, NixlFile, Nixl, Ring, Striped, Tcp)
+TRANSPORTS: tuple[type[Transport], ...] = (Ipc, Mapped, NixlFile, Nixl, Ring, Compressed, Striped, Tcp)
 
 
 class Transports(dict[str, Transport]):
@@ -53,7 +55,8 @@ def connected(
         with arena.in_use() if arena else contextlib.nullcontext(False) as is_there:
             link = Link(peer, connection, worker, arena if is_there else None)
             usable = _open_all(link, to_store)
-            if is_large and [name for name, kind in usable.items() if kind.tier == "host"] == [Tcp.name]:
+            has_better = any(kind.tier == "host" and not isinstance(kind, Tcp) for kind in usable.values())
+            if is_large and not (has_better or connection.stripe):
                 widen(link)
                 usable = _open_all(link, to_store)
             yield connection, usable

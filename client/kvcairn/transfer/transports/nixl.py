@@ -12,7 +12,7 @@ from kvcairn.transfer.transports.base import Link, NodeMemory, Transport, Transp
 from kvcairn.transfer.transports.nixl_agent import NixlAgent, NixlError, NixlTarget
 from kvcairn.util.sizes import MOST_TIER_BYTES
 from kvcairn_kernels.gpu_mover import GpuMover
-from kvcairn_kernels.mover import Packed, Pieces, Reach, Spans
+from kvcairn_kernels.mover import Packed, Pieces, Reach, Spans, within
 
 log = logging.getLogger("kvcairn")
 
@@ -66,10 +66,7 @@ class Nixl(Transport):
 
         def fill(address: int, size: int) -> None:
             nonlocal done
-            first, last = np.searchsorted(ends, [done + 1, done + size])
-            some, skipped = spans[first : last + 1].copy(), done - (ends[first] - spans[first, 1])
-            some[0] += skipped, -skipped
-            some[-1, 1] -= ends[last] - (done := done + size)
+            some, done = within(spans, ends, done, size), done + size
             until = time.monotonic() + link.peer.timeout + size / wire.SLOWEST_BYTES_PER_SECOND
             try:
                 self._fetch(staging._replace(address=address), some, until)

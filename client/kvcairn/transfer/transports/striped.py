@@ -7,7 +7,7 @@ from kvcairn.transfer.transports.base import Link, TransportFailed
 from kvcairn.transfer.transports.tcp import Tcp
 from kvcairn_kernels.cuda import DeviceError
 from kvcairn_kernels.gpu_mover import GpuMover
-from kvcairn_kernels.mover import Pieces, Spans
+from kvcairn_kernels.mover import Mover, Pieces, Spans
 
 # A CPU's ring should stay in its cache. A GPU's holds the launches that are under way, twice over.
 _CPU_RING_BYTES, _GPU_RING_BYTES = 4 << 20, 3 * GpuMover.SLOT_BYTES
@@ -48,11 +48,11 @@ class Striped(Tcp):
         assert self.link.connection.stripe
         self.link.connection.stripe.align()
 
-    def _move(self, pieces: Pieces, sending: bool) -> None:
+    def _move(self, pieces: Pieces, mover: Mover, sending: bool) -> None:
         connection, widener = self.link.connection, self.link.peer.widener
         assert connection.stripe
         try:
-            connection.stripe.move(pieces, self.link.worker.mover, sending, connection.seconds_left())
+            connection.stripe.move(pieces, mover, sending, connection.seconds_left())
         except DeviceError:
             raise
         except OSError as error:
@@ -62,10 +62,10 @@ class Striped(Tcp):
         widener.note_success()
 
     def load(self, pieces: Pieces, spans: Spans) -> None:
-        self._move(pieces, sending=False)
+        self._move(pieces, self.link.worker.mover, sending=False)
 
     def store(self, pieces: Pieces, spans: Spans, may_lend: bool) -> None:
-        self._move(pieces, sending=True)
+        self._move(pieces, self.link.worker.mover, sending=True)
 
 
 class Ring(Striped):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.client.transfer.test_forms import leave_only_on_disk
 from tests.connectors.vllm.conftest import SMOL, transfer_config
 from tests.connectors.vllm.turns import REPLY, cold, first_turn, is_same, prompt, resumes_at
 from tests.support import metric, wait_for
@@ -179,3 +180,20 @@ def test_an_engine_that_has_slept_caches_again(model, engine, node):
     one.sleep_and_wake()
     assert resumes_at(one, tokens) == 0  # Its weights may have been changed meanwhile.
     assert resumes_at(one, first_turn(one, 110)) == 110
+
+
+def test_a_request_that_has_to_wait_is_fetched_from_the_disk_meanwhile(model, engine, local_node, tmp_path):
+    node = local_node(64 << 20, disk=tmp_path, disk_bytes=256 << 20)
+    one = engine(
+        model("qwen3_5_text"), transfer_config(node.address), enable_prefix_caching=False, max_num_seqs=1
+    )
+    reference = cold(one, tokens := first_turn(one, 100))
+    leave_only_on_disk(node)
+    one.start(prompt(10), 20)
+    assert not one.counts()["prefetches"]
+    assert one.arrive_beside_others(tokens, REPLY) == "WAITING"
+    wait_for(lambda: metric(node, "request_seconds_count", request="prefetch"))
+    read = metric(node, "disk_bytes_total", direction="read")
+    reply = one.finish()[-1]
+    assert reply["cached"] == 100 and is_same(reply, reference) and one.counts()["prefetches"] == 1
+    assert 0 < read == metric(node, "disk_bytes_total", direction="read")
