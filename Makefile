@@ -45,11 +45,14 @@ lint: setup
 $(BIN)/redis-server: | $(BIN)/pip
 	scripts/get_redis.sh $(VENV)
 
-# Where it cannot be had, its tests are skipped.
+# Where one of the next two cannot be had, its tests are skipped.
 $(BIN)/valkey-server: | $(BIN)/pip
 	-scripts/get_redis.sh $(VENV) valkey
 
-test: lint $(BIN)/redis-server $(BIN)/valkey-server
+$(BIN)/weed: | $(BIN)/pip
+	-scripts/get_s3.sh $(VENV)
+
+test: lint $(BIN)/redis-server $(BIN)/valkey-server $(BIN)/weed
 	$(BIN)/pytest --ignore tests/system/install --ignore tests/system/kubernetes --ignore tests/connectors --numprocesses 2 $(ARGS)
 
 # Installs the committed tree into a new environment, from a wheel and from a git URL, and runs the demo from each.

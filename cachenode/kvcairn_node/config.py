@@ -42,6 +42,21 @@ class OnStop(enum.StrEnum):
 
 
 @dataclass(frozen=True)
+class S3Config:
+    """Where the S3 tier is, and how much it may hold for all nodes together."""
+
+    bucket: str
+    prefix: str
+    size: int
+    endpoint: str = ""  # By default, AWS.
+    region: str = ""
+
+    @property
+    def url(self) -> str:
+        return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
+
+
+@dataclass(frozen=True)
 class Config:
     """A node's settings. docs/reference/configuration.md explains the flag behind each."""
 
@@ -73,6 +88,7 @@ class Config:
     redis_password_file: Path | None = None
     redis_write_policy: WritePolicy | None = None  # By default, the disk's.
     redis_tier: bool = True
+    s3: S3Config | None = None
     kept_purges: bool = False
     tenants: Path | None = None
     viewer_credential_file: Path | None = None

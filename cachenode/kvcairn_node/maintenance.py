@@ -12,6 +12,7 @@ from kvcairn_node.cluster.quotas import CacheWideQuotas
 from kvcairn_node.server.services import Services
 from kvcairn_node.server.tenants import DEFAULT_TENANT
 from kvcairn_node.storage.expiry import Expiry
+from kvcairn_node.tiers.s3.tier import S3Tier
 from kvcairn_node.tiers.shared import TierFailed
 
 log = logging.getLogger("kvcairn.node")
@@ -19,6 +20,7 @@ log = logging.getLogger("kvcairn.node")
 TICK_SECONDS = 0.2
 REFRESH_SECONDS = 0.5
 QUOTA_SECONDS = 0.05
+S3_START_SECONDS = 3.0
 
 
 class Maintenance:
@@ -32,6 +34,7 @@ class Maintenance:
         self._departures = Departures(node.storage.purges, node.purging)
         node.tenants.before_use = lambda table: self._departures.follow(table.fingerprints)
         self._next_exchange = 0.0
+        self._unread_s3: S3Tier | None = None
         self.apply_tenants()
 
     def start(self) -> None:
@@ -45,15 +48,16 @@ class Maintenance:
             self._repeat(self.share_rules, REFRESH_SECONDS)
             self._repeat(redis.keep_connected, REFRESH_SECONDS)
             self._repeat(lambda: redis.repair(self._closed.is_set), REFRESH_SECONDS)
+        s3 = S3Tier.within(node.shared.tier) if node.shared else None
+        if s3:
+            self._follow_s3(s3)
         if shared := node.shared:
             shared.keep_time()
             self._repeat(shared.keep_time, TICK_SECONDS)
             self._repeat(shared.sweep_again, REFRESH_SECONDS)
             self._repeat(lambda: shared.copy_next(REFRESH_SECONDS), 0)
-        if node.tenants.required:
-            owners = [share.tenant for share in list(node.storage.shares.by_tenant.values()) if share.used]
-            # The default tenant's data is also an administrator's, and needs no entry in the file.
-            self._departures.start(node.tenants.current.fingerprints, set(owners) - {DEFAULT_TENANT})
+        self._unread_s3 = s3 if s3 and not s3.rules.are_known else None
+        self._note_departures()
         self._repeat(node.purging.end_old_deletes, REFRESH_SECONDS)
         self._repeat(node.purging.save, TICK_SECONDS)
         self._repeat(node.storage.keep_time, TICK_SECONDS)
@@ -67,6 +71,31 @@ class Maintenance:
         if node.config.cache_wide_quotas:
             quotas = CacheWideQuotas(node.storage, node.neighbours)
             self._repeat(lambda: quotas.keep(node.tenants.current.quotas), QUOTA_SECONDS)
+
+    def _follow_s3(self, s3: S3Tier) -> None:
+        """Start on S3, and wait a little for its rules. Without them the node serves, but not from S3."""
+        tried = threading.Event()
+
+        def share_rules() -> None:
+            with contextlib.suppress(TierFailed):  # It is logged and counted.
+                s3.share_rules()
+            tried.set()
+
+        def follow() -> None:
+            with contextlib.suppress(TierFailed):
+                s3.follow()
+
+        self._repeat(share_rules, 4 * REFRESH_SECONDS)
+        tried.wait(S3_START_SECONDS)
+        self._repeat(follow, 2 * REFRESH_SECONDS)
+
+    def _note_departures(self) -> None:
+        """Record the tenants that have left while the node was off."""
+        node = self._node
+        if node.tenants.required:
+            owners = [share.tenant for share in list(node.storage.shares.by_tenant.values()) if share.used]
+            # The default tenant's data is also an administrator's, and needs no entry in the file.
+            self._departures.start(node.tenants.current.fingerprints, set(owners) - {DEFAULT_TENANT})
 
     def _repeat(self, job: Callable[[], object], pause: float) -> None:
         def run() -> None:
@@ -82,6 +111,9 @@ class Maintenance:
         self._threads[-1].start()
 
     def reload_files(self) -> None:
+        if self._unread_s3 and self._unread_s3.rules.are_known:  # Its rules say who was a tenant before.
+            self._unread_s3 = None
+            self._note_departures()
         self._node.tls.refresh()
         if self._node.tenants.refresh():
             log.info("took up the new %s", self._node.config.tenants)

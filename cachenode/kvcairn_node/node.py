@@ -42,8 +42,9 @@ from kvcairn_node.tiers import SHARED_TIERS
 from kvcairn_node.tiers.device import Device
 from kvcairn_node.tiers.disk.files import open_disk
 from kvcairn_node.tiers.host import Arena
+from kvcairn_node.tiers.layered import LayeredTier
 from kvcairn_node.tiers.redis.link import RedisLink
-from kvcairn_node.tiers.shared import TierSetup
+from kvcairn_node.tiers.shared import SharedTier, TierSetup
 
 log = logging.getLogger("kvcairn.node")
 
@@ -96,14 +97,13 @@ class Node:
         if link:
             self._parts.callback(link.close)
         purging = Purging(self.storage)
-        setup = TierSetup(config, self.storage.purges, metrics, self.storage.locked, incarnation, link)
-        tier = next(filter(None, (kind.open(setup) for kind in SHARED_TIERS)), None)
-        redis = RedisServices(link, tier, self.storage, purging, incarnation) if link and tier else None
-        shared = (
-            SharedIO(tier, self.storage, config, redis.directory.add_to_tier if redis else bool)
-            if tier
-            else None
+        tier = self._open_shared_tier(
+            TierSetup(
+                config, self.storage.purges, metrics, self.storage.locked, incarnation, link, purging.drop
+            )
         )
+        redis = RedisServices(link, tier, self.storage, purging, incarnation) if link and tier else None
+        shared = SharedIO(tier, self.storage, config, redis.note_copy if redis else bool) if tier else None
         cluster = self._parts.enter_context(contextlib.closing(self._cluster_with([])))
         neighbours = Neighbours(self.storage, cluster, incarnation)
         handover = Handover(
@@ -135,6 +135,11 @@ class Node:
         maintenance.start()
         if http:
             http.serve(functools.partial(routes.serve, node), at_most(MAX_HTTP_CONNECTIONS))
+
+    def _open_shared_tier(self, setup: TierSetup) -> SharedTier | None:
+        opened = filter(None, (kind.open(setup) for kind in SHARED_TIERS))
+        tiers = [self._parts.enter_context(contextlib.closing(tier)) for tier in opened]
+        return LayeredTier(tiers) if len(tiers) > 1 else next(iter(tiers), None)
 
     def _listen(self, address: Address, flag: str, metrics: NodeMetrics) -> Listener:
         open_to_all = self._tenants.required or self._config.allow_anonymous

@@ -2,6 +2,7 @@
 
 clusters.py       fixtures for several nodes
 redis_servers.py  Redis with replicas, under Sentinels and as a Cluster
+s3_servers.py     a real S3 server, and a relay that makes it fail
 """
 
 import urllib.request

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from kvcairn_node.cluster.directory import Directory
 from kvcairn_node.cluster.shared_rules import SharedRules
-from kvcairn_node.storage.export import ends
+from kvcairn_node.storage.export import End, ends
 from kvcairn_node.storage.purging import Purging
 from kvcairn_node.storage.storage import Storage
 from kvcairn_node.tiers.redis.link import RedisLink
 from kvcairn_node.tiers.redis.tier import RedisTier
-from kvcairn_node.tiers.shared import SharedTier
+from kvcairn_node.tiers.shared import SharedTier, TierFailed
 
 
 class RedisServices:
@@ -22,9 +22,17 @@ class RedisServices:
         self.link = link
         self.directory = Directory(link, storage, incarnation)
         self.rules = SharedRules(link, tier, storage.purges, purging)
-        self.shares = tier.shares if isinstance(tier, RedisTier) else None
-        self._storage = storage
+        self.shares = next(part.shares for part in tier.parts if isinstance(part, RedisTier))
+        self._storage, self._has_other_tier = storage, len(tier.parts) > 1
         self._terms: list[bytes] = []
+
+    def note_copy(self, end: End) -> None:
+        """List a sequence that has gone to the shared tier. Raises TierFailed if none would find it."""
+        try:
+            self.directory.add_to_tier(end)
+        except TierFailed:
+            if not self._has_other_tier:
+                raise
 
     def keep_connected(self) -> None:
         self.link.keep_connected()

@@ -13,6 +13,7 @@ from kvcairn.protocol.admin_messages import RULES_AT_ONCE, Rule
 from kvcairn_node.index.rules.purges import Purges
 from kvcairn_node.storage.purging import Purging
 from kvcairn_node.tiers.redis.link import PREFIX, RedisLink
+from kvcairn_node.tiers.redis.tier import RedisTier
 from kvcairn_node.tiers.shared import SharedTier, TierFailed
 
 _STREAM = PREFIX + b"rules"
@@ -32,10 +33,16 @@ class SharedRules:
 
     def __init__(self, link: RedisLink, tier: SharedTier, purges: Purges, purging: Purging) -> None:
         self.swept = 0  # Entries that purges have removed from Redis.
-        self.are_known = False  # Whether the last look at them worked.
-        self._link, self._tier, self._purges, self._purging = link, tier, purges, purging
+        self._link, self._purges, self._purging = link, purges, purging
+        self._parts, self._tier = tier.parts, next(p for p in tier.parts if isinstance(p, RedisTier))
+        self._tier.knows_rules = False
         self._lock, self._is_sweeping = threading.Lock(), False
         self._start_over()
+
+    @property
+    def are_known(self) -> bool:
+        """Whether the last look at them worked, or another shared tier can be read without them."""
+        return any(part.knows_rules for part in self._parts)
 
     def _start_over(self) -> None:
         self._place = b""  # The id of the last item that was read.
@@ -49,9 +56,9 @@ class SharedRules:
             try:
                 self._read()
             except TierFailed:
-                self.are_known = False
+                self._tier.knows_rules = False
                 raise
-            self.are_known = True
+            self._tier.knows_rules = True
             if self._offered < self._purges.serial:
                 self._write()
                 self._read()

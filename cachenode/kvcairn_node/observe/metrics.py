@@ -8,9 +8,9 @@ from kvcairn_node.observe.refusals import Refusals
 from kvcairn_node.observe.savings import SavingsCounter
 
 REASONS = ("complete", "not_stored", "no_state", "timeout", "unreachable")
-TIERS = ("device", "host", "disk", "redis")
+TIERS = ("device", "host", "disk", "redis", "s3")
 _OUTCOMES = "stored too_large no_room damaged abandoned draining purged"
-_FAULTS = "checksum disk_read disk_write header device lease_expired protocol redis unauthorized"
+_FAULTS = "checksum disk_read disk_write header device lease_expired protocol redis s3 unauthorized"
 _LIMITS = "connections open_files threads requests open_writes"
 _WAYS = "read written"
 _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
@@ -34,6 +34,8 @@ class NodeMetrics:
         self.hit_tokens = counter("hit_tokens", "Tokens that lookups could resume", tenant="", tier="")
         self.stores = counter("stores", "Stores, by outcome", outcome=_OUTCOMES)
         self.redis_bytes = counter("redis_bytes", "Bytes of entries from and to Redis", direction=_WAYS)
+        self.s3_bytes = counter("s3_bytes", "Bytes from and to S3", direction=_WAYS)
+        self.s3_requests = counter("s3_requests", "Requests to S3", request="get put list delete")
         self.received_bytes = counter("received_bytes", "Bytes of pages and checkpoints received")
         self.loaded_bytes = counter("loaded_bytes", "Bytes given to clients", transport="tcp shm")
         self.disk_bytes = counter("disk_bytes", "Bytes read from and written to disk", direction=_WAYS)

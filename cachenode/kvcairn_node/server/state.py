@@ -7,7 +7,15 @@ from collections.abc import Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvcairn.protocol.admin_messages import CAPACITIES, ModelUsage, NodeState, RedisState, RulesState, Usage
+from kvcairn.protocol.admin_messages import (
+    CAPACITIES,
+    ModelUsage,
+    NodeState,
+    RedisState,
+    RulesState,
+    S3State,
+    Usage,
+)
 from kvcairn.util.release import release
 from kvcairn_node.index.allocation.extents import EXTENT_BYTES
 from kvcairn_node.index.index import PROBE_MODEL
@@ -15,6 +23,7 @@ from kvcairn_node.index.tree import CHECKPOINT, PAGE
 from kvcairn_node.observe.savings import MAX_MODELS, OTHER_MODELS, model_label
 from kvcairn_node.server.services import Services
 from kvcairn_node.storage.contents import models_in
+from kvcairn_node.tiers.s3.tier import S3Tier
 
 _SPACES_LISTED = 1000
 
@@ -97,7 +106,15 @@ def node_state(node: Services) -> NodeState:
             refused_files=tuple(filter(None, (node.tenants.error, node.tls.error))),
             savings=savings,
             limits_met=tuple(metrics.refusals.lately()),
+            s3=_s3_state(node, len(index.outbox)),
         )
+
+
+def _s3_state(node: Services, queued: int) -> S3State | None:
+    if not (node.config.s3 and node.shared and (tier := S3Tier.within(node.shared.tier))):
+        return None
+    usage = Usage(tier.catalog.used, tier.catalog.capacity)
+    return S3State(node.config.s3.url, tier.is_writable, tier.error, queued, usage)
 
 
 def _gauge(name: str, text: str, label: str, values: Mapping[str, float | None]) -> Metric:
@@ -186,6 +203,13 @@ class StateCollector(Collector):
                 ("redis_up", "1 if Redis takes writes", state.redis.up),
                 ("redis_queue_sequences", "Sequences on their way to Redis", state.redis.queued),
                 ("directory_listed", "1 if the directory lists all that the node holds", state.redis.listed),
+            ]
+        if state.s3:
+            gauges += [
+                ("s3_up", "1 if S3 is read and takes writes", state.s3.up),
+                ("s3_queue_sequences", "Sequences on their way to S3", state.s3.queued),
+                ("s3_used_bytes", "What S3 holds, from all nodes", state.s3.usage.used_bytes),
+                ("s3_capacity_bytes", "What S3 may hold", state.s3.usage.capacity_bytes or 0),
             ]
         for name, text, value in gauges:
             yield GaugeMetricFamily(f"kvcairn_{name}", text, value)

@@ -24,7 +24,7 @@ class SharedIO:
         # They hold nothing in the tier, only what a match found there. The index's lock guards them.
         self.leases = Leases[list[Entry]](config.lease_seconds, storage.shares.leases)
         self._storage, self._on_copied = storage, on_copied
-        self._owes_sweep = False
+        self._owed_sweeps: set[SharedTier] = set()
         with storage.locked() as index:
             index.outbox.policy = (
                 (config.redis_write_policy or config.write_policy) if tier.takes_writes else None
@@ -34,22 +34,22 @@ class SharedIO:
         """End the leases that are over, and tell the index whether the tier is up."""
         self.tier.forget_walks()
         with self._storage.locked() as index:
-            index.outbox.works = self.tier.is_up
+            index.outbox.works = self.tier.is_writable
             self.leases.expire(time.monotonic())
 
-    def sweep(self) -> int:
+    def sweep(self, part: SharedTier) -> int:
         """Remove what the node's rules cover. If that raises TierFailed, `sweep_again` tries again."""
         try:
-            return self.tier.sweep()
+            return part.sweep()
         except TierFailed:
-            self._owes_sweep = True
+            self._owed_sweeps.add(part)
             raise
 
     def sweep_again(self) -> None:
-        if self._owes_sweep:
-            self._owes_sweep = False
+        for part in [part for part in list(self._owed_sweeps) if part.is_writable]:
+            self._owed_sweeps.remove(part)
             with contextlib.suppress(TierFailed):
-                self.sweep()
+                self.sweep(part)
 
     def lease(self, tenant: str, entries: list[Entry], peek: bool) -> wire.Leased:
         """Lease these entries, or with `peek` only describe them. Where none is granted, it is a miss."""
@@ -65,7 +65,7 @@ class SharedIO:
         ends = [header for header, after in pairwise(headers) if header.origin != after.origin]
         origins = [(header.length, header.origin) for header in [*ends, last]]
         return wire.Leased(
-            lease, last.length, last.size if last.is_checkpoint else 0, origins, self.tier.name
+            lease, last.length, last.size if last.is_checkpoint else 0, origins, self.tier.source_of(entries)
         )
 
     def copy_next(self, wait_seconds: float) -> None:
@@ -82,8 +82,8 @@ class SharedIO:
                 self.copy(end)
         finally:
             with self._storage.locked() as index:
-                index.outbox.works = tier.is_up
-                index.outbox.done(again=not tier.is_up or tier.terms != terms)
+                index.outbox.works = tier.is_writable
+                index.outbox.done(again=not tier.is_writable or tier.terms != terms)
 
     def copy(self, end: End) -> None:
         """Copy one sequence now. Raises Gone or TierFailed unless all of it is there afterwards."""

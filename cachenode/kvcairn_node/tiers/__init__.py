@@ -1,14 +1,17 @@
 """The tiers, which hold the bytes. The index says what goes where.
 
-device.py  GPU memory
-host.py    the arena: host memory that clients on this host may map
-disk/      a file of extents, with its headers and metadata log
-shared.py  the interface of a tier outside the node, which all nodes use
-redis/     the shared tier in Redis
+device.py   GPU memory
+host.py     the arena: host memory that clients on this host may map
+disk/       a file of extents, with its headers and metadata log
+shared.py   the interface of a tier outside the node, which all nodes use
+layered.py  several of those as one
+redis/      the shared tier in Redis
+s3/         the shared tier in an S3 bucket
 """
 
 from kvcairn_node.tiers.redis.tier import RedisTier
+from kvcairn_node.tiers.s3.tier import S3Tier
 from kvcairn_node.tiers.shared import SharedTier
 
-# A node uses the first of these that opens.
-SHARED_TIERS: tuple[type[SharedTier], ...] = (RedisTier,)
+# A node uses each of these that opens. The fastest comes first.
+SHARED_TIERS: tuple[type[SharedTier], ...] = (RedisTier, S3Tier)

@@ -18,6 +18,7 @@ import msgspec
 from kvcairn.model.hashing import DIGEST_BYTES
 from kvcairn.model.identity import MAX_CANDIDATES, Digest, Origin
 from kvcairn.protocol import messages as wire
+from kvcairn.protocol.admin_messages import Rule
 from kvcairn_node.config import Config
 from kvcairn_node.index.allocation.ranges import Ranges
 from kvcairn_node.index.index import Index
@@ -67,6 +68,7 @@ class Entry(NamedTuple):
     key: bytes  # With its tenant's scope.
     version: bytes
     header: Header
+    tier: str = ""  # Where it was found, if there are several.
 
     @property
     def for_rules(self) -> tuple[str, str, Origin, bytes]:
@@ -92,6 +94,7 @@ class TierSetup(NamedTuple):
     locked: Callable[[], AbstractContextManager[Index]]
     incarnation: str
     redis: "RedisLink | None"
+    adopt: Callable[[Sequence[Rule]], object]  # Has the node take up rules that the tier keeps.
 
 
 @dataclass
@@ -111,6 +114,7 @@ class SharedTier(ABC):
     def __init__(self, purges: Purges) -> None:
         self.purges = purges
         self.takes_writes = True
+        self.knows_rules = True  # It is not read while the node may lack a rule that is kept with it.
         self.oldest = 0  # The lowest order that the last sweep left.
         self._matching = threading.Semaphore(MATCHES_AT_ONCE)
         self._walks: dict[bytes, tuple[float, _Walk]] = {}  # By the last key found, with when it is stale.
@@ -154,8 +158,24 @@ class SharedTier(ABC):
 
     @property
     def is_up(self) -> bool:
-        """While it is not, sequences wait for it, and no eviction does."""
         return True
+
+    @property
+    def is_writable(self) -> bool:
+        """While it is not, sequences wait for it, and no eviction does."""
+        return self.is_up
+
+    @property
+    def parts(self) -> "list[SharedTier]":
+        """The tiers that it is made of."""
+        return [self]
+
+    def source_of(self, entries: Sequence[Entry]) -> str:
+        """The tier that a hit on these entries counts for."""
+        return self.name
+
+    def close(self) -> None:  # noqa: B027
+        """End its threads and connections."""
 
     @property
     def terms(self) -> list[bytes]:

@@ -11,6 +11,7 @@ from kvcairn.interfaces.admin import Peer
 from kvcairn.model.identity import without_revision
 from kvcairn.protocol.admin_messages import NodeState, Probe
 from kvcairn.protocol.messages import Done
+from kvcairn.util.sizes import format_size
 from kvcairn_cli.admin.remote import DEFAULT_CACHE, KUBECTL, CacheAddress, reach
 from kvcairn_cli.admin.status import engines_of
 from kvcairn_cli.admin.views.spaces import differences
@@ -49,13 +50,14 @@ def _try_node(peer: Peer, read_only: bool) -> Iterator[Finding]:
 
 
 def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Iterator[Finding]:
-    redis = state.redis
+    redis, s3 = state.redis, state.s3
     errors = [
         (not state.disk_healthy, "its disk fails or hangs; see its log"),
         (
             redis and (redis.error or not redis.up),
             redis and f"it cannot use Redis at {redis.url}: {redis.error}",
         ),
+        (s3 and s3.error, s3 and f"it cannot use S3 at {s3.url}: {s3.error}"),
         (state.rules.error, f"it cannot write a purge rule to its disk: {state.rules.error}"),
         *((True, f"it cannot use {why}") for why in state.refused_files),
         *((True, f"it cannot reach its peer {peer}") for peer in state.unreachable_peers),
@@ -65,8 +67,8 @@ def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Itera
         (state.progress.state != "serving", f"it is {state.progress.state}, and takes no writes"),
         *((True, f"it has lately refused clients: {why}") for why in state.limits_met),
         (
-            redis and state.rules.awaits_operator,
-            "it leaves the Redis tier alone until the operator has given it the purge rules",
+            (redis or s3) and state.rules.awaits_operator,
+            "it leaves the shared tier alone until the operator has given it the purge rules",
         ),
         (damage, f"it has dropped damaged entries {damage:.0f} times; check its memory and disk"),
         (state.errors.get("unauthorized"), "it has refused clients with a wrong credential or none"),
@@ -97,10 +99,15 @@ def _check_node(address: str, state: NodeState, nodes: int, now: float) -> Itera
     yield from (Finding("warning", address, text) for found, text in warnings if found)
 
 
+def _s3_setting(state: NodeState) -> str:
+    return f"{state.s3.url} of {format_size(state.s3.usage.capacity_bytes or 0)}" if state.s3 else "none"
+
+
 def _check_together(states: dict[str, NodeState]) -> Iterator[Finding]:
     for what, values in [
         ("versions", {state.version for state in states.values()}),
         ("Redis servers", {state.redis.url if state.redis else "none" for state in states.values()}),
+        ("S3 tiers", {_s3_setting(state) for state in states.values()}),
     ]:
         if len(values) > 1:
             yield Finding(

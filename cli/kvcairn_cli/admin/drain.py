@@ -29,7 +29,7 @@ def drain(
         str | None, typer.Option(metavar="H:P,...", help="Nodes to hand over to, besides its --peers.")
     ] = None,
     flush: Annotated[
-        bool, typer.Option("--flush", help="For a restart: write to its disk, or else to Redis.")
+        bool, typer.Option("--flush", help="For a restart: write to its disk, or else to Redis or S3.")
     ] = False,
     cancel: Annotated[bool, typer.Option("--cancel", help="Let it take writes again.")] = False,
     as_json: AsJson = False,
@@ -45,7 +45,9 @@ def drain(
         if len(states) + len(remote.errors) > 1:
             raise Failure(f"{node} is several nodes; name one of {', '.join([*states, *remote.errors])}")
         (state,) = states.values()
-        if not (cancel or state.redis or ("disk" in state.tiers if flush else state.peers or targets)):
+        if not (
+            cancel or state.redis or state.s3 or ("disk" in state.tiers if flush else state.peers or targets)
+        ):
             lack = "no disk and no Redis" if flush else "no peers: name some with --to, or use --flush"
             raise Failure(f"{node} has {lack}")
         request = admin_messages.Drain("cancel" if cancel else "flush" if flush else "hand-over", targets)

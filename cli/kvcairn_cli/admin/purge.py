@@ -70,7 +70,7 @@ def purge(
     else:
         print(
             f"Purged {done.entries} pages and checkpoints from {done.nodes} nodes, "
-            f"and {done.redis_entries} from Redis."
+            f"and {done.redis_entries} from {_shared_tiers(states)}."
         )
         for address, warning in done.warnings.items():
             print(f"{address}: {printable(warning)}")
@@ -79,6 +79,12 @@ def purge(
             print(f"{address} was not reached ({printable(why)}). {advice}")
     if done.warnings or done.unreachable:
         raise typer.Exit(1)
+
+
+def _shared_tiers(states: dict[str, admin_messages.NodeState]) -> str:
+    if not any(state.s3 for state in states.values()):
+        return "Redis"
+    return "Redis and S3" if any(state.redis for state in states.values()) else "S3"
 
 
 def _preview(
@@ -97,7 +103,7 @@ def _preview(
     else:
         print(
             f"Would purge {entries} pages and checkpoints from {len(answers)} nodes, "
-            f"and {in_redis.entries} from Redis. Nothing has been changed."
+            f"and {in_redis.entries} from {_shared_tiers(states)}. Nothing has been changed."
         )
         if tiers:
             print(
@@ -120,15 +126,17 @@ def _preview_redis(
     If there is one and none can ask it, `errors` says why.
     """
     for peer in remote.cluster.peers():
-        if (state := states.get(str(peer.address))) and (state.redis or (peer.status and peer.status.redis)):
+        if (state := states.get(str(peer.address))) and (
+            state.redis or state.s3 or (peer.status and peer.status.redis)
+        ):
             try:
                 answer = peer.ask(
                     admin_messages.Preview(rule, redis=True), admin_messages.Previewed, PURGE_SECONDS
                 )
             except OSError as error:
-                errors["Redis"] = str(error)
+                errors[_shared_tiers(states)] = str(error)
             else:
-                errors.pop("Redis", None)
+                errors.pop(_shared_tiers(states), None)
                 return answer
     return admin_messages.Previewed()
 

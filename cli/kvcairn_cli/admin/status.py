@@ -79,6 +79,15 @@ def _tenants(states: dict[str, NodeState]) -> dict[str, Usage]:
     return totals
 
 
+def _s3_lines(states: dict[str, NodeState]) -> list[str]:
+    """All nodes share it, so it has a line of its own and no column."""
+    tiers = {address: state.s3 for address, state in states.items() if state.s3}
+    fullest = sorted(tiers.values(), key=lambda s3: s3.usage.used_bytes)
+    sizes = {s3.url: f"S3 tier {s3.url}: {fill(s3.usage)}" for s3 in fullest}
+    errors = [f"{address} cannot use S3: {s3.error}" for address, s3 in tiers.items() if s3.error]
+    return list(map(printable, [*sizes.values(), *errors]))
+
+
 def _node_row(address: str, state: NodeState) -> list[object]:
     return [
         address,
@@ -133,7 +142,7 @@ def status(
     causes = ", ".join(f"{count:,} {cause}" for cause, count in misses.by_cause(states.values()))
     parts = [
         savings.in_words(states.values()),
-        "\n".join([printable(f"Cache {remote.name}"), nodes, *unreachable(errors)]),
+        "\n".join([printable(f"Cache {remote.name}"), nodes, *_s3_lines(states), *unreachable(errors)]),
         table("MODEL TENANT STORED", models) if (models := model_rows(states)) else "",
         table("TENANT USED/QUOTA PINNED", tenant_rows(states)),
         printable(f"Misses {savings.WINDOW}: {causes}") if causes else "",

@@ -27,8 +27,9 @@ def available_memory() -> int:
 
 
 def ignore_environment() -> None:
-    """Clear the variables through which our own node would use the user's Redis, credential or CA."""
-    for name in ("REDIS", "CONNECTION_DIR", "CREDENTIAL", "CREDENTIAL_FILE", "CA_FILE", "SHARED_MEMORY_DIR"):
+    """Clear the variables through which our own node would use the user's Redis, S3, credential or CA."""
+    tiers = "REDIS", "S3", "S3_SIZE", "S3_ENDPOINT", "S3_REGION"
+    for name in (*tiers, "CONNECTION_DIR", "CREDENTIAL", "CREDENTIAL_FILE", "CA_FILE", "SHARED_MEMORY_DIR"):
         os.environ.pop(f"KVCAIRN_{name}", None)
 
 

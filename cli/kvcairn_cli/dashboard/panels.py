@@ -51,6 +51,8 @@ def point(before: dict[str, Samples], now: dict[str, Samples], seconds: float) -
     ]
     all_asked = sum(_sum(rates, "asked_tokens_total").values())
     used, capacity = (_sum(now.values(), f"tier_{name}_bytes", "tier") for name in ("used", "capacity"))
+    if s3_capacity := _sum(now.values(), "s3_capacity_bytes"):
+        used["s3"], capacity["s3"] = _sum(now.values(), "s3_used_bytes")[""], s3_capacity[""]
     latency = {
         r: _quantile(0.99, _sum(rates, "request_seconds_bucket", "le", request=r)) for r in _TIMED_REQUESTS
     }

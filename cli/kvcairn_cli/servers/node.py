@@ -28,6 +28,7 @@ from kvcairn_cli.common.options import (
     seconds_option,
 )
 from kvcairn_cli.common.signals import STOP_SIGNALS, until_stopped
+from kvcairn_cli.servers.s3_options import s3_config
 from kvcairn_node.config import Config, Eviction, OnStop, WritePolicy
 from kvcairn_node.node import Node
 from kvcairn_node.server.tenants import parse_retention
@@ -127,9 +128,23 @@ def node(
     ] = None,
     redis_password_file: Annotated[Path | None, file_option("Holds Redis's password.")] = None,
     redis_write_policy: Annotated[
-        WritePolicy | None, typer.Option(help="When Redis gets its copy.  [default: as --write-policy]")
+        WritePolicy | None,
+        typer.Option(help="When Redis and S3 get their copy.  [default: as --write-policy]"),
     ] = None,
     redis_tier: Annotated[bool, typer.Option(help="Without it, Redis holds only the directory.")] = True,
+    s3: Annotated[
+        str | None, typer.Option(metavar="URL", envvar="KVCAIRN_S3", help="The S3 tier: s3://BUCKET/PREFIX.")
+    ] = None,
+    s3_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", envvar="KVCAIRN_S3_SIZE", help="What it may hold, from all nodes."),
+    ] = None,
+    s3_endpoint: Annotated[
+        str, typer.Option(metavar="URL", envvar="KVCAIRN_S3_ENDPOINT", help="Its server, if not AWS.")
+    ] = "",
+    s3_region: Annotated[
+        str, typer.Option(metavar="NAME", envvar="KVCAIRN_S3_REGION", help="Its bucket's region.")
+    ] = "",
     kept_purges: Annotated[
         bool,
         typer.Option(
@@ -167,8 +182,8 @@ def node(
     grace_seconds: Annotated[float, seconds_option("How long that may take.", most=86400)] = 25.0,
 ) -> None:
     """Run a cache node."""
-    if write_policy != Config.write_policy and not (disk or redis or device_memory):
-        raise Failure(f"--write-policy {write_policy} needs a tier to write to: give --disk or --redis")
+    if write_policy != Config.write_policy and not (disk or redis or s3 or device_memory):
+        raise Failure(f"--write-policy {write_policy} needs a tier to write to: give --disk, --redis or --s3")
     if extra_disk and not disk:
         raise Failure("--extra-disk needs --disk and --disk-size")
     if viewer_credential_file and not tenants:
@@ -204,6 +219,7 @@ def node(
         redis_password_file=redis_password_file,
         redis_write_policy=redis_write_policy,
         redis_tier=redis_tier,
+        s3=s3_config(s3, s3_size, s3_endpoint, s3_region),
         kept_purges=kept_purges,
         tenants=tenants,
         viewer_credential_file=viewer_credential_file,

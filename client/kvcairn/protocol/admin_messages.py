@@ -213,6 +213,16 @@ class RedisState(msgspec.Struct):
     lacks_shares: bool  # It has tenants, and cannot find out how much Redis holds.
 
 
+class S3State(msgspec.Struct):
+    """The state of the S3 tier, as one node sees it."""
+
+    url: str
+    up: bool
+    error: str
+    queued: int
+    usage: Usage  # By all nodes.
+
+
 class NodeState(Message):
     """All that a node reports of itself, for the CLI and the operator."""
 
@@ -250,6 +260,7 @@ class NodeState(Message):
     savings: list[Savings]
     models: list[ModelUsage] = msgspec.field(default_factory=list)  # Only if they were asked for.
     read_only: bool = False  # The asker's credential is.
+    s3: S3State | None = None
 
 
 def savings_by_model(states: Iterable[NodeState]) -> list[Savings]:

@@ -82,7 +82,7 @@ def prepare(folder):
         node.services.redis.rules._start_over()
         with contextlib.suppress(TierFailed):
             node.services.redis.rules.share()
-        node.services.redis.rules.are_known = True
+        node.services.shared.tier.knows_rules = True
         if crashes:
             raise crashes[0]
 

@@ -13,9 +13,12 @@ from kvcairn_node.index.quotas.shares import scope_of, scoped
 from kvcairn_node.index.rules.purges import MAX_PURGES
 from kvcairn_node.observe import probes
 from kvcairn_node.server.caller import Caller
+from kvcairn_node.server.services import Services
 from kvcairn_node.server.state import node_state
 from kvcairn_node.storage import contents
-from kvcairn_node.tiers.shared import TierFailed
+from kvcairn_node.tiers.redis.tier import RedisTier
+from kvcairn_node.tiers.s3.tier import S3Tier
+from kvcairn_node.tiers.shared import SharedTier, TierFailed
 
 log = logging.getLogger("kvcairn.node")
 
@@ -48,36 +51,51 @@ def purge(client: Caller, request: admin_messages.Purge) -> None:
         answer.warning = f"it has its limit of {MAX_PURGES} rules: end some by purging a tenant, or all"
         client.reply(answer)
         return
+    parts = node.shared.tier.parts if node.shared else []
     swept = node.redis.rules.swept if node.redis else 0
     answer.entries, answer.oldest = node.purging.drop(request.rules)
     node.purging.save()
     log.info("purged %d entries for %s", answer.entries, request.rules[:4])
     if node.purging.error:
         answer.warning = f"the rule could not be written to its disk: {node.purging.error}"
-    if node.shared:
+    has_failed = False
+    for part in parts:
         try:
-            if node.redis:  # It sweeps the tier for each rule that is new there.
-                node.redis.rules.share()
-            answer.redis_entries = node.redis.rules.swept - swept if node.redis else node.shared.sweep()
-            answer.oldest = min(answer.oldest, node.shared.tier.oldest)
+            answer.redis_entries += _sweep(node, part)
+            answer.oldest = min(answer.oldest, part.oldest)
         except TierFailed as error:
-            answer.warning, answer.oldest = f"Redis will be swept when it answers again: {error}", 0
-        else:
-            try:
-                if request.persist and node.redis:
-                    node.redis.link.persist()
-            except TierFailed as error:
-                answer.warning = f"a restart of Redis could undo it, and not every node has a --disk: {error}"
+            answer.warning = f"{part.name.capitalize()} will be swept when it answers again: {error}"
+            answer.oldest, has_failed = 0, True
+    answer.redis_entries += node.redis.rules.swept - swept if node.redis else 0
+    try:
+        if request.persist and node.redis and not has_failed:
+            node.redis.link.persist()
+    except TierFailed as error:
+        answer.warning = f"a restart of Redis could undo it, and not every node has a --disk: {error}"
     client.reply(answer)
+
+
+def _sweep(node: Services, part: SharedTier) -> int:
+    assert node.shared
+    if node.redis and isinstance(part, RedisTier):  # It sweeps the tier for each rule that is new there.
+        node.redis.rules.share()
+        return 0
+    swept = node.shared.sweep(part)
+    # S3 does not say who deleted an object first, so of the nodes that all sweep it, only one counts.
+    is_first = all(node.incarnation <= peer.incarnation for peer in node.cluster.peers() if peer.status)
+    return swept if is_first or not isinstance(part, S3Tier) else 0
 
 
 def preview(client: Caller, request: admin_messages.Preview) -> None:
     if not request.redis:
         client.reply(contents.preview_node(client.node.storage, request.rule))
     elif client.node.shared:
-        client.reply(contents.preview_shared(client.node.shared.tier, request.rule))
+        each = [contents.preview_shared(part, request.rule) for part in client.node.shared.tier.parts]
+        tiers = {name: amount for answer in each for name, amount in answer.tiers.items()}
+        models = sorted({model for answer in each for model in answer.models})
+        client.reply(admin_messages.Previewed(sum(answer.entries for answer in each), tiers, models))
     else:
-        raise Gone("it has no Redis")
+        raise Gone("it has no Redis and no S3")
 
 
 def list_rules(client: Caller, request: admin_messages.ListRules) -> None:

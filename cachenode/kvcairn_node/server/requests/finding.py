@@ -5,14 +5,17 @@ import time
 
 from kvcairn.protocol import messages as wire
 from kvcairn_node.server.caller import Caller
+from kvcairn_node.tiers.redis.tier import RedisTier
 from kvcairn_node.tiers.shared import TierFailed, TierSlow
 
 
 def locate(client: Caller, request: wire.Locate) -> None:
-    if redis := client.node.redis:
-        client.reply(redis.directory.locate(client.tenant(request), request))
-    else:  # With no directory, the shared tier may have the last page, and a tail on it.
-        client.reply(wire.Located(hints=[wire.Hint(0, [], True, [1])] if client.node.shared else []))
+    redis, shared = client.node.redis, client.node.shared
+    located = redis.directory.locate(client.tenant(request), request) if redis else wire.Located()
+    # The directory is lost with Redis, so any other shared tier may have the last page, and a tail on it.
+    if shared and any(part.is_up and not isinstance(part, RedisTier) for part in shared.tier.parts):
+        located.hints = [*located.hints, wire.Hint(0, [], True, [1])]
+    client.reply(located)
 
 
 def match(client: Caller, request: wire.Match) -> None:
