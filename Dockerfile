@@ -48,7 +48,12 @@ RUN pip install --quiet --no-deps /opt/build/dist/*.whl
 USER 65532:65532
 ENTRYPOINT ["python", "-m", "kvcairn_operator"]
 
-FROM base AS node-cuda
+# NIXL, for RDMA. Its wheel asks for torch, and has kernels for experts, neither of which a node uses.
+FROM base AS node-base
+RUN python /opt/build/requirements.py nixl | xargs -d '\n' pip install --quiet --no-deps \
+    && rm -r "$(python -c 'import nixl_cu12; print(nixl_cu12.__path__[0])')"/../nixl_ep_cu12
+
+FROM node-base AS node-cuda
 RUN python /opt/build/requirements.py cuda12 | xargs -d '\n' pip install --quiet
 COPY --from=build /dist /opt/build/dist
 RUN pip install --quiet --no-deps /opt/build/dist/*.whl
@@ -66,7 +71,7 @@ RUN pip install --quiet --no-deps /opt/build/dist/*.whl
 USER 65532:65532
 ENTRYPOINT ["kvcairn"]
 
-FROM base AS node
+FROM node-base AS node
 COPY --from=build /dist /opt/build/dist
 RUN pip install --quiet --no-deps /opt/build/dist/*.whl
 USER 65532:65532

@@ -43,6 +43,7 @@ from kvcairn_node.tiers.device import Device
 from kvcairn_node.tiers.disk.files import open_disk
 from kvcairn_node.tiers.host import Arena
 from kvcairn_node.tiers.layered import LayeredTier
+from kvcairn_node.tiers.locality import gpu_numa_node
 from kvcairn_node.tiers.redis.link import RedisLink
 from kvcairn_node.tiers.shared import SharedTier, TierSetup
 
@@ -91,7 +92,11 @@ class Node:
             data.address._replace(host=_ANY_ADDRESS.get(data.address.host, data.address.host))
         )[0]
         sharing = self._parts.enter_context(contextlib.closing(Sharing(config).open()))  # Likewise.
-        arena = self._parts.enter_context(contextlib.closing(Arena.create(config.host_bytes)))
+        # Without tenants it sends with `sendfile`, which cannot read reserved huge pages.
+        arena = Arena.create(
+            config.host_bytes, gpu_numa_node(bool(config.device_bytes)), bool(config.tenants)
+        )
+        self._parts.callback(arena.close)
         self.storage = self._open_storage(config, arena, metrics)
         self._parts.callback(sharing.close)  # Before the files that it hands out.
         if link:

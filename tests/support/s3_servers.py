@@ -25,7 +25,7 @@ from kvcairn_node.config import S3Config
 
 KEY, SECRET, BUCKET, REGION = "key-of-the-tests", "secret-of-the-tests", "cache", "us-east-1"
 _PARTS = "master", "volume", "filer", "s3"
-_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # For a second, writes would wait 15 s.
+_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": KEY,
     "AWS_SECRET_ACCESS_KEY": SECRET,
@@ -86,6 +86,7 @@ def running_s3(folder):
         subprocess.Popen(command, cwd=folder, env=os.environ | _ONE_VOLUME, stdout=log, stderr=log) as server,
     ):
         try:
+            # It waits 15 s for more volume servers, and takes next to no CPU meanwhile.
             wait_for(takes_objects)
             yield client
         finally:

@@ -1,12 +1,13 @@
 """The tiers, which hold the bytes. The index says what goes where.
 
-device.py   GPU memory
-host.py     the arena: host memory that clients on this host may map
-disk/       a file of extents, with its headers and metadata log
-shared.py   the interface of a tier outside the node, which all nodes use
-layered.py  several of those as one
-redis/      the shared tier in Redis
-s3/         the shared tier in an S3 bucket
+device.py    GPU memory
+host.py      the arena: host memory that clients on this host may map
+locality.py  keeping that on the NUMA node of the GPU
+disk/        a file of extents, with its headers and metadata log
+shared.py    the interface of a tier outside the node, which all nodes use
+layered.py   several of those as one
+redis/       the shared tier in Redis
+s3/          the shared tier in an S3 bucket
 """
 
 from kvcairn_node.tiers.redis.tier import RedisTier

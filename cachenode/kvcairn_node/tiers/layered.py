@@ -3,11 +3,16 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from operator import attrgetter
 from typing import Self
+
+from msgspec.structs import replace
 
 from kvcairn_node.index.allocation.ranges import Ranges
 from kvcairn_node.tiers.shared import BytesOf, Entry, Listing, SharedTier, TierFailed, TierSetup
+
+
+def _found_in(part: SharedTier, entry: Entry) -> Entry:
+    return Entry(entry.key, entry.version, replace(entry.header, tier=part.name))
 
 
 class LayeredTier(SharedTier):
@@ -55,7 +60,7 @@ class LayeredTier(SharedTier):
                 continue
             for (entries, lengths), more in zip(merged, found, strict=True):
                 known = {entry.version for entry in entries}
-                entries += [Entry(*e[:3], part.name) for e in more.entries if e.version not in known]
+                entries += [_found_in(part, e) for e in more.entries if e.version not in known]
                 entries.sort(key=lambda entry: entry.header.origin.time, reverse=True)
                 lengths += set(more.lengths).difference(lengths)
         if len(failures) == len(self._parts):
@@ -67,17 +72,17 @@ class LayeredTier(SharedTier):
             raise TierFailed(f"the purge rules of the {part.name} tier are not known")
         return part
 
-    def _part_of(self, name: str) -> SharedTier:
-        return self._parts.get(name, self._first)
+    def _part_of(self, entry: Entry) -> SharedTier:
+        return self._parts.get(entry.header.tier, self._first)
 
     def source_of(self, entries: Sequence[Entry]) -> str:
         """The slowest tier that any of them is in."""
-        names = {self._part_of(entry.tier).name for entry in entries}
+        names = {self._part_of(entry).name for entry in entries}
         return next(name for name in reversed(self._parts) if name in names)
 
     def read(self, entries: list[Entry], wanted: list[Ranges]) -> Iterator[tuple[list[Entry], list[bytes]]]:
-        for name, some in groupby(entries, attrgetter("tier")):
-            yield from self._part_of(name).read(list(some), wanted)
+        for part, some in groupby(entries, self._part_of):
+            yield from part.read(list(some), wanted)
 
     def write(self, entries: list[Entry], bytes_of: BytesOf, last_page: bytes) -> list[Entry]:
         written, failure = [], TierFailed("no shared tier takes writes")
@@ -92,10 +97,12 @@ class LayeredTier(SharedTier):
 
     def remove(self, entries: Sequence[Entry]) -> int:
         """From where they were found, and those that were not found from every tier."""
-        return sum(part.remove([e for e in entries if e.tier in ("", part.name)]) for part in self.parts)
+        return sum(
+            part.remove([e for e in entries if e.header.tier in ("", part.name)]) for part in self.parts
+        )
 
     def scan(self) -> Iterator[Entry]:
-        return (Entry(*entry[:3], part.name) for part in self.parts for entry in part.scan())
+        return (_found_in(part, entry) for part in self.parts for entry in part.scan())
 
     def term_of(self, key: bytes) -> bytes:
         return self._first.term_of(key) if self._first.takes_writes else b""
@@ -108,7 +115,7 @@ class LayeredTier(SharedTier):
 
     def note_lease(self, entries: list[Entry]) -> None:
         for part in self.parts:
-            if own := [entry for entry in entries if self._part_of(entry.tier) is part]:
+            if own := [entry for entry in entries if self._part_of(entry) is part]:
                 part.note_lease(own)
 
     def expire(self) -> None:

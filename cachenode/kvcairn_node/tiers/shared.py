@@ -60,6 +60,7 @@ class Header(msgspec.Struct, gc=False, omit_defaults=True):
     origin: Origin
     term: bytes = b""  # Of an object: see `SharedTier.term_of`.
     content_hash: bytes = b""  # A node needs it to take the entry back. Format 1 has none.
+    tier: str = ""  # Where it was found, if there are several. This alone is never stored.
 
 
 class Entry(NamedTuple):
@@ -68,7 +69,6 @@ class Entry(NamedTuple):
     key: bytes  # With its tenant's scope.
     version: bytes
     header: Header
-    tier: str = ""  # Where it was found, if there are several.
 
     @property
     def for_rules(self) -> tuple[str, str, Origin, bytes]:

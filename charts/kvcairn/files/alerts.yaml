@@ -71,6 +71,13 @@ groups:
         annotations:
           summary: "Nodes of {{ $labels.namespace }}/{{ $labels.cache }} cannot use Redis"
           runbook: docs/reference/alerts.md#kvcairnredisdown
+      - alert: KvcairnS3Down
+        expr: min by (namespace, cache) (kvcairn_s3_up) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes of {{ $labels.namespace }}/{{ $labels.cache }} cannot use S3"
+          runbook: docs/reference/alerts.md#kvcairns3down
       - alert: KvcairnDamagedEntries
         expr: sum by (namespace, pod) (increase(kvcairn_errors_total{kind=~"checksum|disk_read"}[15m])) > 0
         labels: {severity: warning}

@@ -84,6 +84,7 @@ class DesiredCache:
     spec: ClusterSpec
     settings: Settings
     declared_tenants: list[Tenant] = field(default_factory=list)
+    withheld: frozenset[str] = frozenset()  # Tenants who wait until no node shares all of its memory.
 
     @property
     def node_local(self) -> bool:
@@ -104,11 +105,11 @@ class DesiredCache:
 
     @property
     def tenants(self) -> list[Tenant]:
-        """The default one first. It is the only one in NodeLocal mode, where engines map all memory."""
+        """Those that are let in, the default one first."""
         others = self.named_tenants
         own = others.pop(DEFAULT_TENANT, Tenant(DEFAULT_TENANT, "", None, []))
         default = replace(own, uid="", namespaces=[*self.spec.engine_namespaces, *own.namespaces])
-        return [default, *([] if self.node_local else (others[name] for name in sorted(others)))]
+        return [default, *(others[name] for name in sorted(others.keys() - self.withheld))]
 
     def child(self, kind: str, name: str, component: str, namespace: str = "", **content: object) -> Object:
         metadata: Object = {

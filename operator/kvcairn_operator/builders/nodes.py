@@ -5,7 +5,7 @@ import json
 from kvcairn.util.address import DEFAULT_PORT
 from kvcairn_operator.builders.cache import DesiredCache
 from kvcairn_operator.builders.certificates import Files
-from kvcairn_operator.builders.pods import DISK_VOLUME, node_template
+from kvcairn_operator.builders.pods import disk_volumes, node_template, uses_nixl
 from kvcairn_operator.resources.models import Object
 from kvcairn_operator.resources.names import GROUP, HTTP_PORT, NAMED_CLASS, OPERATOR_LABELS
 
@@ -22,10 +22,10 @@ def claim_templates(cache: DesiredCache) -> list[Object]:
     if not (disk := cache.spec.tiers.disk):
         return []
     spec: Object = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": disk.size}}}
-    metadata: Object = {"name": DISK_VOLUME}
+    metadata: Object = {}
     if disk.storage_class_name:
         spec["storageClassName"], metadata["annotations"] = disk.storage_class_name, {NAMED_CLASS: "true"}
-    return [{"metadata": metadata, "spec": spec}]
+    return [{"metadata": {"name": name} | metadata, "spec": spec} for name in disk_volumes(cache)]
 
 
 def stateful_set(cache: DesiredCache, files: Files, replicas: int) -> Object:
@@ -98,5 +98,7 @@ def network_policy(cache: DesiredCache) -> Object | None:
         {"from": [engines, operator], "ports": [{"port": DEFAULT_PORT}]},
         {"ports": [{"port": HTTP_PORT}]},  # Prometheus may be anywhere.
     ]
+    if uses_nixl(cache):  # It picks ports of its own.
+        ingress.append({"from": [engines]})
     spec = {"podSelector": _selector(cache), "policyTypes": ["Ingress"], "ingress": ingress}
     return cache.child("NetworkPolicy", cache.key.name, "node", spec=spec)

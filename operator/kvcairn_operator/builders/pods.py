@@ -4,15 +4,19 @@ import re
 from collections.abc import Sequence
 
 from kvcairn.util.address import DEFAULT_PORT, Address
+from kvcairn.util.sizes import parse_size
+from kvcairn_operator.builders import networks, secrets
 from kvcairn_operator.builders.cache import Blocked, DesiredCache, digest
 from kvcairn_operator.builders.certificates import Files
 from kvcairn_operator.builders.overlap import ALLOW_PLAIN
 from kvcairn_operator.builders.templates import laid_over
-from kvcairn_operator.resources.models import DiskTier, Object
+from kvcairn_operator.resources.models import HUGE_PAGES, MAX_DISKS, DiskTier, Object
 from kvcairn_operator.resources.names import HTTP_PORT, USER, ZONE
+from kvcairn_operator.resources.quantities import bytes_in
 
 GPU = "nvidia.com/gpu"
-DISK_VOLUME = "disk"
+# With no dash, since a claim is named VOLUME-POD and could then be taken for that of another cache.
+DISK_VOLUMES = ("disk", *(f"disk{number}" for number in range(2, MAX_DISKS + 1)))
 RESTRICTED = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
@@ -24,7 +28,7 @@ _MIB = 1 << 20
 _SECRETS, _DISK, _SOCKETS = "/etc/kvcairn", "/var/lib/kvcairn", "/run/kvcairn"
 _MACHINE = "/etc/kvcairn-machine"
 _GPU_TAINTS = (GPU, "amd.com/gpu")
-_MORE_NETWORKS = "k8s.v1.cni.cncf.io/networks"
+_OPENS_ALL_MEMORY = {"--shared-memory", "--nixl"}
 _EXIT_SECONDS = 10
 # Kubernetes would wait five minutes for a lost machine. A cache node is cheap to start again.
 _LOST_MACHINE_SECONDS = 30
@@ -34,11 +38,27 @@ def from_field(name: str, path: str) -> Object:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
+def shares_all_memory(pod: Object) -> bool:
+    """Whether the node of this pod, or of this template, lets engines reach any byte that it holds."""
+    return any(_OPENS_ALL_MEMORY & set(each.get("args", ())) for each in pod["spec"].get("containers", ()))
+
+
+def uses_nixl(cache: DesiredCache) -> bool:
+    return bool(cache.spec.nixl) or "--nixl" in cache.spec.pod_template.args
+
+
+def _huge_bytes(cache: DesiredCache) -> int:
+    return bytes_in(cache.spec.pod_template.resources.limits.get(HUGE_PAGES, 0))
+
+
 def memory_bytes(cache: DesiredCache) -> int:
     """A node's memory: the host tier, the process and its buffers, a full index, and a CUDA context."""
     tiers = cache.spec.tiers
-    indexed = sum(tier.bytes for tier in (tiers.device, tiers.host, tiers.disk) if tier)
-    return tiers.host.bytes + 256 * _MIB + indexed // 128 + (1024 * _MIB if tiers.device else 0)
+    indexed = sum(tier.bytes for tier in (tiers.device, tiers.host) if tier)
+    indexed += tiers.disk.bytes * tiers.disk.volumes if tiers.disk else 0
+    host = 0 if _huge_bytes(cache) else tiers.host.bytes  # Kubernetes counts huge pages apart.
+    s3 = 384 * _MIB + parse_size(tiers.s3.size) // 1024 if tiers.s3 else 0  # Its buffers, and its catalog.
+    return host + 256 * _MIB + indexed // 128 + (1024 * _MIB if tiers.device else 0) + s3
 
 
 def _resources(cache: DesiredCache) -> Object:
@@ -52,22 +72,42 @@ def check_all_is_used(cache: DesiredCache) -> None:
     """What a pod is given and leaves unused is lost to others, and looks as if it helped."""
     given = cache.spec.pod_template
     asked = [*given.resources.requests, *given.resources.limits]
-    if huge := [name for name in asked if name.startswith("hugepages-")]:
-        why = "the host tier asks for transparent huge pages by itself"
-        raise Blocked("UnusedResource", f"nodes do not use {huge[0]}: take it out of podTemplate, as {why}")
-    for_nixl = [name for name in (*asked, *given.annotations) if name.startswith(("rdma/", _MORE_NETWORKS))]
-    if for_nixl and "--nixl" not in given.args:
-        how = "give an image that has it and podTemplate.args: [--nixl], or take that out of podTemplate"
-        raise Blocked("UnusedResource", f"only NIXL would use {for_nixl[0]}: {how}")
+    for name in (name for name in asked if name.startswith("hugepages-")):
+        if name != HUGE_PAGES or _huge_bytes(cache) < cache.spec.tiers.host.bytes:
+            how = f"give a limit of {HUGE_PAGES} that is at least tiers.host.size, or take it out"
+            raise Blocked("UnusedResource", f"nodes would not use {name} in podTemplate: {how}")
+    if (rdma := [name for name in asked if name.startswith("rdma/")]) and not uses_nixl(cache):
+        raise Blocked("UnusedResource", f"only NIXL would use {rdma[0]}: set spec.nixl, or take it out")
+    if networks.NETWORKS in given.annotations and not (cache.spec.transfer_network or uses_nixl(cache)):
+        how = "name the network in spec.transferNetwork instead, or set spec.nixl"
+        raise Blocked("UnusedResource", f"nodes would not use {networks.NETWORKS} in podTemplate: {how}")
+    if cache.spec.transfer_network and given.dump().get("hostNetwork"):
+        how = "give podTemplate.args: [--transfer-interface=NAME] instead"
+        raise Blocked("UnusedResource", f"a pod with hostNetwork cannot join spec.transferNetwork: {how}")
+
+
+def check_tenants(cache: DesiredCache, files: Files) -> None:
+    if uses_nixl(cache) and not secrets.has_one_tenant(files):
+        how = "turn it off, or delete the CacheTenants"
+        raise Blocked("NixlWithTenants", f"through NIXL any engine could read every tenant's KV: {how}")
 
 
 def _policy(name: str) -> str:
     return re.sub("(?<=.)([A-Z])", r"-\1", name).lower()
 
 
+def disk_volumes(cache: DesiredCache) -> tuple[str, ...]:
+    return DISK_VOLUMES[: cache.spec.tiers.disk.volumes] if cache.spec.tiers.disk else ()
+
+
+def _mount_path(volume: str) -> str:
+    return _DISK if volume == DISK_VOLUMES[0] else f"{_DISK}-{volume}"
+
+
 def _disk_flags(disk: DiskTier) -> list[str]:
     usable = disk.bytes * 93 // 100 - 32 * _MIB  # A file system's journal, tables and reserve.
-    return [f"--disk={_DISK}", f"--disk-size={usable // _MIB}Mi", "--shrink-disk"]
+    more = [f"--extra-disk={_mount_path(volume)}" for volume in DISK_VOLUMES[1 : disk.volumes]]
+    return [f"--disk={_DISK}", *more, f"--disk-size={usable // _MIB}Mi", "--shrink-disk"]
 
 
 def _flags(cache: DesiredCache, files: Files) -> list[str]:
@@ -93,14 +133,38 @@ def _flags(cache: DesiredCache, files: Files) -> list[str]:
         flags += [f"--hit-threshold={written.hit_threshold}"] if written.hit_threshold else []
     if tiers.redis and "redis.password" in files:
         flags.append(f"--redis-password-file={_SECRETS}/redis.password")
-    if tiers.redis and tiers.redis.write_policy:
-        flags.append(f"--redis-write-policy={_policy(tiers.redis.write_policy)}")
+    if policies := [tier.write_policy for tier in (tiers.redis, tiers.s3) if tier and tier.write_policy]:
+        flags.append(f"--redis-write-policy={_policy(policies[0])}")
     if cache.node_local:
-        flags += ["--zone=$(MACHINE)", "--shared-memory", f"--shared-memory-dir={_SOCKETS}"]
-    return flags
+        whole = ["--shared-memory"] if secrets.has_one_tenant(files) else []  # Else each engine gets a ring.
+        flags += ["--zone=$(MACHINE)", *whole, f"--shared-memory-dir={_SOCKETS}"]
+    return flags + (["--nixl"] if spec.nixl else [])
 
 
-def _variables(cache: DesiredCache) -> list[Object]:
+def _from_secret(cache: DesiredCache, name: str, key: str) -> Object:
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": cache.key.nodes_secret, "key": key}}}
+
+
+def _s3_files(cache: DesiredCache, files: Files) -> Files:
+    has_secret = cache.spec.tiers.s3 and cache.spec.tiers.s3.secret_name
+    return {name: text for name, text in files.items() if has_secret and name.startswith("s3.")}
+
+
+def _s3_variables(cache: DesiredCache, files: Files) -> list[Object]:
+    if not (tier := cache.spec.tiers.s3):
+        return []
+    values = {
+        "KVCAIRN_S3": tier.url,
+        "KVCAIRN_S3_SIZE": tier.size,
+        "KVCAIRN_S3_ENDPOINT": tier.endpoint,
+        "KVCAIRN_S3_REGION": tier.region,
+        "AWS_CA_BUNDLE": f"{_SECRETS}/s3.ca.crt" if "s3.ca.crt" in _s3_files(cache, files) else None,
+    }
+    keys = [_from_secret(cache, name, f"s3.{name}") for name in secrets.S3_KEYS if tier.secret_name]
+    return [{"name": name, "value": value} for name, value in values.items() if value] + keys
+
+
+def _variables(cache: DesiredCache, files: Files) -> list[Object]:
     """A node's environment.
 
     A pinned image ignores a variable that it does not know, and would stop at such a flag.
@@ -112,12 +176,13 @@ def _variables(cache: DesiredCache) -> list[Object]:
         "ALLOW_PLAIN_FILE": f"{_SECRETS}/{ALLOW_PLAIN}",
     }
     values |= {"REBALANCE": "0"} if cache.node_local else {"SURGE": "1", "ZONE_FILE": f"{_MACHINE}/zone"}
-    redis_url = {"secretKeyRef": {"name": cache.key.nodes_secret, "key": "redis.url"}}
+    values |= {"TRANSFER_INTERFACE": networks.INTERFACE} if cache.spec.transfer_network else {}
     return [
         from_field("MACHINE", "spec.nodeName"),
         from_field("POD_NAME", "metadata.name"),
         *({"name": f"KVCAIRN_{name}", "value": value} for name, value in values.items()),
-        *([{"name": "KVCAIRN_REDIS", "valueFrom": redis_url}] if cache.spec.tiers.redis else []),
+        *([_from_secret(cache, "KVCAIRN_REDIS", "redis.url")] if cache.spec.tiers.redis else []),
+        *_s3_variables(cache, files),
     ]
 
 
@@ -139,7 +204,7 @@ def _container(cache: DesiredCache, files: Files) -> Object:
         "imagePullPolicy": images.pull_policy,
         "command": ["kvcairn", "node"],
         "args": _flags(cache, files),
-        "env": _variables(cache),
+        "env": _variables(cache, files),
         "ports": [
             {"name": "cache", "containerPort": DEFAULT_PORT},
             {"name": "http", "containerPort": HTTP_PORT},
@@ -152,7 +217,7 @@ def _container(cache: DesiredCache, files: Files) -> Object:
         "securityContext": RESTRICTED,
         "terminationMessagePolicy": "FallbackToLogsOnError",  # So that the status can say why it stopped.
         "volumeMounts": [{"name": "secrets", "mountPath": _SECRETS, "readOnly": True}]
-        + ([{"name": DISK_VOLUME, "mountPath": _DISK}] if tiers.disk else []),
+        + [{"name": volume, "mountPath": _mount_path(volume)} for volume in disk_volumes(cache)],
     }
 
 
@@ -179,8 +244,9 @@ def _use_the_machine(cache: DesiredCache, pod: Object) -> None:
     """The kubelet makes a machine's directories for root, so a first container gives them to the node."""
     key, (node,) = cache.key, pod["containers"]
     paths = {"sockets": key.socket_directory}
-    if cache.spec.tiers.disk:
-        paths[DISK_VOLUME] = f"/var/lib/kvcairn/{key.namespace}/{key.name}"
+    if disk := cache.spec.tiers.disk:
+        homes = zip(DISK_VOLUMES, ["/var/lib", *(disk.extra_paths or ())], strict=False)
+        paths |= {volume: f"{home}/kvcairn/{key.namespace}/{key.name}" for volume, home in homes}
     pod["volumes"] += [
         {"name": n, "hostPath": {"path": p, "type": "DirectoryOrCreate"}} for n, p in paths.items()
     ]
@@ -219,6 +285,19 @@ def common_spec(cache: DesiredCache, user: int) -> Object:
     }
 
 
+def _annotations(cache: DesiredCache, files: Files) -> dict[str, str]:
+    # A node reads these at start only. They may hold passwords, so a digest is too short to check a guess.
+    read_once = {"redis": cache.spec.tiers.redis and files["redis.url"], "s3": _s3_files(cache, files)}
+    annotations = {f"kvcairn.io/{name}": digest(value)[:6] for name, value in read_once.items() if value}
+    if cache.spec.transfer_network:
+        try:
+            given = cache.spec.pod_template.annotations.get(networks.NETWORKS, "")
+            annotations[networks.NETWORKS] = networks.joined(cache, given)
+        except ValueError as error:
+            raise Blocked("InvalidSpec", f"{networks.NETWORKS} in podTemplate: {error}") from error
+    return annotations
+
+
 def node_template(cache: DesiredCache, files: Files, engines_tolerations: Sequence[Object] = ()) -> Object:
     spec = cache.spec
     pod: Object = common_spec(cache, USER) | {
@@ -233,7 +312,7 @@ def node_template(cache: DesiredCache, files: Files, engines_tolerations: Sequen
     else:
         _tolerate_gpus(pod, [GPU] if spec.tiers.device else [])
         _spread(cache, pod)
-    # A node reads the URL at start only. It may hold a password, so this is too short to check a guess.
-    redis = {"kvcairn.io/redis": digest(files["redis.url"])[:6]} if spec.tiers.redis else {}
-    metadata = {"labels": cache.key.labels("node"), "annotations": redis}
+    if spec.tiers.s3 and spec.tiers.s3.service_account_name:
+        pod["serviceAccountName"] = spec.tiers.s3.service_account_name
+    metadata = {"labels": cache.key.labels("node"), "annotations": _annotations(cache, files)}
     return laid_over({"metadata": metadata, "spec": pod}, spec.pod_template)

@@ -24,6 +24,7 @@ from kvcairn_operator.resources.names import DEFAULT_TENANT
 
 # Redis reads its certificate only at start, and a restart empties it.
 _REDIS_LIFETIME = timedelta(days=3650)
+S3_KEYS = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 _CREDENTIAL = re.compile(r"[!-~]{16,256}")
 
 
@@ -57,6 +58,11 @@ def leaving(files: Files) -> list[str]:
     return [name for name, uid in json.loads(files["tenants.json"]).items() if not uid]
 
 
+def has_one_tenant(files: Files) -> bool:
+    """Whether no other tenant is declared, and none has left whose data is yet to be purged."""
+    return not json.loads(files["tenants.json"])
+
+
 @dataclass
 class NodeFiles:
     """What the nodes' Secret is to hold, given what it holds.
@@ -80,7 +86,7 @@ class NodeFiles:
         files["tenants.json"] = json.dumps(self._owners(), sort_keys=True)
         files["credentials.json"] = msgspec.json.encode(self._credentials()).decode()
         files["tenants.toml"] = self._tenant_table()
-        files |= self._tls() | self._redis()
+        files |= self._tls() | self._redis() | self._s3()
         files["trusted.crt"] = f"{overlap.trusted(files)}\n{files.get('redis.ca.crt', '')}"
 
     def _owners(self) -> dict[str, str]:
@@ -185,6 +191,17 @@ class NodeFiles:
             own["url"] = f"rediss://{host}:6379"
         # With no tier, they are kept for the pods that have yet to be replaced.
         return {f"redis.{name}": text for name, text in own.items()}
+
+    def _s3(self) -> Files:
+        tier, own = self.cache.spec.tiers.s3, _under("s3.", self.old)
+        if tier and tier.secret_name:
+            given = self.given.get(tier.secret_name, {})
+            if lacking := [name for name in S3_KEYS if not given.get(name, "").strip()]:
+                lack = f"has no {lacking[0]}" if tier.secret_name in self.given else "does not exist"
+                self.blocked = Blocked("BadS3Secret", f"the Secret {tier.secret_name} {lack}")
+            else:
+                own = {name: given[name].strip() for name in (*S3_KEYS, "ca.crt") if given.get(name)}
+        return {f"s3.{name}": text for name, text in own.items()}
 
 
 def nodes_secret(cache: DesiredCache, files: Files) -> Object:

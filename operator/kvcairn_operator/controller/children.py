@@ -51,7 +51,7 @@ class Children:
     def _given(self) -> dict[str, Files]:
         """The user's own Secrets. Not ours, or a tenant could have another's credential sent to it."""
         spec = self._cache.spec
-        names = {spec.tls.secret_name, spec.tiers.redis.secret_name if spec.tiers.redis else None}
+        names = {part.secret_name for part in (spec.tls, spec.tiers.redis, spec.tiers.s3) if part}
         credentials = {tenant.credential_secret for tenant in self._cache.tenants} - names
         found = {
             name: self._api.get("Secret", self._key.namespace, name) for name in names | credentials if name

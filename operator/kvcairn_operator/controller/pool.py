@@ -34,7 +34,7 @@ class NodePool:
         if live and _volumes(templates) != _volumes(nodes.claim_templates(self._cache)):
             staying = [member for member in members if member.ordinal < spec.replicas]
             if (
-                not templates
+                len(templates) < len(nodes.claim_templates(self._cache))
                 and sum(member.ready for member in members) == sum(m.ready for m in staying) == spec.replicas
                 and plan.needs_surge(spec, members, staying, self._now)
             ):
@@ -84,9 +84,8 @@ class NodePool:
         self._calls.hold(plan.holds(step, members))
         for member in members:
             self._set_leaving(member, member in step.hand_over)
-        for member in step.drop_volume:
-            assert member.claim
-            self._api.delete(member.claim)  # It stays for as long as its pod does.
+        for claim in (claim for member in step.drop_volume for claim in member.claims):
+            self._api.delete(claim)  # It stays for as long as its pod does.
         for member in step.restart:
             self._api.delete(member.pod)
             self._api.event(self._resource, "Restarting", f"restarting {member.name}")
@@ -113,7 +112,7 @@ class NodePool:
         Replacing the StatefulSet leaves some with no owner. Those that an earlier cache retained stay.
         """
         key, born = self._cache.key, self._resource["metadata"]["creationTimestamp"]
-        used = {member.claim["metadata"]["name"] for member in members if member.claim}
+        used = {claim["metadata"]["name"] for member in members for claim in member.claims}
         for claim in self._api.each("PersistentVolumeClaim", key.namespace, key.selector("node")):
             metadata = claim["metadata"]
             if (
@@ -126,10 +125,12 @@ class NodePool:
     def _grow_volume(self, member: Member) -> None:
         disk = self._cache.spec.tiers.disk
         if disk and member.claim and plan.could_grow(disk, member) and not member.leaving_since:
+            larger = {"spec": {"resources": {"requests": {"storage": disk.size}}}}
             try:
-                member.claim = self._api.patch(
-                    member.claim, {"spec": {"resources": {"requests": {"storage": disk.size}}}}
-                )
+                member.claim, *member.extra_claims = [
+                    self._api.patch(claim, larger) if plan.requested(claim) < disk.bytes else claim
+                    for claim in member.claims
+                ]
             except ApiError as error:
                 if error.code not in (403, 422):  # Its class cannot expand, so the plan replaces it.
                     raise

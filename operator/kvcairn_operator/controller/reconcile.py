@@ -1,6 +1,7 @@
 """One pass over one CacheCluster: make what is wanted, take the next step, and report."""
 
 import contextlib
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from pydantic import ValidationError
@@ -8,7 +9,13 @@ from pydantic import ValidationError
 from kvcairn.protocol.admin_messages import hit_rates
 from kvcairn_operator.builders import nodes, overlap, secrets
 from kvcairn_operator.builders.cache import Blocked, DesiredCache, Tenant, digest
-from kvcairn_operator.builders.pods import DISK_VOLUME, check_all_is_used
+from kvcairn_operator.builders.pods import (
+    DISK_VOLUMES,
+    check_all_is_used,
+    check_tenants,
+    shares_all_memory,
+    uses_nixl,
+)
 from kvcairn_operator.controller.calls import Calls
 from kvcairn_operator.controller.children import Children
 from kvcairn_operator.controller.connections import Connections, Sent, hasten
@@ -20,7 +27,7 @@ from kvcairn_operator.decisions.members import Engines, Member, condition_of, en
 from kvcairn_operator.decisions.plan import Step
 from kvcairn_operator.kube.api import Api, ApiError
 from kvcairn_operator.resources.models import ClusterSpec, ClusterStatus, Object, Status
-from kvcairn_operator.resources.names import Key
+from kvcairn_operator.resources.names import DEFAULT_TENANT, Key
 from kvcairn_operator.resources.settings import Settings
 
 _BUSY_SECONDS, _OVERLAP_SECONDS = 1.0, 3.0
@@ -64,8 +71,10 @@ class Reconciler:
             if key not in self.caches and last.get("reason", "").startswith("Engines"):
                 self.inherited_faults[key] = last["reason"], last["message"]
             try:
-                cache = self.caches[key] = self._cache_of(key, resource, tenants)
+                cache = self._cache_of(key, resource, tenants)
+                self.caches.setdefault(key, cache)
                 members = self._members(cache)
+                cache = self.caches[key] = replace(cache, withheld=self._withheld(cache, members))
                 states.append(self._converge(cache, resource, members, now))
             except Blocked as why:
                 states.append(status.blocked_status(resource, members, why))
@@ -95,6 +104,23 @@ class Reconciler:
             raise Blocked("InvalidSpec", "; ".join(problems)) from error
         return DesiredCache(key, resource["metadata"]["uid"], spec, self._settings, tenants)
 
+    def _withheld(self, cache: DesiredCache, members: list[Member]) -> frozenset[str]:
+        """The new tenants, for as long as a node that shares all of its memory runs or could be started.
+
+        Such a node would let none in itself, but its peers could hand it their sequences.
+        """
+        if not (names := frozenset(cache.named_tenants) - {DEFAULT_TENANT}):
+            return names
+        api, key = self._api, cache.key
+        is_open = uses_nixl(cache) or any(shares_all_memory(member.pod) for member in members)
+        if cache.node_local and not is_open and (live := api.get("DaemonSet", *key)):
+            is_seen = live.get("status", {}).get("observedGeneration") == live["metadata"]["generation"]
+            is_open = not is_seen or shares_all_memory(live["spec"]["template"])
+        if not is_open:
+            return frozenset()
+        files = secrets.files_of(api.get("Secret", key.namespace, key.nodes_secret))
+        return names.difference(secrets.credentials_in(files))
+
     def _forget(self, key: Key) -> None:
         """Clean up after a deleted cache. Owner references take the rest."""
         for known in (self.ready, self.degraded, self.hit_rates, self.caches, self.engines):
@@ -119,10 +145,10 @@ class Reconciler:
         for pod in pods:
             name = pod["metadata"]["name"]
             if cache.node_local or name.removeprefix(f"{key.name}-").isdigit():  # Not `kubectl debug`'s copy.
-                has_claim = any(
-                    "persistentVolumeClaim" in volume for volume in pod["spec"].get("volumes", [])
-                )
-                members.append(Member(pod, claims.get(f"{DISK_VOLUME}-{name}") if has_claim else None))
+                mounted = {v["name"] for v in pod["spec"].get("volumes", []) if "persistentVolumeClaim" in v}
+                own = [claims.get(f"{volume}-{name}") for volume in DISK_VOLUMES if volume in mounted]
+                first, *others = own or [None]
+                members.append(Member(pod, first, extra_claims=list(filter(None, others))))
         return members
 
     def _converge(
@@ -136,6 +162,7 @@ class Reconciler:
             if made.blocked:
                 raise made.blocked
             check_all_is_used(cache)
+            check_tenants(cache, made.files)
             live = children.read("DaemonSet" if cache.node_local else "StatefulSet", key.name)
             children.keep_surroundings(made.files)
             if cache.node_local:

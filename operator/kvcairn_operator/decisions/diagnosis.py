@@ -58,6 +58,8 @@ def faults_of(member: Member) -> Iterable[Cause]:
             yield "DiskFailing", f"the disk of {member.name} fails or hangs"
         if state.redis and not state.redis.up:
             yield "RedisDown", f"{member.name} cannot use Redis: {state.redis.error}"
+        if state.s3 and state.s3.error:
+            yield "S3Down", f"{member.name} cannot use S3: {state.s3.error}"
         if state.progress.state != "serving" and member.ready and not member.leaving_since:
             yield (
                 "NodeDrained",

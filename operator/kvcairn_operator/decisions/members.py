@@ -1,32 +1,23 @@
 """A cache node as the operator sees it: its pod, its volume, and what it says of itself."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from decimal import Decimal
 
 from kvcairn.protocol.admin_messages import NodeState
 from kvcairn.protocol.messages import EngineInfo
 from kvcairn.protocol.peer_messages import HEADROOM
 from kvcairn_operator.resources.models import Object
 from kvcairn_operator.resources.names import GROUP
+from kvcairn_operator.resources.quantities import bytes_in
 
 # When the operator asked a node to hand over. Being on the pod, it outlives the operator.
 LEAVING_SINCE = f"{GROUP}/leaving-since"
-_UNITS = {unit: Decimal(1000) ** power for power, unit in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)}
-_UNITS |= {f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)}
 
 Engines = dict[tuple[str, str], list[EngineInfo]]  # By tenant and pod.
 
 
 def storage_bytes(resources: Object) -> int:
-    """A volume's size in bytes.
-
-    Kubernetes writes what is no whole number of bytes, such as 1.1Gi, in thousandths or less.
-    """
-    parts = re.fullmatch(r"([\d.]+(?:[eE][-+]?\d+)?)([a-zA-Z]*)", str(resources.get("storage", 0)))
-    assert parts
-    return int(Decimal(parts[1]) * _UNITS[parts[2]])
+    return bytes_in(resources.get("storage", 0))
 
 
 def condition_of(resource: Object, kind: str) -> Object:
@@ -41,6 +32,11 @@ class Member:
     claim: Object | None = None
     state: NodeState | None = None
     error: str = ""  # Why there is no state, though the pod is ready.
+    extra_claims: list[Object] = field(default_factory=list)
+
+    @property
+    def claims(self) -> list[Object]:
+        return [self.claim, *self.extra_claims] if self.claim else []
 
     @property
     def name(self) -> str:
@@ -81,7 +77,7 @@ class Member:
 
     @property
     def has_volume(self) -> bool:
-        return bool(self.claim and self.claim.get("status", {}).get("phase") == "Bound")
+        return {claim.get("status", {}).get("phase") for claim in self.claims} == {"Bound"}
 
     @property
     def has_drained(self) -> bool:

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from kvcairn.protocol.peer_messages import Hold
 from kvcairn_operator.decisions.diagnosis import why_not_ready
 from kvcairn_operator.decisions.members import Member, condition_of, storage_bytes
-from kvcairn_operator.resources.models import ClusterSpec, DiskTier
+from kvcairn_operator.resources.models import ClusterSpec, DiskTier, Object
 from kvcairn_operator.resources.names import NAMED_CLASS
 
 # Longer than DNS answers are usually cached.
@@ -36,33 +36,33 @@ def _same_class(disk: DiskTier, member: Member) -> bool:
     return member.has_volume or NAMED_CLASS not in member.claim["metadata"].get("annotations", {})
 
 
-def _requested(member: Member) -> int:
-    assert member.claim
-    return storage_bytes(member.claim["spec"]["resources"]["requests"])
+def requested(claim: Object) -> int:
+    return storage_bytes(claim["spec"]["resources"]["requests"])
 
 
 def could_grow(disk: DiskTier | None, member: Member) -> bool:
     """Whether the volume could grow, if its storage class allows it, which only an attempt shows."""
-    return bool(disk and member.claim and _same_class(disk, member) and _requested(member) < disk.bytes)
+    if not (disk and member.claim and _same_class(disk, member)):
+        return False
+    return min(map(requested, member.claims)) < disk.bytes
 
 
 def _needs_another_volume(disk: DiskTier | None, member: Member) -> bool:
     if not member.claim:
         return False
-    doomed = "deletionTimestamp" in member.claim["metadata"]
-    return doomed or not (disk and _same_class(disk, member) and _requested(member) == disk.bytes)
+    if not disk or any("deletionTimestamp" in claim["metadata"] for claim in member.claims):
+        return True
+    return not _same_class(disk, member) or list(map(requested, member.claims)) != [disk.bytes] * disk.volumes
 
 
-def _is_growing(member: Member) -> bool:
-    """Whether its volume is being expanded.
+def _is_growing(claim: Object) -> bool:
+    """Whether the volume is being expanded.
 
     A volume whose file system grows only when it is mounted again does not count.
     """
-    if not (member.claim and (capacity := member.claim.get("status", {}).get("capacity"))):
+    if not (capacity := claim.get("status", {}).get("capacity")):
         return False
-    return storage_bytes(capacity) < _requested(member) and not condition_of(
-        member.claim, "FileSystemResizePending"
-    )
+    return storage_bytes(capacity) < requested(claim) and not condition_of(claim, "FileSystemResizePending")
 
 
 def _is_settled(member: Member, members: list[Member], now: datetime) -> bool:
@@ -145,7 +145,7 @@ def _update(
 
     # Kubernetes cannot give a running pod a volume, and keeps trying before it makes any pod with a higher
     # number. So where volumes are being added, the lowest goes first, and those that are missing must wait.
-    diskless = [member for member in outdated if disk and not member.claim]
+    diskless = [member for member in outdated if disk and len(member.claims) < disk.volumes]
     if not set(range(diskless[0].ordinal if diskless else wanted)) <= {member.ordinal for member in members}:
         return wait("a node to be made")
     if unsettled := [member for member in members if not _is_settled(member, members, now)]:
@@ -155,7 +155,7 @@ def _update(
     )
     if not _needs_another_volume(disk, member):
         # On SIGTERM it flushes to its disk, and hands what it has in memory to its peers.
-        growing = _is_growing(member)
+        growing = any(map(_is_growing, member.claims))
         return (
             wait(f"the volume of {member.name} to grow") if growing else _restart(spec, wanted, [member], [])
         )

@@ -163,8 +163,8 @@ def tenant_status(
     if not cache:
         cause = "NoSuchCache", "its cache is not in this namespace"
         return TenantStatus(conditions=[condition("Ready", False, cause)], connection_secret=secret)
-    if tenant.name not in [served.name for served in cache.tenants]:
-        cause = "NodeLocal", "a NodeLocal cache has only the default tenant, as engines map all its memory"
+    if tenant.name in cache.withheld:
+        cause = "MemoryShared", "it is let in once no node lets engines reach all of its memory"
         return TenantStatus(conditions=[condition("Ready", False, cause)])
     if cache.named_tenants[tenant.name] is not tenant:
         cause = "NameTaken", f"another CacheTenant is the tenant {tenant.name} of this cache"

@@ -1,11 +1,13 @@
 """What a pod with the label kvcairn.io/cache is given. Nothing in it needs the cache to exist."""
 
+import contextlib
 import copy
 import json
 import re
 from collections import Counter
 from pathlib import PurePosixPath
 
+from kvcairn_operator.builders import networks
 from kvcairn_operator.builders.cache import DesiredCache
 from kvcairn_operator.builders.pods import from_field
 from kvcairn_operator.inject import package
@@ -27,6 +29,7 @@ from kvcairn_operator.resources.settings import Images
 CONTAINER = f"{GROUP}/container"
 VLLM = f"{GROUP}/vllm"
 SHARED_MEMORY = f"{GROUP}/shared-memory"
+TRANSFER_NETWORK = f"{GROUP}/transfer-network"
 SETTING = f"connector.{GROUP}/"  # Before the name of a setting of the vLLM connector.
 # and those that the webhook sets.
 INJECTED = f"{GROUP}/injected"
@@ -181,6 +184,17 @@ def _connect(
         _set(engines, {"name": "KVCAIRN_ZONE_FILE", "value": f"{_MOUNTS[_ZONE]}/zone"})
 
 
+def _join_network(pod: Object, namespace: str, cache: DesiredCache | None) -> None:
+    annotations = pod["metadata"]["annotations"]
+    if not (cache and cache.spec.transfer_network) or why_not_let_in(pod, namespace, cache):
+        return
+    if annotations.get(TRANSFER_NETWORK) == "false" or pod["spec"].get("hostNetwork"):
+        return
+    with contextlib.suppress(ValueError):  # Multus says what is wrong with the pod's own.
+        if not networks.has_joined(cache, own := annotations.get(networks.NETWORKS, ""), namespace):
+            annotations[networks.NETWORKS] = networks.joined(cache, own)
+
+
 def _equip(pod: Object, engines: list[Object], images: Images, storage_class: str) -> None:
     annotations = pod["metadata"]["annotations"]
     _set_connector_settings(engines, annotations)
@@ -214,6 +228,7 @@ def injected(
     try:
         if engines := [engine for engine in _engines(new) if not has_connection(engine)]:
             _connect(new, engines, namespace, cache, host_paths)
+            _join_network(new, namespace, cache)
             _equip(new, engines, images, storage_class)
         package.put_on_paths(new)
         _let_the_autoscaler_evict(new)

@@ -54,9 +54,12 @@ _CPU = _UNCHECKED | {"description": "As in 2, 0.1 or 100m.", "pattern": "^[0-9]*
 _MEMORY = {"description": "As in 9Gi.", "x-kubernetes-int-or-string": True, "maxLength": 32} | rules(
     ("type(self) == string && isQuantity(self)", _HOW_TO_WRITE)
 )
-Quantities = Annotated[
-    Object, WithJsonSchema({"type": "object", "properties": {"cpu": _CPU, "memory": _MEMORY}} | _UNCHECKED)
-]
+HUGE_PAGES = "hugepages-2Mi"
+_HUGE = _MEMORY | {"description": "Reserved huge pages, which hold a node's host tier in place of memory."}
+_RESOURCES = {"cpu": _CPU, "memory": _MEMORY, HUGE_PAGES: _HUGE}
+Quantities = Annotated[Object, WithJsonSchema({"type": "object", "properties": _RESOURCES} | _UNCHECKED)]
+MAX_DISKS = 16
+Directory = Annotated[str, Field(max_length=255, pattern="^(/[A-Za-z0-9_][-A-Za-z0-9_.]*)+$")]
 # Kubernetes checks these when the operator passes them on, and the status has its answer.
 Passed = Annotated[Object, WithJsonSchema({"type": "object"} | _UNCHECKED)]
 WritePolicy = Literal["WriteThrough", "WriteThroughSelective", "WriteBack"]
@@ -128,6 +131,8 @@ class MemoryTier(ResourceModel):
         return parse_size(self.size)
 
 
+_S3_URL = "s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[A-Za-z0-9_=-][A-Za-z0-9_.=-]*)*/?"
+_ENDPOINT = r"https?://([A-Za-z0-9_.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[A-Za-z0-9_./-]*)?"
 _THRESHOLD_RULE = (
     "!has(self.hitThreshold) || self.writePolicy == 'WriteThroughSelective'",
     "hitThreshold goes with writePolicy: WriteThroughSelective",
@@ -148,6 +153,16 @@ class DiskTier(ResourceModel):
 
     size: VolumeSize
     """Of each node's volume. About 7% of it is left to the file system. It can be changed either way."""
+    count: Annotated[int, Field(ge=1, le=MAX_DISKS)] | None = None
+    """In Pool mode, how many such volumes each node has; 1 if unset."""
+    extra_paths: (
+        Annotated[
+            list[Directory],
+            Field(max_length=MAX_DISKS - 1, json_schema_extra={"x-kubernetes-list-type": "set"}),
+        ]
+        | None
+    ) = None
+    """In NodeLocal mode, where more disks are mounted on each machine. Each holds `size` too."""
     storage_class_name: ObjectName | None = None
     """By default, the cluster's default class."""
     write_policy: WritePolicy = "WriteThrough"
@@ -158,6 +173,36 @@ class DiskTier(ResourceModel):
     @property
     def bytes(self) -> int:
         return parse_size(self.size)
+
+    @property
+    def volumes(self) -> int:
+        return self.count or 1 + len(self.extra_paths or ())
+
+
+class S3Spec(ResourceModel):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "!has(self.secretName) || !has(self.serviceAccountName)",
+                "give secretName for keys, or serviceAccountName for the pods' own identity, and not both",
+            )
+        )
+    )
+
+    url: Annotated[str, Field(max_length=512, pattern=f"^{_S3_URL}$")]
+    """As in s3://BUCKET/PREFIX. The bucket must exist, and no other cache may use the prefix."""
+    size: Size
+    """What it may hold, from all nodes together. Each node needs a thousandth of that in memory."""
+    endpoint: Annotated[str, Field(max_length=512, pattern=f"^{_ENDPOINT}$")] | None = None
+    """Its server if that is not AWS, as in https://HOST:PORT."""
+    region: Annotated[str, Field(max_length=63, pattern="^[a-zA-Z0-9-]+$")] | None = None
+    """The bucket's region."""
+    secret_name: ObjectName | None = None
+    """A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and maybe the server's `ca.crt`."""
+    service_account_name: ObjectName | None = None
+    """In place of a Secret: the nodes' service account, to which the platform gives a role."""
+    write_policy: WritePolicy | None = None
+    """When S3 gets a sequence. By default, when Redis does, or else the disk."""
 
 
 class RedisSpec(ResourceModel):
@@ -195,7 +240,12 @@ class Tiers(ResourceModel):
             (
                 "!has(self.device) || !has(self.disk) || self.device.writePolicy == 'WriteThrough'",
                 "with a disk, the device holds copies only: set the disk's writePolicy instead",
-            )
+            ),
+            (
+                "!has(self.s3) || !has(self.s3.writePolicy) || !has(self.redis)"
+                " || !has(self.redis.writePolicy) || self.s3.writePolicy == self.redis.writePolicy",
+                "Redis and S3 get a sequence at the same time: give one writePolicy",
+            ),
         )
     )
 
@@ -207,6 +257,8 @@ class Tiers(ResourceModel):
     """A volume for each node, which outlives its restarts."""
     redis: RedisSpec | None = None
     """A directory of what nodes hold, and a tier that they share. Needed past 16 nodes."""
+    s3: S3Spec | None = None
+    """A tier in an S3 bucket that all nodes share, beside or instead of Redis."""
 
 
 class Tls(ResourceModel):
@@ -228,8 +280,9 @@ class NetworkPolicy(ResourceModel):
 def _memory_fits(kind: str) -> tuple[str, str]:
     memory, host = f"self.podTemplate.resources.{kind}.memory", "self.tiers.host.size"
     malformed = " || ".join(f"type({size}) != string || !isQuantity({size})" for size in (memory, host))
+    huge = "self.podTemplate.resources.limits." + HUGE_PAGES.replace("-", "__dash__")
     return (
-        f"!has({memory}) || {malformed} || "
+        f"!has({memory}) || has({huge}) || {malformed} || "
         f"!quantity({memory}).isLessThan(quantity({host}).add(quantity('128Mi')))",
         f"podTemplate.resources.{kind}.memory must be at least 128Mi above tiers.host.size, or left out",
     )
@@ -248,6 +301,11 @@ class ClusterSpec(ResourceModel):
             (
                 "self.mode != 'NodeLocal' || !has(self.tiers.disk) || !has(self.tiers.disk.storageClassName)",
                 "NodeLocal mode uses each machine's own disk: leave storageClassName out",
+            ),
+            (
+                "!has(self.tiers.disk) || "
+                "(self.mode == 'NodeLocal' ? !has(self.tiers.disk.count) : !has(self.tiers.disk.extraPaths))",
+                "for several disks, give tiers.disk.count in Pool mode, and extraPaths in NodeLocal mode",
             ),
             (
                 "self.replicas <= 16 || has(self.tiers.redis)",
@@ -270,6 +328,12 @@ class ClusterSpec(ResourceModel):
     """Other namespaces whose pods may use the cache as the default tenant."""
     network_policy: NetworkPolicy = NetworkPolicy()
     """Who can connect to the nodes."""
+    transfer_network: (
+        Annotated[str, Field(max_length=317, pattern=f"^({DNS_LABEL}/)?{DNS_LABEL}([.]{DNS_LABEL})*$")] | None
+    ) = None
+    """A Multus network for large transfers, as NAME or NAMESPACE/NAME. Nodes and labelled pods join it."""
+    nixl: bool | None = None
+    """Let engines read through NIXL, as for RDMA. It has no credential and no TLS, so no CacheTenants."""
     hand_over_seconds: Annotated[int, Field(ge=5, le=86400)] = 120
     """How long a node that stops may take to save its sequences, the most valuable first."""
     surge: bool = True

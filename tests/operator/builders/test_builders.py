@@ -53,6 +53,11 @@ def test_the_node_command_takes_every_flag_that_it_is_given():
     ("given", "requests", "limits"),
     [
         ({}, {"cpu": "500m", "memory": "1288Mi"}, {"memory": "1288Mi"}),
+        (
+            {"limits": {"hugepages-2Mi": "1Gi"}},
+            {"cpu": "500m", "memory": "264Mi"},
+            {"memory": "264Mi", "hugepages-2Mi": "1Gi"},
+        ),
         ({"requests": {"memory": "9Gi"}}, {"cpu": "500m", "memory": "9Gi"}, {"memory": "9Gi"}),
         (
             {"limits": {"memory": "1100Mi", "cpu": "200m"}},
@@ -62,7 +67,8 @@ def test_the_node_command_takes_every_flag_that_it_is_given():
     ],
 )
 def test_a_request_is_never_derived_above_its_limit(given, requests, limits):
-    (container,) = pod_of(cache_with(podTemplate={"resources": given}))["containers"]
+    pods.check_all_is_used(cache := cache_with(podTemplate={"resources": given}))
+    (container,) = pod_of(cache)["containers"]
     assert container["resources"] == {"requests": requests, "limits": limits}
 
 
@@ -108,7 +114,8 @@ def test_any_field_of_a_pod_is_passed_on_and_lists_are_added_to():
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        ({"resources": {"limits": {"hugepages-2Mi": "1Gi"}}}, "hugepages-2Mi"),
+        ({"resources": {"limits": {"hugepages-2Mi": "512Mi"}}}, "hugepages-2Mi"),
+        ({"resources": {"limits": {"hugepages-1Gi": "1Gi"}}}, "hugepages-1Gi"),
         ({"resources": {"limits": {"rdma/ib": 1}}}, "rdma/ib"),
         ({"annotations": {"k8s.v1.cni.cncf.io/networks": "fast"}}, "cni.cncf.io/networks"),
     ],
@@ -118,6 +125,7 @@ def test_what_a_node_would_not_use_is_refused(given, named):
         pods.check_all_is_used(cache_with(podTemplate=given))
     if "huge" not in named:
         pods.check_all_is_used(cache_with(podTemplate=given | {"args": ["--nixl"]}))
+        pods.check_all_is_used(cache_with(podTemplate=given, nixl=True))
 
 
 def test_node_local_nodes_tolerate_gpus_and_what_their_engines_once_needed():
@@ -156,8 +164,7 @@ def test_a_tenant_gets_a_credential_and_its_quota_and_restarts_nothing(tmp_path)
     assert ["ownerReferences" in secret["metadata"] for secret in made] == [True, True, False]
 
 
-def test_node_local_mode_has_one_tenant_and_what_is_turned_off_is_not_made():
-    assert [tenant.name for tenant in cache_with([SEARCH], mode="NodeLocal").tenants] == ["default"]
+def test_what_is_turned_off_is_not_made():
     cache = cache_with(tls={"enabled": False}, networkPolicy={"enabled": False})
     assert files_for(cache)["ca.crt"] == "" and nodes.network_policy(cache) is None
     assert pod_of(cache) == pod_of(cache_with())  # So switching TLS restarts nothing.

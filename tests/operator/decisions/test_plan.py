@@ -168,3 +168,17 @@ def test_a_volume_of_another_size_is_kept_until_its_node_has_had_the_chance_to_s
     assert step([first, starting], 2, tiers=tiers) == (2, [], [], [])
     starting.pod["status"]["containerStatuses"] = [{"restartCount": 1}]
     assert step([first, starting], 2, tiers=tiers) == (2, [1], [1], [1])
+
+
+def test_another_number_of_disks_replaces_a_nodes_volumes_and_more_start_with_the_lowest():
+    def with_two(ordinal, second="1Gi", **options):
+        member = node(ordinal, disk="1Gi", **options)
+        member.extra_claims = [node(ordinal, disk=second).claim]
+        return member
+
+    one, two = ({"disk": {"size": "1Gi", "count": count}} for count in (1, 2))
+    assert step([with_two(0), with_two(1)], 2, tiers=two) == (2, [], [], [])
+    assert step([node(0, "old", disk="1Gi"), node(1, "old", disk="1Gi")], 2, tiers=two) == (2, [0], [], [])
+    drained = with_two(1, revision="old", leaving=5, state="drained")
+    assert step([with_two(0, revision="old"), drained], 2, tiers=one) == (2, [1], [1], [1])
+    assert could_grow(spec_with(tiers=two).tiers.disk, with_two(0, second="512Mi"))

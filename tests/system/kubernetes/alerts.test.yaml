@@ -20,6 +20,7 @@ tests:
       - {series: 'kvcairn_device_healthy{namespace="a", pod="demo-1"}', values: 0+0x30}
       - {series: 'kvcairn_redis_up{namespace="a", cache="demo"}', values: 0+0x30}
       - {series: 'kvcairn_redis_up{namespace="a", cache="well"}', values: 1+0x30}
+      - {series: 'kvcairn_s3_up{namespace="a", cache="demo"}', values: 0+0x30}
       - {series: 'kvcairn_errors_total{namespace="a", pod="demo-0", kind="checksum"}', values: 0+0x20 1+0x10}
       - {series: 'kvcairn_errors_total{namespace="a", pod="demo-1", kind="unauthorized"}', values: 0+1x30}
       - {series: 'kvcairn_stores_total{namespace="a", cache="demo", outcome="no_room"}', values: 0+20x30}
@@ -105,6 +106,13 @@ tests:
             exp_annotations:
               summary: Nodes of a/demo cannot use Redis
               runbook: docs/reference/alerts.md#kvcairnredisdown
+      - alertname: KvcairnS3Down
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, cache: demo}
+            exp_annotations:
+              summary: Nodes of a/demo cannot use S3
+              runbook: docs/reference/alerts.md#kvcairns3down
       - alertname: KvcairnDamagedEntries
         eval_time: 25m
         exp_alerts:
@@ -153,6 +161,7 @@ tests:
       - {series: 'kvcairn_disk_healthy{namespace="a", pod="demo-0"}', values: 1+0x30}
       - {series: 'kvcairn_device_healthy{namespace="a", pod="demo-0"}', values: 1+0x30}
       - {series: 'kvcairn_redis_up{namespace="a", cache="demo"}', values: 1+0x22 0 0 0 1+0x4}
+      - {series: 'kvcairn_s3_up{namespace="a", cache="demo"}', values: 1+0x22 0 0 0 1+0x4}
       - {series: 'kvcairn_errors_total{namespace="a", pod="demo-0", kind="checksum"}', values: 2+0x30}
       - {series: 'kvcairn_stores_total{namespace="a", cache="demo", outcome="no_room"}', values: 0+5x30}
       - {series: 'kvcairn_stores_total{namespace="a", cache="demo", outcome="stored"}', values: 0+95x30}
@@ -170,6 +179,7 @@ tests:
       - {alertname: KvcairnDiskFailing, eval_time: 25m, exp_alerts: []}
       - {alertname: KvcairnDeviceFailing, eval_time: 25m, exp_alerts: []}
       - {alertname: KvcairnRedisDown, eval_time: 25m, exp_alerts: []}
+      - {alertname: KvcairnS3Down, eval_time: 25m, exp_alerts: []}
       - {alertname: KvcairnDamagedEntries, eval_time: 25m, exp_alerts: []}
       - {alertname: KvcairnStoresDropped, eval_time: 25m, exp_alerts: []}
       - {alertname: KvcairnFileRefused, eval_time: 25m, exp_alerts: []}

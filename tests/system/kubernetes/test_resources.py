@@ -30,6 +30,8 @@ BAD_SPECS = [
         {"tiers": HOST | {"disk": {"size": "1Gi"}, "device": {"size": "1Gi", "writePolicy": "WriteBack"}}},
         "copies only",
     ),
+    ({"tiers": HOST | {"disk": {"size": "1Gi", "extraPaths": ["/mnt/b"]}}}, "count in Pool mode"),
+    ({"tiers": HOST | {"s3": {"url": "https://bucket", "size": "1Gi"}}}, "should match"),
     ({"tiers": HOST, "replicas": 17}, "add tiers.redis"),
     ({"tiers": HOST, "replicas": -1}, "greater than or equal to 0"),
     *(({"tiers": HOST, "retention": time}, "as in 90m, 12h or 7d") for time in (7, "7 days", "1000d")),

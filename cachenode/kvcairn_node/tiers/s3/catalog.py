@@ -20,7 +20,7 @@ def is_covered(segment: Segment, purges: Purges) -> bool:
     return purges.cover(segment.table.tenant, segment.table.model, segment.table.origin)
 
 
-class Catalog:
+class SegmentCatalog:
     """The segments of a bucket, by name and by key. Any thread may use it."""
 
     def __init__(self, capacity: int) -> None:

@@ -11,8 +11,8 @@ from kvcairn_node.index.allocation.ranges import Ranges
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.tiers.s3 import segments
 from kvcairn_node.tiers.s3.bucket import Bucket, result_of
-from kvcairn_node.tiers.s3.catalog import Catalog
-from kvcairn_node.tiers.s3.segments import Row, Segment
+from kvcairn_node.tiers.s3.catalog import SegmentCatalog
+from kvcairn_node.tiers.s3.segments import Segment, TableRow
 from kvcairn_node.tiers.shared import Entry
 
 PART_BYTES = 4 << 20
@@ -25,9 +25,9 @@ class _Stretch(NamedTuple):
 
     segment: Segment
     entries: list[Entry]
-    rows: list[Row]
+    rows: list[TableRow]
 
-    def takes(self, segment: Segment, entry: Entry, row: Row) -> bool:
+    def takes(self, segment: Segment, entry: Entry, row: TableRow) -> bool:
         first, last = self.rows[0], self.rows[-1]
         is_next = segment is self.segment and row.offset == last.offset + last.stored_size
         fits = row.offset + row.stored_size - first.offset <= PART_BYTES
@@ -42,7 +42,9 @@ class _Stretch(NamedTuple):
 class SegmentReader:
     """Reads entries. `on_damage` is given each segment that cannot be read."""
 
-    def __init__(self, bucket: Bucket, catalog: Catalog, on_damage: Callable[[list[Segment]], None]) -> None:
+    def __init__(
+        self, bucket: Bucket, catalog: SegmentCatalog, on_damage: Callable[[list[Segment]], None]
+    ) -> None:
         self._bucket, self._catalog, self._on_damage = bucket, catalog, on_damage
         self._reads: set[object] = set()  # Those under way, which share the memory for reading ahead.
 

@@ -20,7 +20,6 @@ from kvcairn_node.tiers.s3.bucket import new_name
 from kvcairn_node.tiers.shared import Entry, Header
 
 FOLDER = "segments/"
-TIER = "s3"
 SEGMENT_BYTES = 32 << 20  # Unless it is one entry.
 SEGMENT_ENTRIES = 256
 MAX_ENTRY_BYTES = 1 << 30  # A node has all of an entry in memory to write or read it.
@@ -29,7 +28,7 @@ _NAME = re.compile(FOLDER + r"[0-9a-f]{12}-[0-9a-f]{16}-([1-9][0-9]{0,5})")
 _ROW = struct.Struct("<16s17pIIIIB")
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     """One entry in a table."""
 
     version: bytes
@@ -62,14 +61,14 @@ class Segment:
     size: int
     table: Table
 
-    def row(self, number: int) -> Row:
-        return Row(*_ROW.unpack_from(self.table.rows, number * _ROW.size))
+    def row(self, number: int) -> TableRow:
+        return TableRow(*_ROW.unpack_from(self.table.rows, number * _ROW.size))
 
-    def row_of(self, key: bytes) -> Row:
+    def row_of(self, key: bytes) -> TableRow:
         return self.row(self.table.keys.index(key))
 
     @property
-    def last_row(self) -> Row:
+    def last_row(self) -> TableRow:
         return self.row(len(self.table.keys) - 1)
 
     def entry(self, number: int) -> Entry:
@@ -78,7 +77,7 @@ class Segment:
         is_checkpoint = bool(table.last_page) and number == len(table.keys) - 1
         owner = table.tenant, table.model, table.origin
         header = Header(parent, is_checkpoint, row.length, row.size, *owner, content_hash=row.content_hash)
-        return Entry(table.keys[number], row.version, header, TIER)
+        return Entry(table.keys[number], row.version, header)
 
     def entries(self) -> list[Entry]:
         return list(map(self.entry, range(len(self.table.keys))))
@@ -105,7 +104,7 @@ def pack(
 ) -> tuple[Segment, bytes]:
     """A new segment of these entries, and its object."""
     rows, parts, offset = [], [], 0
-    for (_, version, header, _), content in zip(entries, contents, strict=True):
+    for (_, version, header), content in zip(entries, contents, strict=True):
         smaller = compression.compress(content) if compress else None
         parts.append(stored := smaller or content)
         place = offset, len(stored), COMPRESSED if smaller else RAW
@@ -131,7 +130,7 @@ def parse(name: str, size: int, head: bytes) -> Segment:
     return segment
 
 
-def unpacked(row: Row, stored: memoryview) -> memoryview:
+def unpacked(row: TableRow, stored: memoryview) -> memoryview:
     """An entry's bytes, which their reader verifies. Raises ValueError if they cannot be had."""
     if row.codec == RAW and len(stored) == row.size:
         return stored

@@ -10,7 +10,7 @@ from kvcairn_node.config import S3Config
 from kvcairn_node.index.allocation.ranges import Ranges
 from kvcairn_node.tiers.s3 import segments
 from kvcairn_node.tiers.s3.bucket import Breaker, Bucket
-from kvcairn_node.tiers.s3.catalog import FILL, Catalog, is_covered
+from kvcairn_node.tiers.s3.catalog import FILL, SegmentCatalog, is_covered
 from kvcairn_node.tiers.s3.reading import SegmentReader
 from kvcairn_node.tiers.s3.rules import BucketRules
 from kvcairn_node.tiers.s3.segments import Segment
@@ -22,11 +22,11 @@ from kvcairn_node.tiers.shared import BytesOf, Entry, Listing, SharedTier, TierF
 class S3Tier(SharedTier):
     """The shared tier in S3. `share_rules` and `follow` are to be called every second or so."""
 
-    name = segments.TIER
+    name = "s3"
 
     def __init__(self, config: S3Config, setup: TierSetup) -> None:
         super().__init__(setup.purges)
-        self.catalog = catalog = Catalog(config.size)
+        self.catalog = catalog = SegmentCatalog(config.size)
         self._bucket = bucket = Bucket(config, metrics := setup.metrics)
         self.upkeep = Upkeep(bucket, catalog, setup)
         self.rules = BucketRules(bucket, setup.purges, setup.adopt)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.tiers.s3 import segments
 from kvcairn_node.tiers.s3.bucket import Bucket, stamp
-from kvcairn_node.tiers.s3.catalog import Catalog
+from kvcairn_node.tiers.s3.catalog import SegmentCatalog
 from kvcairn_node.tiers.s3.segments import Segment
 from kvcairn_node.tiers.shared import TierSetup
 
@@ -26,7 +26,7 @@ _AT_ONCE = 16  # Few, so that writes and rules get their turn.
 class Upkeep:
     """Keeps the catalog the same as the bucket, and the bucket within its rules. Calls raise TierFailed."""
 
-    def __init__(self, bucket: Bucket, catalog: Catalog, setup: TierSetup) -> None:
+    def __init__(self, bucket: Bucket, catalog: SegmentCatalog, setup: TierSetup) -> None:
         self.is_complete = False  # Whether it has read the whole bucket once.
         self.swept = 0  # Entries that rules have removed.
         self._bucket, self._catalog, self._setup = bucket, catalog, setup

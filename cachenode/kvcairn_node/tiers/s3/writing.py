@@ -7,7 +7,7 @@ from functools import partial
 
 from kvcairn_node.tiers.s3 import segments
 from kvcairn_node.tiers.s3.bucket import REQUEST_SECONDS, Bucket, result_of
-from kvcairn_node.tiers.s3.catalog import Catalog
+from kvcairn_node.tiers.s3.catalog import SegmentCatalog
 from kvcairn_node.tiers.shared import BytesOf, Entry
 
 _SEGMENTS_IN_FLIGHT = 3
@@ -36,7 +36,7 @@ def runs(entries: list[Entry], positions: list[int]) -> Iterator[list[int]]:
 class SegmentWriter:
     """Packs and uploads segments, a few at a time."""
 
-    def __init__(self, bucket: Bucket, catalog: Catalog, compress: bool) -> None:
+    def __init__(self, bucket: Bucket, catalog: SegmentCatalog, compress: bool) -> None:
         self._bucket, self._catalog, self._compress = bucket, catalog, compress
 
     def write(

@@ -141,6 +141,21 @@ spec:
                         - message: must be from 128Mi to 15Ti
                           rule: '!(type(self) == string && self.matches(''^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])$''))
                             || !quantity(self).isLessThan(quantity(''128Mi'')) && !quantity(self).isGreaterThan(quantity(''15Ti''))'
+                      count:
+                        maximum: 16
+                        minimum: 1
+                        type: integer
+                        description: In Pool mode, how many such volumes each node has; 1 if unset.
+                      extraPaths:
+                        items:
+                          maxLength: 255
+                          pattern: ^(/[A-Za-z0-9_][-A-Za-z0-9_.]*)+$
+                          type: string
+                        maxItems: 15
+                        type: array
+                        x-kubernetes-list-type: set
+                        description: In NodeLocal mode, where more disks are mounted on each machine. Each holds
+                          `size` too.
                       storageClassName:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -236,10 +251,19 @@ spec:
                                     - message: write a number and a unit, with no space and no B, as in 512Mi, 8Gi
                                         or 1.5T
                                       rule: type(self) == string && isQuantity(self)
+                                  hugepages-2Mi:
+                                    description: Reserved huge pages, which hold a node's host tier in place of
+                                      memory.
+                                    maxLength: 32
+                                    x-kubernetes-int-or-string: true
+                                    x-kubernetes-validations: &id005
+                                    - message: write a number and a unit, with no space and no B, as in 512Mi, 8Gi
+                                        or 1.5T
+                                      rule: type(self) == string && isQuantity(self)
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                               limits:
-                                default: &id005 {}
+                                default: &id006 {}
                                 description: By default the memory that is requested.
                                 properties:
                                   cpu:
@@ -251,7 +275,16 @@ spec:
                                     description: As in 9Gi.
                                     maxLength: 32
                                     x-kubernetes-int-or-string: true
-                                    x-kubernetes-validations: &id006
+                                    x-kubernetes-validations: &id007
+                                    - message: write a number and a unit, with no space and no B, as in 512Mi, 8Gi
+                                        or 1.5T
+                                      rule: type(self) == string && isQuantity(self)
+                                  hugepages-2Mi:
+                                    description: Reserved huge pages, which hold a node's host tier in place of
+                                      memory.
+                                    maxLength: 32
+                                    x-kubernetes-int-or-string: true
+                                    x-kubernetes-validations: &id008
                                     - message: write a number and a unit, with no space and no B, as in 512Mi, 8Gi
                                         or 1.5T
                                       rule: type(self) == string && isQuantity(self)
@@ -358,12 +391,72 @@ spec:
                     - message: nodeSelector, tolerations and podTemplate are for a Redis that the operator runs
                       rule: has(self.size) || !(has(self.nodeSelector) || has(self.tolerations) || has(self.podTemplate))
                     description: A directory of what nodes hold, and a tier that they share. Needed past 16 nodes.
+                  s3:
+                    properties:
+                      url:
+                        description: As in s3://BUCKET/PREFIX. The bucket must exist, and no other cache may use
+                          the prefix.
+                        maxLength: 512
+                        pattern: ^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[A-Za-z0-9_=-][A-Za-z0-9_.=-]*)*/?$
+                        type: string
+                      size:
+                        description: What it may hold, from all nodes together. Each node needs a thousandth of
+                          that in memory.
+                        maxLength: 32
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: write a number and a unit, with no space and no B, as in 512Mi, 8Gi or 1.5T
+                          rule: type(self) == string && self.matches('^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])$')
+                        - message: must be from 1Mi to 15Ti
+                          rule: '!(type(self) == string && self.matches(''^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])$''))
+                            || !quantity(self).isLessThan(quantity(''1Mi'')) && !quantity(self).isGreaterThan(quantity(''15Ti''))'
+                      endpoint:
+                        maxLength: 512
+                        pattern: ^https?://([A-Za-z0-9_.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[A-Za-z0-9_./-]*)?$
+                        type: string
+                        description: Its server if that is not AWS, as in https://HOST:PORT.
+                      region:
+                        maxLength: 63
+                        pattern: ^[a-zA-Z0-9-]+$
+                        type: string
+                        description: The bucket's region.
+                      secretName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and maybe the server's
+                          `ca.crt`.
+                      serviceAccountName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: 'In place of a Secret: the nodes'' service account, to which the platform gives
+                          a role.'
+                      writePolicy:
+                        enum:
+                        - WriteThrough
+                        - WriteThroughSelective
+                        - WriteBack
+                        type: string
+                        description: When S3 gets a sequence. By default, when Redis does, or else the disk.
+                    required:
+                    - url
+                    - size
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give secretName for keys, or serviceAccountName for the pods' own identity, and not
+                        both
+                      rule: '!has(self.secretName) || !has(self.serviceAccountName)'
+                    description: A tier in an S3 bucket that all nodes share, beside or instead of Redis.
                 required:
                 - host
                 type: object
                 x-kubernetes-validations:
                 - message: 'with a disk, the device holds copies only: set the disk''s writePolicy instead'
                   rule: '!has(self.device) || !has(self.disk) || self.device.writePolicy == ''WriteThrough'''
+                - message: 'Redis and S3 get a sequence at the same time: give one writePolicy'
+                  rule: '!has(self.s3) || !has(self.s3.writePolicy) || !has(self.redis) || !has(self.redis.writePolicy)
+                    || self.s3.writePolicy == self.redis.writePolicy'
                 description: Where pages are kept.
               tls:
                 properties:
@@ -402,6 +495,16 @@ spec:
                 type: object
                 default: {}
                 description: Who can connect to the nodes.
+              transferNetwork:
+                maxLength: 317
+                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?/)?[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+                description: A Multus network for large transfers, as NAME or NAMESPACE/NAME. Nodes and labelled
+                  pods join it.
+              nixl:
+                type: boolean
+                description: Let engines read through NIXL, as for RDMA. It has no credential and no TLS, so no
+                  CacheTenants.
               handOverSeconds:
                 default: 120
                 description: How long a node that stops may take to save its sequences, the most valuable first.
@@ -467,10 +570,15 @@ spec:
                             maxLength: 32
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations: *id004
+                          hugepages-2Mi:
+                            description: Reserved huge pages, which hold a node's host tier in place of memory.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id005
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       limits:
-                        default: *id005
+                        default: *id006
                         description: By default the memory that is requested.
                         properties:
                           cpu:
@@ -482,7 +590,12 @@ spec:
                             description: As in 9Gi.
                             maxLength: 32
                             x-kubernetes-int-or-string: true
-                            x-kubernetes-validations: *id006
+                            x-kubernetes-validations: *id007
+                          hugepages-2Mi:
+                            description: Reserved huge pages, which hold a node's host tier in place of memory.
+                            maxLength: 32
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id008
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       claims:
@@ -586,18 +699,20 @@ spec:
               rule: self.mode != 'NodeLocal' || self.replicas == 1
             - message: 'NodeLocal mode uses each machine''s own disk: leave storageClassName out'
               rule: self.mode != 'NodeLocal' || !has(self.tiers.disk) || !has(self.tiers.disk.storageClassName)
+            - message: for several disks, give tiers.disk.count in Pool mode, and extraPaths in NodeLocal mode
+              rule: '!has(self.tiers.disk) || (self.mode == ''NodeLocal'' ? !has(self.tiers.disk.count) : !has(self.tiers.disk.extraPaths))'
             - message: 'past 16 replicas, lookups need the directory: add tiers.redis'
               rule: self.replicas <= 16 || has(self.tiers.redis)
             - message: podTemplate.resources.requests.memory must be at least 128Mi above tiers.host.size, or left
                 out
-              rule: '!has(self.podTemplate.resources.requests.memory) || type(self.podTemplate.resources.requests.memory)
-                != string || !isQuantity(self.podTemplate.resources.requests.memory) || type(self.tiers.host.size)
-                != string || !isQuantity(self.tiers.host.size) || !quantity(self.podTemplate.resources.requests.memory).isLessThan(quantity(self.tiers.host.size).add(quantity(''128Mi'')))'
+              rule: '!has(self.podTemplate.resources.requests.memory) || has(self.podTemplate.resources.limits.hugepages__dash__2Mi)
+                || type(self.podTemplate.resources.requests.memory) != string || !isQuantity(self.podTemplate.resources.requests.memory)
+                || type(self.tiers.host.size) != string || !isQuantity(self.tiers.host.size) || !quantity(self.podTemplate.resources.requests.memory).isLessThan(quantity(self.tiers.host.size).add(quantity(''128Mi'')))'
             - message: podTemplate.resources.limits.memory must be at least 128Mi above tiers.host.size, or left
                 out
-              rule: '!has(self.podTemplate.resources.limits.memory) || type(self.podTemplate.resources.limits.memory)
-                != string || !isQuantity(self.podTemplate.resources.limits.memory) || type(self.tiers.host.size)
-                != string || !isQuantity(self.tiers.host.size) || !quantity(self.podTemplate.resources.limits.memory).isLessThan(quantity(self.tiers.host.size).add(quantity(''128Mi'')))'
+              rule: '!has(self.podTemplate.resources.limits.memory) || has(self.podTemplate.resources.limits.hugepages__dash__2Mi)
+                || type(self.podTemplate.resources.limits.memory) != string || !isQuantity(self.podTemplate.resources.limits.memory)
+                || type(self.tiers.host.size) != string || !isQuantity(self.tiers.host.size) || !quantity(self.podTemplate.resources.limits.memory).isLessThan(quantity(self.tiers.host.size).add(quantity(''128Mi'')))'
           status:
             description: What the operator last saw.
             properties:
