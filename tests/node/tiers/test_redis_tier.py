@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
+import numpy as np
 import pytest
 
 import kvcairn
@@ -8,9 +9,10 @@ from kvcairn_node.index.rules.purges import Purges
 from kvcairn_node.observe.metrics import NodeMetrics
 from kvcairn_node.tiers.redis.entries import CHUNK_BYTES
 from kvcairn_node.tiers.redis.link import RedisLink
+from kvcairn_node.tiers.redis.packing import ChunkPacker
 from kvcairn_node.tiers.redis.tier import MAX_VERSIONS, RedisTier
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, same, wait_for
-from tests.support.clusters import cli, replace
+from tests.support.clusters import cli, replace, settle
 from tests.support.redis_servers import sharded
 
 
@@ -217,3 +219,24 @@ def test_a_burst_of_lookups_is_no_outage_of_redis(redis, monkeypatch):
     assert burst() == (0, True)
     monkeypatch.setattr("kvcairn_node.tiers.redis.clients.MAX_CONNECTIONS", 110)
     assert burst() == (10, True)
+
+
+@pytest.mark.parametrize(("is_slow", "compression"), [(True, True), (True, False), (False, True)])
+def test_objects_are_compressed_only_on_a_slow_link_and_any_node_reads_them(
+    local_node, connect, redis, monkeypatch, is_slow, compression
+):
+    monkeypatch.setattr(f"{ChunkPacker.__module__}.SLOW_BYTES_PER_SECOND", 1e15 if is_slow else 1)
+    writer, reader = local_node(redis=redis.url, compression=compression), local_node(redis=redis.url)
+    random = np.random.default_rng(0)
+    numbers = (random.standard_normal(300_001, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    values = {"first": random.bytes(1 << 21), "mixed": numbers.tobytes() + random.bytes(CHUNK_BYTES * 2)}
+    for key, value in values.items():
+        assert connect(writer).objects("things").put([key], [value]) == [True]
+        settle(writer)
+    sizes = {name: redis.client.strlen(name) for name in chunks(redis)}
+    assert (sum(sizes.values()) < sum(map(len, values.values())) - 150_000) == (is_slow and compression)
+    objects = connect(reader).objects("things")
+    assert objects.get(list(values)) == list(values.values())
+    for name in (name for name in sizes if name.endswith(b":0")):
+        redis.client.set(name, redis.client.get(name)[:-1])
+    assert objects.get(list(values)) == [None, None] and not chunks(redis)

@@ -4,6 +4,7 @@ tier.py         `RedisTier`
 shares.py       keeping each tenant to its share of Redis
 ledger.py       the account of what each tenant holds there
 entries.py      how an entry lies in Redis
+packing.py      compressing it, on a slow link
 link.py         the connection, with its circuit breaker
 topology.py     a lone server, Sentinels or a Cluster
 persistence.py  making a write outlast a restart

@@ -2,11 +2,13 @@
 
 import functools
 import math
+import time
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import NoReturn, Self
 
 import msgspec
 
+from kvcairn.protocol.compression import DamagedBlock
 from kvcairn_node.index.allocation.ranges import Ranges, cut, total
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.rules.purges import Purges
@@ -22,6 +24,7 @@ from kvcairn_node.tiers.redis.entries import (
     with_checksum,
 )
 from kvcairn_node.tiers.redis.link import BULK_SECONDS, LOOKUP_SECONDS, PREFIX, RedisLink
+from kvcairn_node.tiers.redis.packing import ChunkPacker, unpack_into
 from kvcairn_node.tiers.redis.primary import Command
 from kvcairn_node.tiers.redis.shares import RedisShares
 from kvcairn_node.tiers.shared import (
@@ -54,7 +57,7 @@ class RedisTier(SharedTier):
         self, link: RedisLink, purges: Purges, metrics: NodeMetrics, shares: RedisShares | None = None
     ) -> None:
         super().__init__(purges)
-        self.shares = shares
+        self.shares, self._packer = shares, ChunkPacker(False)
         self._link, self._metrics = link, metrics
         self._applied_retention: object = None
 
@@ -65,6 +68,7 @@ class RedisTier(SharedTier):
         shares = RedisShares(link, setup) if setup.config.tenants and setup.config.redis_tier else None
         tier = cls(link, setup.purges, setup.metrics, shares)
         tier.takes_writes = setup.config.redis_tier
+        tier._packer = ChunkPacker(setup.config.compression)
         return tier
 
     @property
@@ -121,6 +125,9 @@ class RedisTier(SharedTier):
         return [entry if entry and next(whole) else None for entry in newest]
 
     def read(self, entries: list[Entry], wanted: list[Ranges]) -> Iterator[tuple[list[Entry], list[bytes]]]:
+        if entries and entries[0].header.term:
+            yield from (([entry], self._read_object(entry, wanted[0])) for entry in entries)
+            return
         at = 0
         while at < len(entries):
             own = wanted[entries[at].header.is_checkpoint]
@@ -140,17 +147,30 @@ class RedisTier(SharedTier):
                 ]
             )
             if (size := sum(map(len, values))) != total(own) * len(batch):
-                if not all(
-                    self._link.run([("EXISTS", chunk) for entry in batch for chunk in chunks_of(entry)])
-                ):
-                    raise Gone("Redis has evicted part of it")
-                self.remove(batch)
-                raise Gone("part of it was damaged in Redis")
+                self._give_up(batch)
             self._metrics.redis_bytes.labels("read").inc(size)
             of_each = [values[n * len(pieces) : (n + 1) * len(pieces)] for n in range(len(batch))]
             last = b"".join(value for each in of_each for value in each[len(others) :])
             yield batch, [last, *(value for each in of_each for value in each[: len(others)])]
             at += len(batch)
+
+    def _read_object(self, entry: Entry, wanted: Ranges) -> list[bytes]:
+        whole, names = memoryview(bytearray(entry.header.size)), chunks_of(entry)
+        for first in range(0, len(names), step := _PIPELINE_BYTES // CHUNK_BYTES):
+            values = self._link.run([("GETRANGE", name, 0, -1) for name in names[first : first + step]])
+            self._metrics.redis_bytes.labels("read").inc(sum(map(len, values)))
+            try:
+                for number, value in enumerate(values, first):
+                    unpack_into(value, whole[number * CHUNK_BYTES :][:CHUNK_BYTES])
+            except DamagedBlock:
+                self._give_up([entry])
+        return [bytes(whole[at : at + size]) for at, size in (*wanted[-1:], *wanted[:-1])]
+
+    def _give_up(self, entries: list[Entry]) -> NoReturn:
+        if not all(self._link.run([("EXISTS", chunk) for entry in entries for chunk in chunks_of(entry)])):
+            raise Gone("Redis has evicted part of it")
+        self.remove(entries)
+        raise Gone("part of it was damaged in Redis")
 
     def write(self, entries: list[Entry], bytes_of: BytesOf, last_page: bytes) -> list[Entry]:
         last, entries = entries[-1], self.shares.admit(entries) if self.shares else entries
@@ -160,7 +180,7 @@ class RedisTier(SharedTier):
             for position, whole in enumerate(self._are_whole(batch, BULK_SECONDS), first):
                 if not whole:
                     self._write_chunks(bytes_of, position, entries[position], pending)
-            self._link.run(pending)
+            self._send(pending)
             self._write_headers(batch)
         if self.shares:  # Again, since an audit may have struck out what was not there yet.
             self.shares.note_use(entries)
@@ -173,11 +193,17 @@ class RedisTier(SharedTier):
             data = memoryview(b"".join(views))
         expiry = ("EX", seconds) if (seconds := self._seconds_left(entry)) else ()
         for number, name in enumerate(chunks_of(entry)):
-            pending.append(("SET", name, data[number * CHUNK_BYTES : (number + 1) * CHUNK_BYTES], *expiry))
+            chunk = data[number * CHUNK_BYTES : (number + 1) * CHUNK_BYTES]
+            pending.append(("SET", name, self._packer.packed(chunk) if entry.header.term else chunk, *expiry))
             if len(pending) * CHUNK_BYTES >= _PIPELINE_BYTES:
-                self._link.run(pending)
-                pending.clear()
-        self._metrics.redis_bytes.labels("written").inc(entry.header.size)
+                self._send(pending)
+
+    def _send(self, pending: list[Command]) -> None:
+        started, size = time.monotonic(), sum(len(command[2]) for command in pending)
+        self._link.run(pending)
+        self._packer.note_transfer(size, time.monotonic() - started)
+        self._metrics.redis_bytes.labels("written").inc(size)
+        pending.clear()
 
     def _seconds_left(self, entry: Entry) -> int | None:
         """An entry's time to live. Redis itself ends it, so that it goes with no node running too."""
