@@ -21,7 +21,7 @@ def flags_of(command):
 
 def flags_under(heading):
     section = re.search(rf"(?ms)^## {heading}$(.*?)(^## |\Z)", REFERENCE)
-    return set(re.findall(r"`(--[a-z-]+)", section[1] if section else ""))
+    return set(re.findall(r"`(--[a-z0-9-]+)", section[1] if section else ""))
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -34,7 +34,7 @@ def test_the_reference_has_the_programs_own_flags_and_every_variable():
     for app in (main.make_app(), main.make_app(main.ADMIN_COMMANDS, kubectl._flags_for_help)):
         assert flags_of(typer.main.get_command(app)) <= flags_under("Shared flags")
     source = "".join(file.read_text() for file in ROOT.glob("[a-z]*/kvcairn*/**/*.py"))
-    variables = set(re.findall(r'KVCAIRN_[A-Z_]+|(?<=environ.get\(")[A-Z_]+(?=")', source))
+    variables = set(re.findall(r'KVCAIRN_[A-Z0-9_]+|(?<=environ.get\(")[A-Z_]+(?=")', source))
     assert {"KVCAIRN_CACHE", "POD_NAME"} <= variables
     assert not {name for name in variables if f"`{name}`" not in REFERENCE}
 

@@ -38,6 +38,7 @@ def s3_client(tmp_path_factory):
 def s3(s3_client, monkeypatch, quick_maintenance):
     monkeypatch.setattr(f"{S3}.bucket.PAUSE_SECONDS", 0.3)
     monkeypatch.setattr(f"{S3}.reading.PART_SECONDS", 30)
+    monkeypatch.setattr(f"{S3}.upkeep.WHOLE_SECONDS", 3600)  # So that no sweep comes before a purge's own.
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
     with FaultyS3(s3_client) as relay:
         yield relay
@@ -204,8 +205,9 @@ def test_rules_are_merged_and_written_again_and_a_damaged_one_stops_all_reading(
 
 @pytest.mark.parametrize("is_gone_at_start", [False, True])
 def test_a_new_tenant_with_an_old_name_gets_nothing_from_s3(
-    s3, s3_node, local_node, connect, tenants, is_gone_at_start
+    s3, s3_node, local_node, connect, tenants, monkeypatch, is_gone_at_start
 ):
+    monkeypatch.setattr(f"{S3}.upkeep.WHOLE_SECONDS", 0.2)
     run, node = Run(101), s3_node(tenants=tenants)
     run.store(connect(node, credential=A), HYBRID)
     copied(node)
@@ -223,7 +225,7 @@ def test_a_new_tenant_with_an_old_name_gets_nothing_from_s3(
     node.close()
     replace(tenants, tenants_file(a=[other := "credential-of-another-a"]))
     assert run.resumes_at(connect(s3_node(tenants=tenants), credential=other), HYBRID) == 0
-    assert not s3.objects()
+    wait_for(lambda: not s3.objects())
 
 
 def test_what_is_past_its_retention_is_not_found_and_is_deleted(s3, s3_node, connect, monkeypatch):
@@ -373,6 +375,16 @@ def test_plain_objects_stay_out_of_s3_and_a_stopping_node_saves_its_sequences_th
     node.prepare_to_stop(OnStop.AUTO, 30)
     assert len(s3.objects()) == 1
     assert run.resumes_at(connect(s3_node()), HYBRID) == 101
+
+
+def test_a_fetch_ahead_brings_a_sequence_from_s3_into_a_node(s3, s3_node, connect):
+    run, writer = Run(101), s3_node()
+    run.store(connect(writer), HYBRID)
+    copied(writer)
+    cache = connect(s3_node())
+    assert cache.prefetch(HYBRID, run.tokens).result() == 101
+    s3.fail("gone")
+    assert run.resumes_at(cache, HYBRID) == 101
 
 
 @long
