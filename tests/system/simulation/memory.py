@@ -11,7 +11,7 @@ from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import Channel
 from kvcairn.transfer.transports.mapped import Mapped
 from kvcairn_node.server.requests import parts
-from kvcairn_node.tiers.host import Arena
+from kvcairn_node.server.sharing import Sharing
 
 
 class SharedArena:
@@ -36,11 +36,16 @@ def _is_in_the_arena(message):
 
 def install(run):
     world, shared, rooms = run.world, {}, {}  # Rooms are by the node's end of the sender's connection.
+    offer = Sharing.offer
     send, receive, take_parts, store = Channel.send, Channel.receive, parts.receive, Mapped.store
 
-    def share(arena, name, *rest):
-        shared[name] = SharedArena(arena, getcurrent().process)
-        return True
+    def listening(sharing):
+        sharing._listener = True
+        return sharing
+
+    def offering(sharing, storage):
+        shared[sharing._name] = SharedArena(storage.arena, getcurrent().process)
+        return offer(sharing, storage)
 
     def sending(channel, message, preamble=b""):
         if isinstance(message, wire.Placed):
@@ -71,5 +76,7 @@ def install(run):
             run.damages = True
             run.seen["late write"] += 1
 
-    Arena.share, peer.SharedArena = share, lambda: SimpleNamespace(attach=lambda name, *rest: shared[name])
+    Sharing.open, Sharing.offer, Sharing.close = listening, offering, lambda _: None
+    peer.connect_on_host = lambda *_: None
+    peer.SharedArena = lambda: SimpleNamespace(attach=lambda name, *rest: shared[name])
     Channel.send, Channel.receive, parts.receive, Mapped.store = sending, receiving, taking_parts, storing

@@ -178,7 +178,9 @@ def _move(pieces, packed, gather, staging, gpu):
         world.do_io()
         if until <= world.now:
             raise TimeoutError("timed out")
-    simulated = packed._replace(seconds=math.inf, fd=-1, call=call if packed.fd >= 0 else packed.call)
+    simulated = packed._replace(
+        seconds=math.inf, watched=-1, fd=-1, call=call if packed.fd >= 0 else packed.call
+    )
     return _native.move(pieces, simulated, gather, staging, gpu)
 
 
