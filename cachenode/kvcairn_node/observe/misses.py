@@ -1,8 +1,8 @@
 """Finding each miss's cause. Any node may have lost the pages, so all are asked, after the lookup."""
 
+import threading
 import time
 from collections import deque
-from threading import Lock, Thread
 
 from kvcairn.interfaces.node import Cluster
 from kvcairn.protocol.admin_messages import TRACES_AT_ONCE, AllTraced, PastLookup, Traces, trace_of
@@ -17,7 +17,7 @@ class Misses:
     """The misses whose cause is yet to be found."""
 
     def __init__(self) -> None:
-        self._lock = Lock()
+        self._lock = threading.Lock()
         self._waiting = deque[PastLookup]()
         self._is_working = False
 
@@ -29,7 +29,9 @@ class Misses:
                 return
             self._waiting.append(past)
             if not self._is_working:
-                Thread(target=self._work, args=[cluster, savings], name="misses", daemon=True).start()
+                threading.Thread(
+                    target=self._work, args=[cluster, savings], name="misses", daemon=True
+                ).start()
                 self._is_working = True
 
     def _work(self, cluster: Cluster, savings: SavingsCounter) -> None:

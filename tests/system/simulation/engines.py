@@ -31,7 +31,11 @@ class Engine:
         self.cache = self._run.connect(self.tenant)
         while not self._run.healing:
             space = self._random.choice([MIXED, STRICT] if self.sharded else SPACES)
-            self.turn(space, self._run.next_prompt(), careless=self._random.random() < 0.15)
+            tokens = self._run.next_prompt()
+            if self._random.random() < 0.2:  # The turn may come before it, during it or after it.
+                self.cache.prefetch(space, tokens)
+                self._world.sleep(self._random.expovariate(50))
+            self.turn(space, tokens, careless=self._random.random() < 0.15)
             if self._random.random() < 0.2:
                 self._use_an_object(self.cache.objects("objects"), f"{self.tenant} {self._number}")
             self._world.sleep(self._random.expovariate(5))
