@@ -23,7 +23,7 @@ from pathlib import Path
 
 import kvcairn
 from benchmarks.peers import isolation
-from benchmarks.peers.cpu_ranks import SPACE, TOKEN_BYTES, Rank
+from benchmarks.peers.cpu_ranks import TOKEN_BYTES, Rank, round_trip
 from benchmarks.rig import wait_for
 from kvcairn_cli.common.processes import start_node
 
@@ -79,28 +79,6 @@ def _lay_link(stack: contextlib.ExitStack, options: argparse.Namespace) -> list[
     return far
 
 
-def _measure(cache: kvcairn.Cache, tokens: int, rounds: int) -> list[float]:
-    """The median seconds of a load and of a store."""
-    rank, loads, stores = Rank(cache, tokens, spare=0), [], []
-    for sequence in range(1 + rounds):
-        ids, blocks = random.choices(range(100_000), k=tokens), rank.scattered()
-        rank.fill(blocks, sequence)
-        started, write = time.perf_counter(), cache.prepare(SPACE, ids)
-        if ticket := write.ticket.result():
-            rank.buffers.store(ticket, blocks).wait()
-        stored = write.stored.result()
-        stores.append(time.perf_counter() - started)
-        rank.poison()
-        started = time.perf_counter()
-        with cache.match(SPACE, ids) as hit:
-            if hit.ticket:
-                rank.buffers.load(hit.ticket, blocks).wait()
-        loads.append(time.perf_counter() - started)
-        if stored != tokens or not rank.holds(blocks, sequence):
-            sys.exit(f"{stored} of {tokens} tokens were stored, and other bytes were loaded")
-    return [statistics.median(each[1:]) for each in (loads, stores)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gbits", type=float, default=10)
@@ -122,9 +100,11 @@ def main() -> None:
         node.wait_until_listening()
         for name, streams in (("striped", None), ("one connection", 1)):
             with kvcairn.connect(node.address, timeout=30, streams=streams) as cache:
-                load, store = (
-                    8 * size / each / 1e9 for each in _measure(cache, options.tokens, options.rounds)
-                )
+                rank = Rank(cache, options.tokens, spare=0)
+                _, *rounds = (round_trip(cache, rank, options.tokens, n) for n in range(1 + options.rounds))
+            load, store = (
+                8e-9 * size / statistics.median(each[way] for each in rounds) for way in ("load", "store")
+            )
             print(
                 f"{name}: loads {load:.2f} Gb/s, {load / options.gbits:.0%} of the link;"
                 f" stores {store:.2f} Gb/s, {store / options.gbits:.0%}"

@@ -1,4 +1,4 @@
-"""Ranks with CPU buffers on the node's host: one beside memcpy, and what eight at once cost the node.
+"""Ranks with CPU buffers on the node's host: one, with tenants and without, and eight at once.
 
 python -m benchmarks.peers.cpu_ranks [--only one|eight] [--rounds N] [--shrink N]
 """
@@ -7,11 +7,14 @@ import argparse
 import contextlib
 import ctypes
 import multiprocessing
+import secrets
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import numpy as np
 
@@ -71,40 +74,66 @@ def _spread(values: list[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
+def _with_tenants(stack: contextlib.ExitStack, host_bytes: int) -> kvcairn.Cache:
+    tenants, credential = (
+        Path(stack.enter_context(tempfile.TemporaryDirectory()), "file"),
+        secrets.token_hex(24),
+    )
+    tenants.write_text(f'[tenants.bench]\ncredentials = ["{credential}"]\n')
+    node = stack.enter_context(start_node("--host-memory", host_bytes, "--tenants", tenants))
+    return stack.enter_context(kvcairn.connect(node.address, timeout=TIMEOUT, credential=credential))
+
+
+def round_trip(cache: kvcairn.Cache, rank: Rank, tokens: int, sequence: int) -> dict[str, float]:
+    """The seconds that a new sequence takes to store and to load."""
+    ids, seconds = rank.random.integers(0, 100_000, tokens).tolist(), list[float]()
+    rank.fill(blocks := rank.scattered(), sequence)
+    with _timed(seconds):
+        write = cache.prepare(SPACE, ids)
+        if ticket := write.ticket.result():
+            rank.buffers.store(ticket, blocks).wait()
+        stored = write.stored.result()
+    rank.poison()
+    blocks = rank.scattered()
+    with _timed(seconds), cache.match(SPACE, ids) as hit:
+        if hit.ticket:
+            rank.buffers.load(hit.ticket, blocks).wait()
+    if stored != tokens or not rank.holds(blocks, sequence):
+        raise SystemExit(f"{stored} of {tokens} tokens were stored, and other bytes were loaded")
+    return {"load": seconds[1], "store": seconds[0]}
+
+
 def one_rank(tokens: int, rounds: int) -> None:
     size, seconds = tokens * TOKEN_BYTES, defaultdict[str, list[float]](list)
     warm_ups = 3  # Until all of the node's memory has been used once, as in a node that has run for a while.
-    with (
-        start_node("--host-memory", int(2.2 * size)) as node,
-        kvcairn.connect(node.address, timeout=TIMEOUT) as cache,
-    ):
-        rank = Rank(cache, tokens, spare=tokens // BLOCK)
-        source, copy = rank.random.integers(0, 1 << 64, size // 8, np.uint64), np.ones(size // 8, np.uint64)
+    with contextlib.ExitStack() as stack:
+        node = stack.enter_context(start_node("--host-memory", int(2.2 * size)))
+        caches = {
+            "": stack.enter_context(kvcairn.connect(node.address, timeout=TIMEOUT)),
+            " with tenants": _with_tenants(stack, int(2.2 * size)),
+        }
+        ranks = {way: Rank(cache, tokens, spare=tokens // BLOCK) for way, cache in caches.items()}
+        source, copy = (
+            ranks[""].random.integers(0, 1 << 64, size // 8, np.uint64),
+            np.ones(size // 8, np.uint64),
+        )
         for sequence in range(warm_ups + rounds):
-            ids = rank.random.integers(0, 100_000, tokens).tolist()
-            rank.fill(blocks := rank.scattered(), sequence)
-            with _timed(seconds["store"]):
-                write = cache.prepare(SPACE, ids)
-                if ticket := write.ticket.result():
-                    rank.buffers.store(ticket, blocks).wait()
-                stored = write.stored.result()
             with _timed(seconds["memcpy"]):
                 np.copyto(copy, source)
-            rank.poison()
-            blocks = rank.scattered()
-            with _timed(seconds["load"]), cache.match(SPACE, ids) as hit:
-                if hit.ticket:
-                    rank.buffers.load(hit.ticket, blocks).wait()
-            if stored != tokens or not rank.holds(blocks, sequence):
-                raise SystemExit(f"{stored} of {tokens} tokens were stored, and other bytes were loaded")
-    limits = seconds.pop("memcpy")[warm_ups:]
+            for way, cache in caches.items():
+                for action, taken in round_trip(cache, ranks[way], tokens, sequence).items():
+                    seconds[action + way].append(taken)
+    counted = {name: each[warm_ups:] for name, each in seconds.items()}
     print(f"One rank, {tokens} tokens; medians of {rounds} interleaved rounds:")
-    print(f"  memcpy {size / statistics.median(limits) / 1e9:5.1f} GB/s on one thread")
-    for name in ("load", "store"):
-        own = seconds[name][warm_ups:]
-        shares = [limit / each for limit, each in zip(limits, own, strict=True)]
+    print(f"  {'memcpy':18} {size / statistics.median(counted['memcpy']) / 1e9:5.1f} GB/s on one thread")
+    for name, own in list(counted.items())[1:]:
+        limit, target = (name.split()[0], 80) if " " in name else ("memcpy", 60)
+        shares = [theirs / each for theirs, each in zip(counted[limit], own, strict=True)]
         speed = size / statistics.median(own) / 1e9
-        print(f"  {name:6} {speed:5.1f} GB/s, {_spread(shares, '.0%')} of memcpy; target 60%", flush=True)
+        print(
+            f"  {name:18} {speed:5.1f} GB/s, {_spread(shares, '.0%')} of {limit}; target {target}%",
+            flush=True,
+        )
 
 
 def _serve(pipe: Connection, address: str, tokens: int, number: int) -> None:

@@ -29,7 +29,7 @@ _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
 def usual_lanes(is_plain: bool, is_on_this_host: bool) -> int:
     """The lanes that a stripe has by default. Within a host both ends share 16 cores, or have fewer lanes."""
     lanes, cores = PLAIN_STREAMS if is_plain else OTHER_STREAMS, len(os.sched_getaffinity(0))
-    return max(1 + is_plain, lanes * min(16, cores) // 16) if is_on_this_host else lanes
+    return max(1, lanes * min(16, cores) // 16) if is_on_this_host else lanes
 
 
 class Widener:
