@@ -1,8 +1,10 @@
 """Fetching ahead: a sequence goes to the host tier that is nearest to an engine, while its request waits."""
 
+import contextlib
+import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from typing import NamedTuple
 
 from kvcairn.cluster.cluster import Cluster
@@ -12,6 +14,8 @@ from kvcairn.cluster.placement import for_a_new_conversation, writable_peers
 from kvcairn.cluster.search import nearest
 from kvcairn.model.keys import Keys
 from kvcairn.protocol import messages as wire
+
+log = logging.getLogger("kvcairn")
 
 MAX_WAITING = 256
 _THREADS = 2  # They share the disks and the links with the loads, which are more urgent.
@@ -50,31 +54,67 @@ def plan(cluster: Cluster, keys: Keys, deadline: float, zone: str, tenant: str =
 
 
 class Prefetcher:
-    """Runs fetches in the background, a few at a time."""
+    """Runs fetches in the background, a few at a time.
+
+    Its threads are daemons, unlike a pool's, since an exit would wait minutes for a node that hangs.
+    """
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, "kvcairn-prefetch")
-        self._room = threading.Semaphore(MAX_WAITING)
+        self._lock = threading.Lock()
+        self._unfinished: set[Future[int]] = set()
+        self._waiting: dict[Future[int], Callable[[], int]] = {}
+        self._threads = 0
+        self._closed = False
 
     def submit(self, fetch: Callable[[], int]) -> Future[int] | None:
         """Returns None if too many are waiting, or after `close`."""
-
-        def run() -> int:
-            try:
-                return fetch()
-            except OSError:
-                return 0
-            finally:
-                self._room.release()
-
-        if not self._room.acquire(blocking=False):
-            return None
-        try:
-            future = self._threads.submit(run)
-        except RuntimeError:
-            return None
-        future.add_done_callback(lambda done: self._room.release() if done.cancelled() else None)
+        future: Future[int] = Future()
+        future.add_done_callback(self._forget)
+        with self._lock:
+            if self._closed or len(self._unfinished) >= MAX_WAITING:
+                return None
+            if self._threads < _THREADS:
+                try:
+                    threading.Thread(target=self._work, name="kvcairn-prefetch", daemon=True).start()
+                except RuntimeError:  # The interpreter is exiting, or has no more threads.
+                    return None
+                self._threads += 1
+            self._unfinished.add(future)
+            self._waiting[future] = fetch
         return future
 
+    def _forget(self, future: Future[int]) -> None:
+        with self._lock:
+            self._unfinished.discard(future)
+            if self._waiting.pop(future, None):  # It was cancelled, and `wait` is to see that.
+                future.set_running_or_notify_cancel()
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._threads -= 1
+                    return
+                fetch = self._waiting.pop(future := next(iter(self._waiting)))
+                if not future.set_running_or_notify_cancel():
+                    continue
+            length = 0
+            try:
+                with contextlib.suppress(OSError):
+                    length = fetch()
+            except Exception:
+                log.exception("a fetch ahead failed")
+            _finish(future, length)
+
     def close(self) -> None:
-        self._threads.shutdown(wait=False)
+        """Every fetch that is not over gives 0."""
+        with self._lock:
+            self._closed, unfinished = True, list(self._unfinished)
+            self._waiting.clear()
+        for future in unfinished:
+            _finish(future, 0)
+
+
+def _finish(future: Future[int], length: int) -> None:
+    with contextlib.suppress(InvalidStateError):  # It was cancelled, or `close` came first.
+        future.set_result(length)

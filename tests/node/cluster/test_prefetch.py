@@ -130,3 +130,18 @@ def test_past_its_limit_and_with_no_cache_it_gives_0(client, monkeypatch):
     assert refused.result(0) == 0 and last.cancel() and not cache.prefetch(HYBRID, [1]).done()
     go.set()
     assert [future.result() for future in taken] == [0, 0] and cache.stats()["prefetches_dropped"] == 1
+
+
+def test_a_fetch_that_hangs_holds_up_neither_close_nor_the_exit(client, monkeypatch):
+    cache, go, threads = client(f"127.0.0.1:{free_port()}"), threading.Event(), []
+    monkeypatch.setattr(
+        "kvcairn.cache.plan", lambda *_: threads.append(threading.current_thread()) or (go.wait(20) and None)
+    )
+    futures = [cache.prefetch(HYBRID, [1]) for _ in range(3)]
+    wait_for(lambda: len(threads) == 2)
+    cache.close()
+    assert [future.result(0) for future in futures] == [0, 0, 0] and all(each.daemon for each in threads)
+    go.set()
+    for each in threads:
+        each.join()
+    assert len(threads) == 2
