@@ -1,5 +1,6 @@
 """The S3 tier, on a real server. It is one file, so that the server starts once for each worker."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -377,12 +378,15 @@ def test_plain_objects_stay_out_of_s3_and_a_stopping_node_saves_its_sequences_th
     assert run.resumes_at(connect(s3_node()), HYBRID) == 101
 
 
-def test_a_fetch_ahead_brings_a_sequence_from_s3_into_a_node(s3, s3_node, connect):
+def test_a_fetch_ahead_brings_a_sequence_from_s3_into_a_node(s3, s3_node, connect, stack):
     run, writer = Run(101), s3_node()
     run.store(connect(writer), HYBRID)
     copied(writer)
-    cache = connect(s3_node())
+    cache = connect(node := s3_node())
+    gc.disable()  # A read that is left open keeps its buffers, and its share of reading ahead.
+    stack.callback(gc.enable)
     assert cache.prefetch(HYBRID, run.tokens).result() == 101
+    assert not tier_of(node)._reader._reads
     s3.fail("gone")
     assert run.resumes_at(cache, HYBRID) == 101
 

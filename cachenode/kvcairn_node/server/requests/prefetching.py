@@ -70,6 +70,10 @@ class _FromSharedTier:
         self._next = position + 1
         yield [next(self._reading)]
 
+    def close(self) -> None:
+        """End the read, which holds its buffers and refers to this."""
+        self._reading = iter(())
+
 
 def prefetch(client: Caller, request: wire.Prefetch) -> None:
     node, (key,) = client.node, client.keys(request, request.key)
@@ -98,9 +102,8 @@ def _from_shared_tier(client: Caller, request: wire.Prefetch, key: bytes, target
     if len({entry.header.size for entry in entries if not entry.header.is_checkpoint}) > 1:
         raise Gone("its pages differ in size")
     origins = node.shared.lease(client.tenant(request), entries, peek=True).origins
-    return Sender(node.neighbours, node.cluster).send(
-        _FromSharedTier(tier, entries, request.space, origins), target, ""
-    )
+    with contextlib.closing(_FromSharedTier(tier, entries, request.space, origins)) as sequence:
+        return Sender(node.neighbours, node.cluster).send(sequence, target, "")
 
 
 def _move(node: Services, end: End, target: Peer) -> wire.Stored:
