@@ -21,7 +21,7 @@ from kvcairn.model.hashing import DIGEST_BYTES
 from kvcairn.model.page_format import SUM_BYTES
 from kvcairn.model.ticket import Ticket
 from kvcairn.protocol import messages as wire
-from kvcairn.protocol.channel import ProtocolError, due
+from kvcairn.protocol.channel import ProtocolError, due, seconds_until
 from kvcairn.protocol.dialer import Connection
 from kvcairn.transfer import transports
 from kvcairn.transfer.transports import Transports
@@ -146,7 +146,7 @@ def run(peer: Peer, loads: Sequence[Load], worker: Worker) -> None:
     """
     try:
         if peer.may_share:
-            with _connected(peer, loads[0].ticket, worker, 0) as (connection, usable):
+            with _connected(peer, loads[0].ticket, worker, 0, peer.timeout) as (connection, usable):
                 _borrow(connection, usable, [load for load in loads if load.goes_on], peer.timeout)
     except OSError as error:
         for load in loads:
@@ -157,7 +157,8 @@ def run(peer: Peer, loads: Sequence[Load], worker: Worker) -> None:
         until = due(len(load.passes) * peer.timeout, min(2, len(load.passes)) * load.size)
         while load.goes_on and len(loads) == 1:
             try:
-                with _connected(peer, load.ticket, worker, load.size) as (connection, usable):
+                seconds = min(peer.timeout, seconds_until(until))  # A second attempt gets only what is left.
+                with _connected(peer, load.ticket, worker, load.size, seconds) as (connection, usable):
                     while load.goes_on:
                         _read_pass(connection, usable, load, peer.timeout, until)
             except TransportFailed:
@@ -184,9 +185,9 @@ def run_alone(peer: Peer, ticket: Ticket, selections: list[Selection], counters:
 
 @contextlib.contextmanager
 def _connected(
-    peer: Peer, ticket: Ticket, worker: Worker, size: int
+    peer: Peer, ticket: Ticket, worker: Worker, size: int, seconds: float
 ) -> Iterator[tuple[Connection, Transports]]:
-    with transports.connected(peer, worker, size) as (connection, usable):
+    with transports.connected(peer, worker, size, seconds) as (connection, usable):
         if connection.welcome.incarnation != ticket.incarnation:
             raise ProtocolError("the node has restarted since the match")
         yield connection, usable

@@ -17,6 +17,7 @@ from kvcairn.cluster import peer as peers
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import ProtocolError
 from kvcairn.protocol.dialer import Connection, Dialer
+from kvcairn.transfer import transports
 from kvcairn.transfer.transports import striped
 from kvcairn.util.address import Address
 from kvcairn_kernels.gpu_mover import GpuMover
@@ -177,9 +178,13 @@ def test_a_lane_that_hangs_costs_at_most_that_load(start, connect, stack, monkey
     fill(patient)
     rank = rank_of(cache := connect(node, shared_memory=False, streams=3, timeout=1.5))
     before_next_move(monkeypatch, lambda stripe: replace_lane(stack, stripe, ends=False))
+    sizes, connected = [], transports.connected
+    monkeypatch.setattr(transports, "connected", lambda *given: sizes.append(given[2]) or connected(*given))
     with patient.match(SPACE, SEQUENCE.tokens) as hit, contextlib.suppress(LoadFailed):
         rank.buffers.load(hit.ticket, rank.ids).wait()
     assert cache.stats()["stripes_failed"] == 1
+    assert len(sizes) == 1  # Its time is over, and a frozen node would keep another connection waiting.
+    monkeypatch.setattr(transports, "connected", connected)
     assert resume(cache, SPACE, [rank_of(cache, seed=4)], SEQUENCE) == 200
 
 
