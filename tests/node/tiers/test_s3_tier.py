@@ -171,6 +171,14 @@ def test_a_purge_holds_with_new_nodes_no_disk_and_no_redis_and_a_restored_bucket
     wait_for(lambda: len(s3.objects()) == 2)
 
 
+def test_a_purge_counts_what_another_node_has_deleted_first(s3, s3_node, connect):
+    Run(101).store(cache := connect(node := s3_node()), HYBRID)
+    copied(node)
+    for key in s3.objects():
+        s3.delete(key)
+    assert purge_cluster(cache._cluster).redis_entries == 7
+
+
 def test_a_purge_while_s3_is_gone_says_so_and_is_finished_later(s3, s3_node, connect):
     run, node = Run(101), s3_node()
     run.store(cache := connect(node), HYBRID)

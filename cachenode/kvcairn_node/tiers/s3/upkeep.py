@@ -56,9 +56,10 @@ class Upkeep:
         """Learn of all segments, and remove those that the node's rules cover."""
         with self._following:
             self._next_whole = -math.inf
+            known = self._catalog.covered(self._setup.purges)  # Other nodes may be deleting them already.
             self.learn_all()
             self.remove(covered := self._catalog.covered(self._setup.purges))
-            self.swept += sum(len(segment.table.keys) for segment in covered)
+            self.swept += sum(len(segment.table.keys) for segment in {*known, *covered})
             pause = max(WHOLE_SECONDS, len(self._catalog.all()) / _SEGMENTS_A_SECOND)
             self._next_whole = time.monotonic() + pause
 
