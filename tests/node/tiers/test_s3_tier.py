@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -144,6 +145,25 @@ def test_a_damaged_or_lost_segment_is_a_miss_and_is_removed(s3, s3_node, connect
     assert falls_back(run, cache, HYBRID)
     wait_for(lambda: not s3.objects())
     wait_for(lambda: run.resumes_at(cache, HYBRID) == 0)
+
+
+def test_readers_take_turns_once_their_entries_fill_the_room(s3, s3_node, connect, monkeypatch):
+    run, writer = Run(64), s3_node()
+    run.store(connect(writer), ATTENTION)
+    copied(writer)
+    cache, begun, go = connect(s3_node(), timeout=30), threading.Event(), threading.Event()
+    monkeypatch.setattr(f"{S3}.reading.ROOM_BYTES", 200_000)
+    s3.fault = lambda kind, _: kind == "get" and not begun.is_set() and (begun.set() or go.wait(20))
+    with ThreadPoolExecutor(1) as thread, monkeypatch.context() as impatient:
+        first = thread.submit(run.resumes_at, cache, ATTENTION)
+        begun.wait(20)
+        impatient.setattr("kvcairn.protocol.messages.NODE_WAIT_SECONDS", 0.05)
+        try:
+            with pytest.raises(kvcairn.LoadFailed, match="busy with other reads"):
+                run.resumes_at(cache, ATTENTION)
+        finally:
+            go.set()
+    assert first.result() == run.resumes_at(cache, ATTENTION) == 64
 
 
 def test_a_purge_holds_with_new_nodes_no_disk_and_no_redis_and_a_restored_bucket(

@@ -180,6 +180,7 @@ def _read_shared_tier(
         client.reply(wire.Batch(keys, header.parent_version + versions, header.size), size)
         for piece in pieces:
             client.channel.write(memoryview(piece))
+        del pieces, piece  # Or every reader would keep them while it waits for the next.
 
 
 def discard(client: Caller, request: wire.Discard) -> None:
