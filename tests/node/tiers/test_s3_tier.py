@@ -1,9 +1,11 @@
 """The S3 tier, on a real server. It is one file, so that the server starts once for each worker."""
 
+import gc
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -145,6 +147,25 @@ def test_a_damaged_or_lost_segment_is_a_miss_and_is_removed(s3, s3_node, connect
     wait_for(lambda: run.resumes_at(cache, HYBRID) == 0)
 
 
+def test_readers_take_turns_once_their_entries_fill_the_room(s3, s3_node, connect, monkeypatch):
+    run, writer = Run(64), s3_node()
+    run.store(connect(writer), ATTENTION)
+    copied(writer)
+    cache, begun, go = connect(s3_node(), timeout=30), threading.Event(), threading.Event()
+    monkeypatch.setattr(f"{S3}.reading.ROOM_BYTES", 200_000)
+    s3.fault = lambda kind, _: kind == "get" and not begun.is_set() and (begun.set() or go.wait(20))
+    with ThreadPoolExecutor(1) as thread, monkeypatch.context() as impatient:
+        first = thread.submit(run.resumes_at, cache, ATTENTION)
+        begun.wait(20)
+        impatient.setattr("kvcairn.protocol.messages.NODE_WAIT_SECONDS", 0.05)
+        try:
+            with pytest.raises(kvcairn.LoadFailed, match="busy with other reads"):
+                run.resumes_at(cache, ATTENTION)
+        finally:
+            go.set()
+    assert first.result() == run.resumes_at(cache, ATTENTION) == 64
+
+
 def test_a_purge_holds_with_new_nodes_no_disk_and_no_redis_and_a_restored_bucket(
     s3, s3_node, local_node, connect
 ):
@@ -168,6 +189,14 @@ def test_a_purge_holds_with_new_nodes_no_disk_and_no_redis_and_a_restored_bucket
     assert (run.resumes_at(cache, ATTENTION), kept.resumes_at(cache, HYBRID)) == (96, 101)
     s3.heal()
     wait_for(lambda: len(s3.objects()) == 2)
+
+
+def test_a_purge_counts_what_another_node_has_deleted_first(s3, s3_node, connect):
+    Run(101).store(cache := connect(node := s3_node()), HYBRID)
+    copied(node)
+    for key in s3.objects():
+        s3.delete(key)
+    assert purge_cluster(cache._cluster).redis_entries == 7
 
 
 def test_a_purge_while_s3_is_gone_says_so_and_is_finished_later(s3, s3_node, connect):
@@ -377,12 +406,15 @@ def test_plain_objects_stay_out_of_s3_and_a_stopping_node_saves_its_sequences_th
     assert run.resumes_at(connect(s3_node()), HYBRID) == 101
 
 
-def test_a_fetch_ahead_brings_a_sequence_from_s3_into_a_node(s3, s3_node, connect):
+def test_a_fetch_ahead_brings_a_sequence_from_s3_into_a_node(s3, s3_node, connect, stack):
     run, writer = Run(101), s3_node()
     run.store(connect(writer), HYBRID)
     copied(writer)
-    cache = connect(s3_node())
+    cache = connect(node := s3_node())
+    gc.disable()  # A read that is left open keeps its buffers, and its share of reading ahead.
+    stack.callback(gc.enable)
     assert cache.prefetch(HYBRID, run.tokens).result() == 101
+    assert not tier_of(node)._reader._reads
     s3.fail("gone")
     assert run.resumes_at(cache, HYBRID) == 101
 
