@@ -21,6 +21,8 @@ import time
 from collections import deque
 from pathlib import Path
 
+import numpy as np
+
 import kvcairn
 from benchmarks.peers import isolation
 from benchmarks.peers.cpu_ranks import TOKEN_BYTES, Rank, round_trip
@@ -101,6 +103,7 @@ def main() -> None:
         for name, streams in (("striped", None), ("one connection", 1)):
             with kvcairn.connect(node.address, timeout=30, streams=streams) as cache:
                 rank = Rank(cache, options.tokens, spare=0)
+                rank.random = np.random.default_rng(streams or 0)  # Or the node would have these tokens.
                 _, *rounds = (round_trip(cache, rank, options.tokens, n) for n in range(1 + options.rounds))
             load, store = (
                 8e-9 * size / statistics.median(each[way] for each in rounds) for way in ("load", "store")

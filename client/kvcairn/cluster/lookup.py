@@ -92,6 +92,12 @@ class Lookup:
             loser.tell(wire.Release(lease), search.seconds_left())
 
     @property
+    def could_be_on_this_host(self) -> bool:
+        """Whether the hit is on another host's node, though this host has one that takes writes."""
+        has_own = any(peer.is_on_this_host for peer in writable_peers(self._search.peers))
+        return bool(self.peer and has_own and not (self.peer.is_on_this_host or self.redis_chain))
+
+    @property
     def last_key(self) -> bytes:
         """The key of the hit's checkpoint, or of its last page."""
         keys, length = self._keys, self.leased.length

@@ -43,6 +43,7 @@ class Hit:
         self.fork = lookup.paged_tokens if lookup.reason == "no_state" else 0
         self.origins = lookup.leased.origins
         self.ticket = _ticket(space, lookup)
+        self.could_be_on_this_host = lookup.could_be_on_this_host
         self.history = lookup.leased.history
         self._space = space
         self.keys = keys

@@ -14,7 +14,7 @@ _METRICS = {
     "asked_tokens": ("Tokens looked up beyond vLLM's own hit.", []),
     "loaded_tokens": ("Tokens restored from the cache.", []),
     "loads": ("Hits that went beyond vLLM's own, by what came of them.", ["result"]),
-    "prefetches": ("Requests for which the cache fetched ahead while they waited.", []),
+    "prefetches": ("Fetches ahead, for waiting requests and for next turns.", []),
     "saves": ("Saves, by what came of them.", ["result"]),
     "gated_requests": ("Requests that a gate held below the level exact.", ["gate"]),
     "load_bytes": ("Bytes loaded by all ranks.", []),

@@ -82,7 +82,7 @@ class SchedulerSide:
         self._outcomes = RequestOutcomes(cache, self._facts.tensor_ranks)
         self._loads = Loads(cache, self._tables, settings, counts, self._outcomes, self._facts.steps_alone)
         self.saves = Saves(
-            cache, self._pool, self._tables, len(greetings), 2 * settings.timeout, counts, self._announce
+            cache, self._pool, self._tables, len(greetings), 2 * settings.timeout, counts, self._on_stored
         )
         self._prefetches = Prefetches(counts)
         self.events: list[Any] = []
@@ -361,7 +361,12 @@ class SchedulerSide:
             followed.space = followed.run = None
             self._loads.forget(name)
 
-    def _announce(self, run: Run, length: int) -> None:
+    def _on_stored(self, run: Run, length: int) -> None:
+        is_last = not run.saves and run.request.is_finished()
+        if is_last and self._settings.prefetch and run.loaded and run.loaded.could_be_on_this_host:
+            # The turn went to its conversation's node. This moves them both here, for the next one.
+            self._cache.prefetch(run.space, run.tokens.first(length), media=run.tokens.media)
+            self._counts["prefetches"] += 1
         if self._pool.has_events:
             self.events += blocks_stored(run.request, run.announced, length, self._pool.hash_block)
             run.announced = max(run.announced, length)

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.rig import free_port
+from kvcairn.util.address import Address
 from tests.client.transfer.test_forms import leave_only_on_disk
 from tests.connectors.vllm.conftest import SMOL, transfer_config
 from tests.connectors.vllm.turns import REPLY, cold, first_turn, is_same, prompt, resumes_at
@@ -197,3 +199,19 @@ def test_a_request_that_has_to_wait_is_fetched_from_the_disk_meanwhile(model, en
     reply = one.finish()[-1]
     assert reply["cached"] == 100 and is_same(reply, reference) and one.counts()["prefetches"] == 1
     assert 0 < read == metric(node, "disk_bytes_total", direction="read")
+
+
+def test_a_conversation_from_another_host_is_local_in_its_next_turn(model, engine, local_node):
+    far_at, near_at = (Address("127.0.0.1", free_port()) for _ in range(2))
+    far = local_node(64 << 20, far_at, peers=(far_at, near_at), shared_memory=False, rebalance=False)
+    config = transfer_config(f"{far_at},{near_at}")
+    tokens = first_turn(one := engine(model("qwen3_5_text"), config, enable_prefix_caching=False), 100)
+    near = local_node(64 << 20, near_at, peers=(far_at, near_at), rebalance=False)
+    wait_for(lambda: far.services.neighbours.answering() and near.services.engines.connected())
+    (second,) = one.generate([tokens], REPLY)
+    assert second["cached"] == 100 and not metric(near, "loaded_bytes_total")
+    wait_for(lambda: metric(far, "request_seconds_count", request="prefetch"))
+    from_far = metric(far, "loaded_bytes_total")
+    assert resumes_at(one, tokens + second["tokens"] + prompt(20)) == len(tokens) + REPLY - 1
+    assert wait_for(lambda: metric(near, "loaded_bytes_total", transport="shm"))
+    assert metric(far, "loaded_bytes_total") == from_far
