@@ -102,9 +102,12 @@ def check_invariants(index):
             own = [
                 at for first, count in RUN.iter_unpack(column[entry]) for at in range(first, first + count)
             ]
-            assert not own or len(own) == extents_for(tree.size[entry]) + (
-                column is residency.disk_runs and len(column[entry]) > 64
-            )
+            on_disk = column is residency.disk_runs
+            size = (on_disk and residency.packed_size[entry]) or tree.size[entry]
+            assert not own or len(own) == extents_for(size) + (on_disk and len(column[entry]) > 64)
+            if on_disk and own:
+                disk = residency.slot[entry] // residency.disk._slots_each
+                assert {at // residency.disk.extents_each for at in own} == {disk}, "it lies on two disks"
             taken += own
         assert len(taken) == len(set(taken)), "two entries share an extent"
         return len(taken)
@@ -114,6 +117,10 @@ def check_invariants(index):
         assert residency.device.free + extents(residency.device_runs) == residency.device.capacity
     if residency.disk:
         assert residency.disk.extents.free + extents(residency.disk_runs) == residency.disk.extents.capacity
+        packed = [entry for entry in live + deleting if residency.packed_size[entry]]
+        gains = [extents_for(tree.size[e]) - extents_for(residency.packed_size[e]) for e in packed]
+        assert residency.extents_gained == sum(gains) and min(gains, default=1) > 0
+        assert all(residency.disk_runs[entry] for entry in packed)
     for share in index.shares.by_tenant.values():
         own = [entry for entry in live if index.shares.of(entry) is share and tree.kind[entry] != ROOT]
         assert 0 <= share.used - sum(extents_for(tree.size[entry]) for entry in own) <= residency.incoming
@@ -140,6 +147,13 @@ def check_invariants(index):
         assert (entry in residency.save_queue) == (state == states.QUEUED)
         if state in states.ON_DISK:
             assert residency.state[tree.parent[entry]] in states.ON_DISK | {states.ROOT}
+
+
+def save_all(residency, saved=True):
+    """Do the disk's part for an index that has none."""
+    while residency.save_queue:
+        for entry in residency.begin_saves(dict.fromkeys(residency.next_saves(0, 1), 0)):
+            residency.end_save(entry, saved)
 
 
 def empty_buffers(cache, pages):

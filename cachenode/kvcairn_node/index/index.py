@@ -15,7 +15,7 @@ from kvcairn.protocol import messages as wire
 from kvcairn.protocol.admin_messages import Rule, TenantSpace
 from kvcairn_node.config import Config
 from kvcairn_node.index.allocation.disk_space import DiskSpace
-from kvcairn_node.index.allocation.extents import EXTENT_BYTES, RUN, Extents, extents_for
+from kvcairn_node.index.allocation.extents import EXTENT_BYTES, Extents, extents_for
 from kvcairn_node.index.eviction.conversations import Conversations, Lineage
 from kvcairn_node.index.eviction.policy import POLICIES
 from kvcairn_node.index.eviction.sizing import SizingEstimator
@@ -47,12 +47,13 @@ class Held(NamedTuple):
 
 
 class DiskContents(NamedTuple):
-    """A disk's room and contents. Records are in the order of writing; spaces are by their roots' keys."""
+    """The disks' room and contents. Records are in the order of writing; spaces are by their roots' keys."""
 
     extents: int
     slots: int
     records: Sequence[EntryRecord] = ()
     spaces: Mapping[bytes, TenantSpace] = {}
+    disks: int = 1  # Each has an equal part of the extents and slots.
 
 
 class Index:
@@ -74,9 +75,8 @@ class Index:
         self.leases = Leases[Held](config.lease_seconds, self.shares.leases)
         self.outbox = Outbox(tree, config.hit_threshold, self.is_probe)
         if contents:
-            used = (run for record in contents.records for run in RUN.iter_unpack(record.runs))
-            slots = {record.slot for record in contents.records}
-            disk = DiskSpace(Extents(contents.extents, used), contents.slots, slots)
+            used = [(record.slot, record.runs) for record in contents.records]
+            disk = DiskSpace(contents.disks, contents.extents, contents.slots, used)
         device = Extents(config.device_bytes // EXTENT_BYTES) if config.device_bytes else None
         self.residency = Residency(
             tree,
@@ -353,6 +353,7 @@ class Index:
             size=tree.size[entry],
             hits=self.conversations.hits(entry),
             origin=tree.origin[entry],
+            packed_size=self.residency.packed_size[entry],
         )
 
     def _recover(self, contents: DiskContents) -> None:
@@ -372,4 +373,4 @@ class Index:
         # Only now is it known which entries are ends.
         for entry, r in zip(entries, contents.records, strict=True):
             self.register([entry], Lineage(r.hits))
-            self.residency.add_to_disk(entry, r.slot, r.runs)
+            self.residency.add_to_disk(entry, r.slot, r.runs, r.packed_size)

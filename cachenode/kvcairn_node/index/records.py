@@ -25,6 +25,7 @@ class EntryRecord(msgspec.Struct, gc=False):
     hits: int
     origin: Origin
     sequence: int = 0  # The order of writing.
+    packed_size: int = 0  # On the disk, if it is compressed there.
 
     @property
     def scope(self) -> bytes:

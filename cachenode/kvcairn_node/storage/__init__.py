@@ -1,6 +1,7 @@
 """Joins the index, which decides, to the tiers, which hold bytes.
 
 transfers/    room and bytes for clients' loads and stores
+movers/       the parts of the threads between the tiers
 shared_io.py  copies to the shared tier, and leases on it
 export.py     whole sequences on their way out of the node
 purging.py    applying purge rules, and keeping them on the disk

@@ -3,14 +3,11 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 from kvcairn_kernels.cuda import Stream
 from kvcairn_node.index.allocation.extents import spans
-from kvcairn_node.index.index import Index
 from kvcairn_node.index.tree import NONE
-from kvcairn_node.observe.metrics import NodeMetrics
+from kvcairn_node.storage.movers.context import MoverContext
 from kvcairn_node.tiers.device import Device
 
 log = logging.getLogger("kvcairn.node")
@@ -25,19 +22,12 @@ class DeviceIO:
     `wake` and `load` are called with the index's lock held.
     """
 
-    def __init__(
-        self,
-        device: Device,
-        index: Index,
-        lock: threading.Lock,
-        locked: Callable[[], AbstractContextManager[Index]],
-        arrivals: dict[int, threading.Event],
-        metrics: NodeMetrics,
-    ) -> None:
+    def __init__(self, device: Device, context: MoverContext) -> None:
         self.healthy = True
-        self._device, self._locked, self._arrivals, self._metrics = device, locked, arrivals, metrics
-        self._tree, self._residency = index.tree, index.residency
-        self._work, self._closed = threading.Condition(lock), threading.Event()
+        self._device, self._locked = device, context.locked
+        self._arrivals, self._metrics = context.arrivals, context.metrics
+        self._tree, self._residency = context.index.tree, context.index.residency
+        self._work, self._closed = threading.Condition(context.lock), threading.Event()
         self._fetches: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._fetching = 0
         self._threads: list[threading.Thread] = []

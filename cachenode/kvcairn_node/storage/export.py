@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kvcairn.protocol import messages as wire
+from kvcairn.protocol.compression import DamagedBlock
 from kvcairn_node.index.allocation.extents import spans
 from kvcairn_node.index.index import Held, Index
 from kvcairn_node.index.leases import Gone
@@ -69,18 +70,21 @@ class Export:
             _check(index, self._end)
             residency = index.residency
             in_host, disk_runs = residency.state[entry] in states.READABLE, residency.disk_runs[entry]
-            on_device = residency.on_device[entry]
+            on_device, packed_size = residency.on_device[entry], residency.packed_size[entry]
             residency.attach(entry)
         try:
             if in_host:
                 yield storage.arena.views(spans(residency.host_runs[entry], size))
                 return
-            memory, tier = memoryview(bytearray(size)), storage.device if on_device else storage.disk
-            assert tier
+            memory = memoryview(bytearray(size))
             try:
-                tier.read(spans(residency.device_runs[entry] if on_device else disk_runs, size), [memory])
-            except OSError as error:
-                raise Gone(f"its tier could not deliver it: {error.strerror or error}") from error
+                if storage.device and on_device:
+                    storage.device.read(spans(residency.device_runs[entry], size), [memory])
+                else:
+                    assert storage.disk
+                    storage.disk.read_entry(disk_runs, packed_size, memory)
+            except (OSError, DamagedBlock) as error:
+                raise Gone(f"its tier could not deliver it: {error}") from error
             if not on_device and residency.disk_runs[entry] is not disk_runs:
                 raise Gone("it left the disk while it was being read")
             yield [memory]

@@ -18,6 +18,7 @@ from kvcairn_node.index.tree import NONE
 from kvcairn_node.observe.metrics import NodeMetrics
 from kvcairn_node.storage.device_io import DeviceIO
 from kvcairn_node.storage.disk_io import DiskIO
+from kvcairn_node.storage.movers.context import MoverContext
 from kvcairn_node.tiers.device import Device
 from kvcairn_node.tiers.disk.files import Disk
 from kvcairn_node.tiers.disk.metadata_log import MetadataRecord, PinRecord
@@ -47,16 +48,18 @@ class Storage:
         self._metrics = metrics
         contents = None
         if disk:
-            contents = DiskContents(disk.extents, disk.slots, disk.recovered, disk.metadata.spaces)
+            contents = DiskContents(
+                disk.extents, disk.slots, disk.recovered, disk.metadata.spaces, len(disk.volumes)
+            )
         self._index = Index(config, contents, time.time())
         self._residency = self._index.residency
         self.purges, self.shares = self._index.purges, self._index.shares
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)
         self._redis_work = threading.Condition(self._lock)
-        shared = self._index, self._lock, self.locked, self.arrivals, metrics
-        self.disk_io = DiskIO(disk, arena, *shared) if disk else None
-        self.device_io = DeviceIO(device, *shared) if device else None
+        context = MoverContext(self._index, self._lock, self.locked, self.arrivals, metrics)
+        self.disk_io = DiskIO(disk, arena, context) if disk else None
+        self.device_io = DeviceIO(device, context) if device else None
 
     def start(self) -> None:
         """Start the threads that move entries between tiers."""
@@ -200,7 +203,7 @@ class Storage:
         try:
             self.disk.metadata.add(MetadataRecord(pin=pin))
         except OSError as error:
-            log.error("a pin will not outlive a restart: cannot write to %s: %s", self.disk.directory, error)
+            log.error("a pin will not outlive a restart: cannot write to %s: %s", self.disk.name, error)
         self.wait_until_saved(entry, generation)
 
     def _restore_pins(self, pins: list[PinRecord]) -> None:

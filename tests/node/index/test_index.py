@@ -20,7 +20,7 @@ from kvcairn_node.index.records import resumable
 from kvcairn_node.index.residency import states
 from kvcairn_node.index.tree import NONE, Tree
 from kvcairn_node.index.write import IndexWrite
-from tests.support import check_invariants
+from tests.support import check_invariants, save_all
 
 CONTENT_HASH = bytes(16)
 
@@ -120,8 +120,7 @@ def test_a_write_that_has_some_room_revokes_no_lease_while_the_disk_works():
     index.set_quotas({"a": 100 * 4096})
     store(index, "b" * 8, tenant="b")
     held = lease(index, "b" * 8, 0, "b")
-    while (entry := index.residency.begin_save()) != NONE:
-        index.residency.end_save(entry, False)
+    save_all(index.residency, saved=False)
     index.residency.failed_saves.update(index.live(range(99)))
     assert len(index.residency.reserve(4096, index.shares.named("a"), 8)) == 4
     assert held in index.leases and pages(index, "b" * 8, "b") == 8
@@ -178,7 +177,7 @@ class Traffic:
     def __init__(self, seed, policy):
         self.random = random.Random(seed)
         self.config = config(24, write_policy=policy, max_checkpoints=6, lease_seconds=30)
-        self.index = Index(self.config, DiskContents(40, 30))
+        self.index = Index(self.config, DiskContents(40, 30, disks=1 + seed % 2))
         self.index.set_quotas({"b": 12 * 4096})
         self.residency = self.index.residency
         self.now = 0
@@ -218,9 +217,14 @@ class Traffic:
             self.index.let_go(self.index.leases.end(None, held))
 
     def disk(self):
-        while (entry := self.residency.begin_save()) != NONE:
+        while batch := self.residency.next_saves(self.random.randrange(20_000), 4):
+            can_shrink = [entry for entry in batch if self.index.tree.size[entry] > 4096]
+            packed = {entry: self.random.choice([0, 4000]) for entry in can_shrink}
+            begun = self.residency.begin_saves(dict.fromkeys(batch, 0) | packed)
             yield
-            self.residency.end_save(entry, self.random.random() > 0.05)
+            saved = self.random.random() > 0.05
+            for entry in begun if saved else reversed(begun):
+                self.residency.end_save(entry, saved)
 
     def run(self, steps):
         actors = {}
@@ -253,7 +257,9 @@ def test_random_traffic_keeps_the_books_and_leaks_nothing(seed, policy):
     records.sort(key=lambda record: (record.length, record.is_checkpoint))  # Parents are written first.
     spaces = {index.tree.key[root]: home for root, home in index.spaces.items()}
     assert len(resumable(records, spaces)) == len(records) > 0
-    check_invariants(Index(traffic.config, DiskContents(40, 30, resumable(records, spaces), spaces)))
+    check_invariants(
+        Index(traffic.config, DiskContents(40, 30, resumable(records, spaces), spaces, 1 + seed % 2))
+    )
 
     # Every entry can still be evicted: none has dropped out of the queue of victims.
     residency.disk_works = False

@@ -16,10 +16,10 @@ from kvcairn_node.index.index import DiskContents, Index
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.quotas import shares
 from kvcairn_node.index.residency import states
-from kvcairn_node.index.tree import NONE, Tree
+from kvcairn_node.index.tree import Tree
 from kvcairn_node.storage.transfers import writing
 from tests.node.index.test_index import config, lease, offer, pages, store
-from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, check_invariants, metric, wait_for
+from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, check_invariants, metric, save_all, wait_for
 from tests.support.clusters import A, B, replace, tenants_file
 
 HOST_PAGES = 64
@@ -234,8 +234,7 @@ def test_write_back_sends_a_batch_of_victims_down_and_then_frees_them_without_a_
         store(index, name)
     assert not residency.reserve(4096, index.shares.named("a"))
     assert len(residency.save_queue) == 10
-    while (entry := residency.begin_save()) != NONE:
-        residency.end_save(entry, True)
+    save_all(residency)
     assert len(residency.reserve(4096, index.shares.named("a"), 10)) == 10
     assert list(residency.state).count(states.DISK) == 10 and all(pages(index, name) for name in names)
 
@@ -245,8 +244,7 @@ def test_write_back_frees_room_also_when_its_batch_is_worth_less_than_all_on_a_f
     residency, share = index.residency, index.shares.named("a")
 
     def write_what_is_queued():
-        while (entry := residency.begin_save()) != NONE:
-            residency.end_save(entry, True)
+        save_all(residency)
 
     store(index, "a" * 8)
     residency.save(index.renew("a", lease(index, "a" * 8, 0), 0)[-1])  # It keeps all but one extent.

@@ -13,14 +13,17 @@ from kvcairn.protocol import messages as wire
 from kvcairn_node.config import WritePolicy
 from kvcairn_node.index.residency import states
 from kvcairn_node.server.requests import loading
-from kvcairn_node.storage import disk_io
+from kvcairn_node.storage.movers import disk_reads, disk_writes
+from kvcairn_node.tiers.disk.files import IN_FLIGHT
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, empty_buffers, metric, wait_for
 
 
 @pytest.fixture
 def node(local_node, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_io, "RETRY_SECONDS", 0.01)
-    return lambda **settings: local_node(10 * PAGE_BYTES, disk=tmp_path, disk_bytes=8 << 20, **settings)
+    monkeypatch.setattr(disk_writes, "RETRY_SECONDS", 0.01)
+    return lambda pages=10, **settings: local_node(
+        pages * PAGE_BYTES, disk=tmp_path, disk_bytes=8 << 20, **settings
+    )
 
 
 @pytest.fixture
@@ -67,7 +70,7 @@ def test_a_disk_that_fills_up_is_reported_once_and_loses_nothing(node, connect, 
 
 
 def test_a_hanging_write_leaves_the_host_tier_working(node, connect, hang, monkeypatch):
-    monkeypatch.setattr(disk_io, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(disk_writes, "STALL_SECONDS", 0.1)
     node, over = node(), hang("pwritev")
     cache = connect(node)
     for seed in range(5):
@@ -102,22 +105,22 @@ def test_a_hanging_read_fails_its_load_and_no_other(node, connect, hang):
 
 
 def test_a_stalled_mount_gives_misses_and_takes_no_more_of_the_host_tier(node, connect, hang, monkeypatch):
-    monkeypatch.setattr(disk_io, "STALL_SECONDS", 0.05)
-    node, colds = node(), [Run(16, seed) for seed in range(20)]
+    monkeypatch.setattr(disk_reads, "STALL_SECONDS", 0.05)
+    node, colds = node(15), [Run(16, seed) for seed in range(30)]
     cache = connect(node)
     for cold in colds:
         cold.store(cache, ATTENTION)
     over = hang("preadv")
     with node.storage.locked() as index:
-        for entry in [e for e in index.live(range(100)) if index.residency.state[e] == states.DISK][:8]:
+        for entry in [e for e in index.live(range(100)) if index.residency.state[e] == states.DISK][:12]:
             assert node.storage.load(entry)
     wait_for(lambda: not metric(node, "disk_healthy"))
-    assert len(node.storage._residency.attached) == disk_io.READERS
+    assert len(node.storage._residency.attached) == IN_FLIGHT
     assert [cold.resumes_at(cache, ATTENTION) for cold in colds[:8]] == [0] * 8
-    assert (warm := Run(96, seed=20)).store(cache, ATTENTION) == warm.resumes_at(cache, ATTENTION) == 96
+    assert (warm := Run(96, seed=30)).store(cache, ATTENTION) == warm.resumes_at(cache, ATTENTION) == 96
     over.set()
     wait_for(lambda: metric(node, "disk_healthy"))
-    assert [cold.resumes_at(cache, ATTENTION) for cold in colds] == [16] * 20
+    assert [cold.resumes_at(cache, ATTENTION) for cold in colds] == [16] * 30
 
 
 def test_a_save_that_failed_is_tried_again_when_its_room_is_needed(node, connect, monkeypatch):

@@ -211,7 +211,8 @@ def flipped_bit_in_memory(run):
 
 
 def flipped_bit_on_disk(run):
-    folders = [machine.config.disk for machine in run.machines if machine.config.disk]
+    configs = [machine.config for machine in run.machines if machine.config.disk]
+    folders = [folder for config in configs for folder in (config.disk, *config.extra_disks)]
     for file in run.one_of([f for folder in folders for f in sorted(folder.glob("*")) if f.stat().st_size]):
         _flip(run, content := bytearray(file.read_bytes()))
         file.write_bytes(content)

@@ -19,7 +19,7 @@ from kvcairn_node.node import Node
 from kvcairn_node.server import session
 from kvcairn_node.server.tenants import DEFAULT_TENANT
 from kvcairn_node.storage.transfers.writing import Writing
-from kvcairn_node.tiers.disk import files
+from kvcairn_node.tiers.disk import gauge, volume
 from tests.support import check_invariants
 from tests.system.simulation.model import HEAD_BYTES, HEADS, LAYERS, PAGE_TOKENS
 from tests.system.simulation.world import Process
@@ -159,9 +159,10 @@ def install(run):
         reload_files(maintenance)
         getcurrent().process.machine.edit_seen = edits
 
-    files.os = SimpleNamespace(**vars(os) | {"preadv": read, "pwritev": write, "O_DIRECT": 0})
-    files.fcntl = SimpleNamespace(
-        **vars(files.fcntl) | {"flock": lambda *_: None}
+    volume.os = SimpleNamespace(**vars(os) | {"preadv": read, "pwritev": write, "O_DIRECT": 0})
+    volume.fcntl = SimpleNamespace(
+        **vars(volume.fcntl) | {"flock": lambda *_: None}
     )  # A kill closes nothing here.
+    gauge.Gauge.pays = lambda *_: world.random.random() < 0.5  # It would time this machine.
     session._answer, Writing.publish, Maintenance.reload_files = answering, publishing, reloading
     tree._GROWTH, turns._MARK_SLOTS = 32, 1 << 12

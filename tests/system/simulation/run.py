@@ -101,9 +101,8 @@ class Run:
         return not self.damages and all(config.disk for config in self._configs)
 
     def noise(self, *shape):
-        return np.frombuffer(bytearray(self.world.random.randbytes(int(np.prod(shape)))), np.uint8).reshape(
-            shape
-        )
+        noise = np.frombuffer(self.world.random.randbytes(int(np.prod(shape))), np.uint8).reshape(shape)
+        return noise & self.world.random.choice([255, 15])  # The second compresses.
 
     def next_prompt(self):
         """A recent one again, its next turn, or a branch of it. All tenants and spaces use the same."""
@@ -130,12 +129,14 @@ class Run:
     def _config(self, address):
         random, tenants = self.world.random, self._folder / "tenants.toml"
         disk_bytes = random.choice([0, 256 << 10, 1 << 20][faults.power_cut_after_a_purge in self._wanted :])
+        disks = random.choice([1, 2]) if disk_bytes else 1
         return Config(
             address,
             None,
             random.choice([64 << 10, 256 << 10] if disk_bytes else [192 << 10, 512 << 10]),
             self._folder / str(address.port) if disk_bytes else None,
-            disk_bytes,
+            disk_bytes // disks,
+            extra_disks=(self._folder / f"{address.port}-extra",) * (disks - 1),
             write_policy=random.choice(list(WritePolicy)),
             policy=random.choice(list(Eviction)),
             max_checkpoints=random.choice([4, 1000]),

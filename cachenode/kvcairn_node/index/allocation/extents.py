@@ -22,6 +22,11 @@ def extents_for(size: int) -> int:
     return -(-size // EXTENT_BYTES) or 1
 
 
+def padded(size: int) -> int:
+    """The size in whole extents, which direct I/O needs."""
+    return extents_for(size) * EXTENT_BYTES
+
+
 def spans(runs: Runs, size: int) -> Iterator[tuple[int, int]]:
     """The (offset, length) in bytes of each piece of an entry."""
     for first, count in RUN.iter_unpack(runs):
@@ -36,15 +41,15 @@ class Extents:
     An entry gets one run where one fits, and several otherwise, so no free extent is ever unusable.
     """
 
-    def __init__(self, capacity: int, used: Iterable[tuple[int, int]] = ()) -> None:
+    def __init__(self, capacity: int, used: Iterable[tuple[int, int]] = (), start: int = 0) -> None:
         self.capacity = capacity
         self.free = 0
         # Free runs by the bit length of their count, each as {first: count}, and by their end.
         self._by_size: list[dict[int, int]] = [{} for _ in range(_SIZE_CLASSES)]
         self._end_of: dict[int, int] = {}
         self._first_of: dict[int, int] = {}
-        at = 0
-        for first, count in [*sorted(used), (capacity, 0)]:
+        at = start
+        for first, count in [*sorted(used), (start + capacity, 0)]:
             self._add(at, first)
             at = first + count
 

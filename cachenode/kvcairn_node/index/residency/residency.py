@@ -5,7 +5,8 @@ on disk only while its parent is. So a lease need hold only its last entry.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 from kvcairn.protocol.messages import Arrival
 from kvcairn_node.config import WritePolicy
@@ -69,6 +70,8 @@ class Residency:
         self.device_runs = tree.blobs()
         self.on_device = tree.numbers("b")  # Its bytes have arrived in those runs.
         self.slot = tree.numbers("i")
+        self.packed_size = tree.numbers("I")  # On the disk, if it is compressed there.
+        self.extents_gained = 0  # What compression has saved of the disk.
         self.held: Counter[int] = Counter()  # Entries that must stay findable, in some tier.
         self.attached: Counter[int] = Counter()  # Entries whose bytes in memory are in use.
         self.incoming = 0  # Host extents that are reserved, and not yet an entry's.
@@ -109,8 +112,8 @@ class Residency:
             self.state[entry], self.host_runs[entry], self._host_only[entry] = HOST, runs, host_only
         self.incoming -= len(line) * extents_for(self._tree.size[line[0]])
 
-    def add_to_disk(self, entry: int, slot: int, runs: Runs) -> None:
-        self.slot[entry], self.disk_runs[entry] = slot, runs
+    def add_to_disk(self, entry: int, slot: int, runs: Runs, packed_size: int) -> None:
+        self._put_on_disk(entry, slot, runs, packed_size)
         self._shares.of(entry).used += extents_for(self._tree.size[entry])
         self._host_only[entry] = False
         self._move(entry, DISK)
@@ -147,10 +150,19 @@ class Residency:
         self.host.give_back(self.host_runs[entry])
         self.host_runs[entry] = b""
 
+    def _put_on_disk(self, entry: int, slot: int, runs: Runs, packed_size: int) -> None:
+        self.slot[entry], self.disk_runs[entry], self.packed_size[entry] = slot, runs, packed_size
+        self.extents_gained += self._gain(entry)
+
+    def _gain(self, entry: int) -> int:
+        packed_size = self.packed_size[entry]
+        return packed_size and extents_for(self._tree.size[entry]) - extents_for(packed_size)
+
     def _free_disk(self, entry: int) -> None:
         if self.disk and self.disk_runs[entry]:
             self.disk.give_back(self.slot[entry], self.disk_runs[entry])
-            self.disk_runs[entry] = b""
+            self.extents_gained -= self._gain(entry)
+            self.disk_runs[entry], self.packed_size[entry] = b"", 0
 
     def _move(self, entry: int, state: EntryState) -> None:
         previous = self.state[entry]
@@ -254,7 +266,7 @@ class Residency:
             return self.host.free
         if self._tree.count[PAGE] + self._tree.count[CHECKPOINT] + entries > self.disk.slots:
             return 0
-        used = sum(share.used for share in self._shares.by_tenant.values())
+        used = sum(share.used for share in self._shares.by_tenant.values()) - self.extents_gained
         return max(0, min(self.capacity - used, self.disk.extents.free + self.host.free * self._tiers_add_up))
 
     def reach(self, share: Share) -> int:
@@ -461,18 +473,37 @@ class Residency:
         extents = more + sum(extents_for(self._tree.size[each]) for each in waiting)
         return bool(self.disk and extents <= self.disk.extents.free)
 
-    def begin_save(self) -> int:
-        """The next entry to write, given its place on disk, or NONE. Saves go one at a time."""
-        while self.save_queue:
-            entry, _ = self.save_queue.popitem(last=False)
+    def next_saves(self, most_bytes: int, most_entries: int) -> list[int]:
+        """The entries at the head of the queue that make one batch, of at least one."""
+        batch: list[int] = []
+        for entry in islice(self.save_queue, most_entries):
+            if (most_bytes := most_bytes - self._tree.size[entry]) < 0 and batch:
+                break
+            batch.append(entry)
+        return batch
+
+    def begin_saves(self, packed_sizes: Mapping[int, int]) -> list[int]:
+        """Give these entries from the head of the queue their places on disk, and return those that got one.
+
+        An entry that is not compressed has the size 0 here. Batches go one at a time, and end all alike.
+        """
+        begun: list[int] = []
+        for entry, packed_size in packed_sizes.items():
+            if entry not in self.save_queue:
+                continue
             parent_state = self.state[self._tree.parent[entry]]
-            if (parent_state == ROOT or parent_state in ON_DISK) and self._place_on_disk(entry):
+            has_parent = parent_state in (ROOT, SAVING) or parent_state in ON_DISK
+            placed = has_parent and self._place_on_disk(entry, packed_size, may_revoke=not begun)
+            if begun and not placed:  # It may yet take the room of one of those.
+                break
+            del self.save_queue[entry]
+            if placed:
                 self.attach(entry)
-                self._move(entry, SAVING)
-                return entry
-            self.failed_saves.add(entry)
-            self._move(entry, HOST)
-        return NONE
+                begun.append(entry)
+            else:
+                self.failed_saves.add(entry)
+            self._move(entry, SAVING if placed else HOST)
+        return begun
 
     def end_save(self, entry: int, saved: bool) -> None:
         if self.state[entry] == SAVING:
@@ -482,15 +513,15 @@ class Residency:
             self._move(entry, BOTH if saved else HOST)
         self.detach(entry)
 
-    def _place_on_disk(self, entry: int) -> bool:
+    def _place_on_disk(self, entry: int, packed_size: int, may_revoke: bool) -> bool:
         assert self.disk
-        size = self._tree.size[entry]
-        if extents_for(size) > self.disk.extents.capacity:
+        size = packed_size or self._tree.size[entry]
+        if extents_for(size) > self.disk.extents_each:
             return False
         while (place := self.disk.take(size)) is None:
             victim = self._disk_victims.first_of_all(lambda other: self._shares.of(other).excess > 0)
             if victim == NONE:
-                if not self._shares.of(entry).excess and self._revoke_lease():
+                if may_revoke and not self._shares.of(entry).excess and self._revoke_lease():
                     continue
                 return False
             # Under write-back the host tier would send it down again, and push out the next of its batch.
@@ -501,7 +532,7 @@ class Residency:
             else:
                 self.remove(victim, "evicted")
             self.evictions["disk"] += 1
-        self.slot[entry], self.disk_runs[entry] = place
+        self._put_on_disk(entry, *place, packed_size)
         return True
 
     def _may_leave_disk(self, entry: int) -> bool:

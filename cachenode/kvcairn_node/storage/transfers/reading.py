@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -17,9 +18,14 @@ from kvcairn_node.index.tree import CHECKPOINT
 from kvcairn_node.storage.storage import Storage
 from kvcairn_node.storage.transfers import ranges
 
-# A batch of parts from the disk is small, so that the next is read while this one is sent.
+# A batch from the disk is small, so that its reader starts early and has little left when the disk is done.
 _DISK_BATCH_BYTES = 8 << 20
+_AHEAD_BYTES = (
+    64 << 20
+)  # So much is asked of each disk beyond the batch, so that it never waits for the reader.
+_SEEK_BYTES = 128 << 10  # One more read costs about as much as so many more bytes in a large one.
 _DISK_BATCH_ENTRIES = 256  # Each is a read of its own, and the client hears nothing until the last is in.
+_AHEAD_ENTRIES = 1024
 _MOST_SPANS = 1 << 14
 
 
@@ -37,6 +43,12 @@ class WantedRanges:
         extents, within = ranges.widen(self.ranges)
         return extents, within, int(extents[:, 1].sum())
 
+    @functools.cached_property
+    def is_scattered(self) -> bool:
+        """Whether the whole entry is read sooner than these parts, as a rank's heads in every layer."""
+        extents, _, size = self.widened
+        return size + (len(extents) - 2) * _SEEK_BYTES > max(self.entry_bytes, _SEEK_BYTES)
+
 
 class OtherSize(Gone):
     """This entry has not the size that its space gives it."""
@@ -53,6 +65,7 @@ class ReadBatch:
     source: str  # "host", "device", "disk", or "staging" for parts that are read into borrowed room.
     portion: WantedRanges
     entries: list[int] = field(default_factory=list)
+    ahead: list[int] = field(default_factory=list)  # Those after them that are coming up from the disk.
     staging: list[Runs] = field(default_factory=list)
     delivered: list[threading.Event] = field(default_factory=list)
     failed: set[int] = field(default_factory=set)
@@ -85,6 +98,7 @@ class Reading:
         self._resident_bytes = resident_bytes
         self._storage, self.lease, self._end = storage, lease, end
         self._portions, self._transports = portions, transports
+        self._disks = len(storage.disk.volumes) if storage.disk else 0
 
     def attach(self, first: int, wait: bool) -> ReadBatch | None:
         """The next batch, for `describe` and then `detach`. Without `wait`, None if there is no room now."""
@@ -95,58 +109,88 @@ class Reading:
             raise Gone("the host tier has no room to stage it")
         return batches[0] if batches else None
 
-    def _source(self, index: Index, entry: int, portion: WantedRanges) -> str:
+    def _source(self, index: Index, entry: int, whole: bool) -> str:
         residency = index.residency
         if residency.on_device[entry]:
             return "device" if "device" in self._transports else "host"
-        if residency.state[entry] != states.DISK:
+        if residency.state[entry] != states.DISK or residency.packed_size[entry]:
             return "host"
-        if "disk" in self._transports:
+        if "disk" in self._transports and self._disks == 1:  # A reader has only one file.
             return "disk"
-        return "host" if portion.is_most else "staging"
+        return "host" if whole else "staging"
 
     def _attach(self, index: Index, first: int) -> list[ReadBatch]:
-        storage, tree = self._storage, index.tree
+        storage, tree, residency = self._storage, index.tree, index.residency
         chain = index.renew(None, self.lease, time.monotonic())
         kind = tree.kind[chain[first]]
         portion = self._portions[kind == CHECKPOINT]
         if tree.size[chain[first]] != portion.entry_bytes:
             raise OtherSize(first, tree.size[chain[first]], portion)
-        batch = ReadBatch(self._source(index, chain[first], portion), portion)
+        # The other ranks then find it in the host tier, if all of the sequence can stay there.
+        may_stay = len(chain) * tree.size[chain[0]] <= storage.host_bytes // 2
+        whole = portion.is_most or (may_stay and bool(self._disks) and portion.is_scattered)
+        batch = ReadBatch(self._source(index, chain[first], whole), portion)
+        held = portion.widened[2] if batch.source == "staging" else portion.size
+        held = portion.entry_bytes if batch.source == "host" else held
         # No batch takes so much of the host tier that it starves the others.
-        most, each = wire.BATCH_BYTES, portion.widened[2] if batch.source == "staging" else portion.size
-        held = tree.size[chain[first]] if batch.source == "host" else each
-        if batch.source == "host" and self._resident_bytes > most:
-            ahead = chain[first : min(self._end, first + self._resident_bytes // max(1, each))]
-            resident = takewhile(states.READABLE.__contains__, map(index.residency.state.__getitem__, ahead))
-            most = max(most, each * len(list(resident)))
-        most = min(_DISK_BATCH_BYTES, _DISK_BATCH_ENTRIES * each) if batch.source == "staging" else most
-        count = min(
-            most // max(1, each),
-            storage.host_bytes // 4 // max(1, held),
-            _MOST_SPANS // max(1, len(portion.ranges)),
-        )
+        room = storage.host_bytes // 4
         shares, batch.holder = index.shares, (index.shares.of(chain[first]).tenant, "read")
         if shares.several:  # Or one tenant's stalled readers could keep all of it in place.
-            room = shares.in_transfer.room(batch.holder) // extents_for(held)
-            if room <= 0 and shares.in_transfer.held[batch.holder]:
+            allowed = shares.in_transfer.room(batch.holder)
+            if allowed < extents_for(held) and shares.in_transfer.held[batch.holder]:
                 return []
-            count = min(count, room)
+            room = min(room, allowed // extents_for(held) * held)
+        count = min(self._batch_entries(index, batch, chain[first : self._end]), room // max(1, held))
         for entry in chain[first : min(self._end, first + max(1, count))]:
             alike = (tree.kind[entry], tree.size[entry]) == (kind, portion.entry_bytes)
             if not (
                 alike
-                and self._source(index, entry, portion) == batch.source
+                and self._source(index, entry, whole) == batch.source
                 and self._bring(index, batch, entry)
             ):
                 break
-            index.residency.attach(entry)
+            residency.attach(entry)
             batch.entries.append(entry)
-        batch.counted = len(batch.entries) * extents_for(held) * shares.several
-        shares.in_transfer.add(batch.holder, batch.counted)
+        if not batch.entries:
+            return []
+        if batch.source == "host" and whole and self._disks:
+            following = chain[first + len(batch.entries) : self._end]
+            self._read_ahead(index, batch, following, room - len(batch.entries) * held)
+        if shares.several:
+            ahead = sum(extents_for(tree.size[entry]) for entry in batch.ahead)
+            batch.counted = len(batch.entries) * extents_for(held) + ahead
+            shares.in_transfer.add(batch.holder, batch.counted)
         if batch.source in ("staging", "disk"):
             index.streamed.add(chain[-1])
-        return [batch] if batch.entries else []
+        return [batch]
+
+    def _batch_entries(self, index: Index, batch: ReadBatch, left: Sequence[int]) -> int:
+        """How many of the entries that are left make a good batch."""
+        portion, each = batch.portion, max(1, batch.portion.size)
+        if batch.source == "staging":
+            count = min(_DISK_BATCH_BYTES // max(1, portion.widened[2]), _DISK_BATCH_ENTRIES)
+        elif batch.source == "host":
+            ahead = map(index.residency.state.__getitem__, left[: self._resident_bytes // each])
+            resident = len(list(takewhile(states.READABLE.__contains__, ahead)))
+            from_disk = _DISK_BATCH_BYTES // max(1, portion.entry_bytes)
+            least = from_disk if self._disks else wire.BATCH_BYTES // each
+            count = max(resident, least)
+        else:
+            count = wire.BATCH_BYTES // each
+        return min(count, _MOST_SPANS // max(1, len(portion.ranges)))
+
+    def _read_ahead(self, index: Index, batch: ReadBatch, following: Sequence[int], room: int) -> None:
+        """Start on what follows the batch. The batch keeps that in place, or it might be evicted unread."""
+        residency, room = index.residency, min(room, _AHEAD_BYTES * self._disks)
+        for entry in following[:_AHEAD_ENTRIES]:
+            if (room := room - index.tree.size[entry]) < 0 or residency.on_device[entry]:
+                break
+            if residency.state[entry] == states.DISK and not (
+                self._source(index, entry, whole=True) == "host" and self._storage.load(entry)
+            ):
+                break
+            residency.attach(entry)
+            batch.ahead.append(entry)
 
     def _bring(self, index: Index, batch: ReadBatch, entry: int) -> bool:
         """Start on whatever the entry needs. False if the host tier has no room for that."""
@@ -159,22 +203,20 @@ class Reading:
         if (room := residency.borrow(size, index.shares.of(entry))) is None:
             return False
         assert storage.disk_io
-        runs, delivered = residency.disk_runs[entry], threading.Event()
+        runs = residency.disk_runs[entry]
         batch.staging.append(room)
-        batch.delivered.append(delivered)
         batch.users += 1
 
-        def arrived(index: Index, was_read: bool | None) -> None:
+        def arrived(was_read: bool | None) -> None:
             # If it has left the disk meanwhile, these may be another's bytes.
             if not was_read or residency.disk_runs[entry] is not runs:
                 batch.failed.add(entry)
             if was_read is False and residency.state[entry] == states.DISK:
                 residency.remove(entry, "damaged")
-            delivered.set()
             self._let_go(index, batch)
 
         source = locate(runs, batch.portion.entry_bytes, range(1), extents, MOST_TIER_BYTES)
-        storage.disk_io.read(source.tolist(), list(spans(room, size)), arrived)
+        batch.delivered.append(storage.disk_io.reads.read(source.tolist(), list(spans(room, size)), arrived))
         return True
 
     def describe(self, batch: ReadBatch) -> wire.Batch | None:
@@ -182,7 +224,7 @@ class Reading:
         storage, portion = self._storage, batch.portion
         deadline = time.monotonic() + wire.NODE_WAIT_SECONDS
         arrivals = map(storage.arrivals.get, batch.entries) if batch.source == "host" else batch.delivered
-        for arrival in filter(None, arrivals):
+        for arrival in filter(None, dict.fromkeys(arrivals)):  # Neighbours share one.
             arrival.wait(deadline - time.monotonic())
         with storage.locked() as index:
             residency = index.residency
@@ -222,4 +264,4 @@ class Reading:
             index.shares.in_transfer.add(batch.holder, -batch.counted)
             for room in batch.staging:
                 index.residency.give_back(room)
-            index.residency.detach_all(batch.entries)
+            index.residency.detach_all(batch.entries + batch.ahead)

@@ -11,7 +11,7 @@ from kvcairn_node.index.allocation.extents import EXTENT_BYTES, RUN, Runs
 from kvcairn_node.index.records import EntryRecord
 
 _MAGIC = b"KVH1"
-_BODY = struct.Struct("<4s??HIIQQ24s16s16s16s64s208s4x")
+_BODY = struct.Struct("<4s??HIIQQ24s16s16s16s64s208sI")
 _ORIGIN = struct.Struct("<d64s64s64sQ")
 _LISTING = struct.Struct("<QI")
 _BEYOND_ANY_FILE = 1 << 62
@@ -47,6 +47,7 @@ def pack(record: EntryRecord) -> bytes:
             *(as_label(text).encode() for text in (origin.run, origin.engine, origin.pod)),
             origin.order,
         ),
+        record.packed_size,
     )
     return body + crc32c(body).to_bytes(4, "little")
 
@@ -68,7 +69,7 @@ def unpack(slot: int, header: bytes, read_data: Callable[[int, int], bytes]) -> 
         return None
     fields = _BODY.unpack(body)
     is_checkpoint, is_first, run_count, length, hits, size, sequence = fields[1:8]
-    key, content_hash, version, parent, runs, packed_origin = fields[8:]
+    key, content_hash, version, parent, runs, packed_origin, packed_size = fields[8:]
     if run_count > RUNS_IN_HEADER:
         offset, checksum = _LISTING.unpack_from(runs)
         if offset >= _BEYOND_ANY_FILE:
@@ -78,4 +79,5 @@ def unpack(slot: int, header: bytes, read_data: Callable[[int, int], bytes]) -> 
             return None
     runs, origin = runs[: run_count * RUN.size], _origin(packed_origin)
     names = key, content_hash, version, parent
-    return EntryRecord(slot, runs, is_checkpoint, is_first, *names, length, size, hits, origin, sequence)
+    counts = length, size, hits
+    return EntryRecord(slot, runs, is_checkpoint, is_first, *names, *counts, origin, sequence, packed_size)

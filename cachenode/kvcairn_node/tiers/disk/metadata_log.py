@@ -1,4 +1,4 @@
-"""The metadata log: the spaces that a disk's entries are in, purge rules, and pins.
+"""The metadata log: the spaces that the entries are in, purge rules, pins, and the disks that go together.
 
 Each line is a checksum and a JSON object, so damage costs one line.
 """
@@ -30,6 +30,14 @@ class PinRecord(msgspec.Struct):
     seconds: float = MAX_PIN_SECONDS  # What it had left then, in case the clock is set back.
 
 
+class Membership(msgspec.Struct):
+    """A disk's place among the disks of one node, each of which has a random name."""
+
+    own: str
+    home: str  # The one whose log has the spaces, rules and pins of all.
+    paths: dict[str, str]  # Where each was last given.
+
+
 class MetadataRecord(msgspec.Struct, omit_defaults=True):
     """One line of the log."""
 
@@ -37,6 +45,7 @@ class MetadataRecord(msgspec.Struct, omit_defaults=True):
     rule: Rule | None = None
     pin: PinRecord | None = None
     passed: dict[str, int] = {}  # By tenant, the order up to which all objects here have passed the deletes.
+    membership: Membership | None = None
 
 
 def _line(record: MetadataRecord) -> bytes:
@@ -53,6 +62,7 @@ class MetadataLog:
         self.rules: list[Rule] = []  # Those that were found at the start.
         self.pins: dict[tuple[bytes, bytes], PinRecord] = {}
         self.passed: dict[str, int] = {}
+        self.membership: Membership | None = None
         self._path = path
         self._lock = threading.Lock()
         self._lines = self._compacted_lines = 0
@@ -67,17 +77,25 @@ class MetadataLog:
                     self.rules += [record.rule] if record.rule else []
         return self
 
+    def is_empty(self) -> bool:
+        return not self._lines
+
+    def emptied(self) -> "MetadataLog":
+        self._path.unlink(missing_ok=True)
+        return MetadataLog(self._path)
+
     def _take(self, record: MetadataRecord) -> None:
         self._lines += 1
         if record.space:
             self.spaces[scope_of(record.space.tenant) + record.space.space.digest] = record.space
         self.passed |= record.passed
+        self.membership = record.membership or self.membership
         if record.pin:
             self.pins[record.pin.key, record.pin.version] = record.pin
 
     def add(self, *records: MetadataRecord) -> None:
         with self._lock:
-            sync = any(record.rule for record in records)
+            sync = any(record.rule or record.membership for record in records)
             self._write(self._path, os.O_APPEND, b"".join(map(_line, records)), sync)
             if sync and not self._is_entered:
                 self._sync_directory()
@@ -103,6 +121,7 @@ class MetadataLog:
                 *map(MetadataRecord, spaces.values()),
                 *(MetadataRecord(rule=r) for r in live_rules()),
                 *([MetadataRecord(passed=self.passed)] if self.passed else []),
+                *([MetadataRecord(membership=self.membership)] if self.membership else []),
                 *(MetadataRecord(pin=p) for p in pins.values()),
             ]
             self._compacted_lines = self._lines  # After a failure, not again at once.

@@ -1,0 +1,77 @@
+"""Which disks belong together.
+
+A sequence is spread over all of a node's disks, so to start without one is to lose nearly everything. And a
+disk that was away has missed deletes, so what it holds counts only if its home has listed it all along.
+"""
+
+import logging
+import secrets
+
+from kvcairn_node.config import StartError
+from kvcairn_node.tiers.disk.metadata_log import Membership, MetadataRecord
+from kvcairn_node.tiers.disk.volume import Volume
+
+log = logging.getLogger("kvcairn.node")
+
+
+def _name(volume: Volume) -> str:
+    return volume.metadata.membership.own if volume.metadata.membership else ""
+
+
+def _path(volume: Volume) -> str:
+    return str(volume.directory.absolute())
+
+
+def _is_a_home(volume: Volume) -> bool:
+    """A disk that has only ever been alone has no membership."""
+    membership = volume.metadata.membership
+    return membership.own == membership.home if membership else not volume.metadata.is_empty()
+
+
+def find_home(volumes: list[Volume], may_lose: bool) -> Volume:
+    """The disk with the log of all. Raises StartError if to start on these disks would cost a cache."""
+    homes = list(filter(_is_a_home, volumes))
+    if len(homes) > 1 and not may_lose:
+        raise StartError(
+            f"{homes[0].directory} and {homes[1].directory} hold two different caches: "
+            "leave one out, empty it, or say --shrink-disk to drop the second"
+        )
+    names, paths = set(map(_name, volumes)), set(map(_path, volumes))
+    for volume in volumes:
+        for name, path in volume.metadata.membership.paths.items() if volume.metadata.membership else ():
+            if name in names:
+                continue
+            # Where the path is the same, no flag is mistyped: that disk has been emptied or replaced.
+            if path not in paths and not may_lose:
+                raise StartError(
+                    f"the cache in {volume.directory} is spread over {path} too: give that as --disk or "
+                    "--extra-disk, or say --shrink-disk to start without it and lose most of the cache"
+                )
+            log.warning("the disk that was at %s is gone, and with it most of %s", path, volume.directory)
+    return homes[0] if homes else volumes[0]
+
+
+def strangers(volumes: list[Volume], home: Volume) -> list[Volume]:
+    """The disks whose entries do not count."""
+    listed = set(home.metadata.membership.paths if home.metadata.membership else ()) - {_name(home)}
+    found = []
+    for volume in volumes:
+        if volume is not home and _name(volume) not in listed:
+            found.append(volume)
+        listed.discard(_name(volume))  # A second of that name is a copy.
+    return found
+
+
+def enrol(volumes: list[Volume], home: Volume, new: list[Volume]) -> None:
+    """Record that these disks go together, once the `new` ones are empty."""
+    if len(volumes) == 1 and not home.metadata.membership:
+        return
+    for volume in new:
+        volume.metadata = volume.metadata.emptied()
+    names = {volume: _name(volume) or secrets.token_hex(8) for volume in volumes}
+    paths = {name: _path(volume) for volume, name in names.items()}
+    for volume in sorted(
+        volumes, key=lambda volume: volume is home
+    ):  # The home's word counts, so it is last.
+        if volume.metadata.membership != (membership := Membership(names[volume], names[home], paths)):
+            volume.metadata.add(MetadataRecord(membership=membership))
