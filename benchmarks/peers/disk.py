@@ -1,17 +1,29 @@
-"""Loads from a node's disk, beside raw direct reads of a file next to it."""
+"""Loads from a node's disk, beside raw direct reads of a file next to it.
 
+As `python -m benchmarks.peers.disk`, it shows what compression does to a disk with a pretrained model's KV.
+"""
+
+import argparse
 import contextlib
 import os
 import pathlib
 import re
+import statistics
+import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, Self
 
+import numpy as np
+
+import kvcairn
 from benchmarks.rig import free_port
 from kvcairn.protocol import admin_messages
 from kvcairn_cli.admin.remote import reach
 from kvcairn_cli.bench import nodes
-from kvcairn_cli.bench.cache import BenchTarget, CacheClient, only_shared_memory
+from kvcairn_cli.bench.cache import BenchTarget, CacheClient, only_shared_memory, restore, store
 from kvcairn_cli.bench.client_pool import ClientPool
 from kvcairn_cli.bench.limits import KIB, MIB
 from kvcairn_cli.bench.rounds import Group, Path, load_path, measure
@@ -125,3 +137,123 @@ def run(work: Work, rounds: int, parent: pathlib.Path) -> dict[str, Path]:
         options = {"block": [4 * MIB, 256 * KIB, MIB, 16 * MIB], "depth": [4, 1, 2, 8, 16, 32]}
         limit = tuned(raw, options, lambda: [load_path("raw_disk", raw)], finalists=2)
         return measure([*limit, from_disk("shm"), from_disk("tcp")], rounds)
+
+
+MODEL, MODEL_TOKENS, LONG_TOKENS = "openai-community/gpt2", 1024, 8192
+DISK_BYTES = 512 * MIB
+
+
+def _pretrained_kv() -> Any:
+    """The model's bfloat16 KV for the start of our licence, repeated to `LONG_TOKENS`.
+
+    Each page is compressed by itself, so the repeats gain nothing.
+    """
+    import torch
+    import transformers
+
+    text = (pathlib.Path(__file__).parents[2] / "LICENSE").read_text()
+    words = transformers.AutoTokenizer.from_pretrained(MODEL)(" ".join(text.split()), truncation=True)
+    with torch.no_grad():
+        cache = transformers.AutoModel.from_pretrained(MODEL)(torch.tensor([words.input_ids])).past_key_values
+    kv = torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
+    return kv.bfloat16().repeat(1, 1, 1, LONG_TOKENS // MODEL_TOKENS, 1)
+
+
+@contextlib.contextmanager
+def _reads_limited(folder: pathlib.Path, megabytes: int) -> Iterator[None]:
+    """Put this process, and those that it starts, in a cgroup that reads so much a second from that disk."""
+    if not megabytes:
+        yield
+        return
+    root, device = pathlib.Path("/sys/fs/cgroup/blkio"), folder.stat().st_dev
+    with contextlib.ExitStack() as stack:
+        try:
+            (own,) = re.findall(r"(?m)^\d+:blkio:/(.*)$", pathlib.Path("/proc/self/cgroup").read_text())
+            (group := root / own / f"kvcairn-{os.getpid()}").mkdir()
+            stack.callback(group.rmdir)
+            limit = f"{os.major(device)}:{os.minor(device)} {megabytes * 10**6}"
+            (group / "blkio.throttle.read_bps_device").write_text(limit)
+            (group / "cgroup.procs").write_text(str(os.getpid()))
+            stack.callback((group.parent / "cgroup.procs").write_text, str(os.getpid()))
+        except (OSError, ValueError) as error:
+            raise Failure(
+                f"--read-limits needs root, cgroup v1 and an unpartitioned disk: {error}"
+            ) from error
+        yield
+
+
+class FilledDisk:
+    """A node's disk that has been offered twice what it holds, and then one long sequence."""
+
+    def __init__(self, folder: pathlib.Path, kv: Any, *flags: str) -> None:
+        layers, _, heads, _, head_size = kv.shape
+        self._space = kvcairn.Space("gpt2@1", kvcairn.Layout(layers, heads, head_size, "bfloat16"))
+        self._kv, self._folder = kv, folder
+        self._flags = ("--host-memory", DISK_BYTES, "--disk", folder, "--disk-size", DISK_BYTES, *flags)
+        count = 2 * DISK_BYTES * LONG_TOKENS // (kv.nbytes * MODEL_TOKENS)
+        prompts = [np.full(MODEL_TOKENS, number + 1) for number in range(count)]
+        self._prompts = [*prompts, np.zeros(LONG_TOKENS, np.int64)]
+        self.store_speed, self.tokens = 0.0, 0
+
+    def fill(self) -> Self:
+        with self._started() as cache:
+            started = time.monotonic()
+            for prompt in self._prompts:
+                store(cache, self._space, prompt, self._kv[..., : len(prompt), :], {})
+            self.store_speed = cache.stats()["bytes_sent"] / (time.monotonic() - started)
+        with self._started() as cache:
+            self.tokens = sum(self._held(cache, prompt) for prompt in self._prompts)
+        return self
+
+    def _held(self, cache: kvcairn.Cache, prompt: Any) -> int:
+        with cache.match(self._space, prompt) as hit:
+            return hit.length
+
+    @contextlib.contextmanager
+    def _started(self) -> Iterator[kvcairn.Cache]:
+        _evict_from_page_cache(self._folder)
+        with start_node(*self._flags) as node, BenchTarget(node.address, "").connect(True) as cache:
+            self._held(cache, [0])
+            yield cache
+
+    def load_speed(self) -> float:
+        target = self._kv.new_zeros(self._kv.shape)
+        with self._started() as cache:
+            started = time.monotonic()
+            restore(cache, self._space, self._prompts[-1], target)
+            seconds = time.monotonic() - started
+        if not target.equal(self._kv):
+            raise Failure("the bytes are not those that were stored")
+        return float(target.nbytes / seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers.disk", description=__doc__)
+    parser.add_argument("--disk", type=pathlib.Path, default=".", help="a folder on the disk to read")
+    parser.add_argument("--read-limits", nargs="+", type=int, default=[0], metavar="MB/S", help="0 is none")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    nodes.ignore_environment()
+    kv = _pretrained_kv()
+    with tempfile.TemporaryDirectory(prefix="kvcairn-", dir=arguments.disk) as name:
+        folder = pathlib.Path(name)
+        # The first limit's disk is loaded under the others too, to show where compression stops paying.
+        disks = {"--no-compression": FilledDisk(folder / "plain", kv, "--no-compression").fill()}
+        for number, limit in enumerate(arguments.read_limits):
+            with _reads_limited(folder, limit):
+                disks["by itself"] = FilledDisk(folder / str(number), kv).fill()
+                speeds = [[disk.load_speed() for disk in disks.values()] for _ in range(arguments.rounds)]
+            print(f"Reads {f'limited to {limit} MB/s' if limit else 'not limited'}:")
+            medians = list(map(statistics.median, zip(*speeds, strict=True)))
+            for (title, disk), speed in zip(disks.items(), medians, strict=True):
+                held = f"{disk.tokens:,} tokens ({disk.tokens / disks['--no-compression'].tokens:.2f}x)"
+                loads = f"loads {speed / 1e9:.2f} GB/s ({speed / medians[0]:.2f}x)"
+                print(f"  {title:20} {held}, {loads}, stores {disk.store_speed / 1e9:.2f} GB/s", flush=True)
+            disks.setdefault("as at the first limit", disks["by itself"])
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Failure as error:
+        sys.exit(f"benchmarks.peers.disk: {error}")
