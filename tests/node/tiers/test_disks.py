@@ -25,6 +25,9 @@ def restart(local_node, connect, tmp_path, monkeypatch):
 
     def start(disks="a", host_bytes=4 << 20, disk_bytes=2 << 20, **settings):
         while nodes:
+            assert nodes[0].storage.wait_until(
+                lambda index: not (index.leases or index.residency.attached), 30
+            )
             nodes.pop().close()
         first, *more = (tmp_path / name for name in disks)
         nodes.append(
@@ -208,7 +211,7 @@ def test_a_release_that_knows_no_compression_drops_compressed_entries(restart, t
 
 @pytest.mark.parametrize(("decoding_speed", "packs"), [(1e15, True), (1e3, False)])
 def test_a_node_compresses_only_if_its_cores_outrun_its_disk(restart, monkeypatch, decoding_speed, packs):
-    settings = {"PROBE_BYTES": 4 * PAGE_BYTES, "WARM_SECONDS": 0.001, "PROBE_SECONDS": 0.001}
+    settings = {"PROBE_BYTES": 4 * PAGE_BYTES, "PROBE_SECONDS": 0.001}
     for name, value in (settings | {"decoding_speed": lambda _: decoding_speed}).items():
         monkeypatch.setattr(gauge, name, value)
     node, cache = restart()

@@ -20,9 +20,8 @@ from kvcairn_node.storage.transfers import ranges
 
 # A batch from the disk is small, so that its reader starts early and has little left when the disk is done.
 _DISK_BATCH_BYTES = 8 << 20
-_AHEAD_BYTES = (
-    64 << 20
-)  # So much is asked of each disk beyond the batch, so that it never waits for the reader.
+# So much is asked of each disk beyond the batch, so that it has work while one read takes longer than most.
+_AHEAD_BYTES = 128 << 20
 _SEEK_BYTES = 128 << 10  # One more read costs about as much as so many more bytes in a large one.
 _DISK_BATCH_ENTRIES = 256  # Each is a read of its own, and the client hears nothing until the last is in.
 _AHEAD_ENTRIES = 1024

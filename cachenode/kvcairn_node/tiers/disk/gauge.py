@@ -20,8 +20,8 @@ log = logging.getLogger("kvcairn.node")
 
 PROBE_BYTES = 32 << 20
 _PIECE_BYTES = 1 << 20
-# A disk whose rate is limited allows a burst at first, which does not count.
-WARM_SECONDS, PROBE_SECONDS = 0.1, 0.3
+# A disk whose rate is limited allows a burst at first. That counts for about as much as in a long load.
+PROBE_SECONDS = 0.25
 _REPROBE_SECONDS, _RETRIAL_SECONDS = 3600, 10
 _SAMPLE_BYTES = 1 << 20
 _MARGIN = 1.25  # For the errors of both measurements.
@@ -84,7 +84,6 @@ class Gauge:
         self.cores = min(usable_cores(), IN_FLIGHT * len(self._disk.volumes)) / 2
         self._probe_at, self._disk_speed = time.monotonic() + _REPROBE_SECONDS, math.inf
         with contextlib.suppress(OSError):  # The loads and saves of a failing disk report it.
-            self._read_for(WARM_SECONDS)
             self._disk_speed = self._read_for(PROBE_SECONDS)
             log.info(
                 "the disk tier reads %.2f GB/s, and compresses what one core restores at %.2f GB/s or more",
