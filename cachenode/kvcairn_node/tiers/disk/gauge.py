@@ -24,7 +24,7 @@ _PIECE_BYTES = 1 << 20
 PROBE_SECONDS = 0.25
 _REPROBE_SECONDS, _RETRIAL_SECONDS = 3600, 10
 _SAMPLE_BYTES = 1 << 20
-_MARGIN = 1.25  # For the errors of both measurements.
+_MARGIN = 2  # A sample stays in the core's cache. A load's pages do not, and may take twice as long.
 
 
 def usable_cores() -> float:
