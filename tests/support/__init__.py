@@ -149,11 +149,11 @@ def check_invariants(index):
             assert residency.state[tree.parent[entry]] in states.ON_DISK | {states.ROOT}
 
 
-def save_all(residency, saved=True):
+def save_all(index, saved=True):
     """Do the disk's part for an index that has none."""
-    while residency.save_queue:
-        for entry in residency.begin_saves(dict.fromkeys(residency.next_saves(0, 1), 0)):
-            residency.end_save(entry, saved)
+    while index.residency.save_queue:
+        for entry in index.saves.begin(dict.fromkeys(index.saves.next_batch(0, 1), 0)):
+            index.saves.end(entry, saved)
 
 
 def empty_buffers(cache, pages):

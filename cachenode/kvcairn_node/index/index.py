@@ -30,6 +30,7 @@ from kvcairn_node.index.residency.copies import Copies, is_shared
 from kvcairn_node.index.residency.outbox import Outbox
 from kvcairn_node.index.residency.pins import Pins
 from kvcairn_node.index.residency.residency import Residency
+from kvcairn_node.index.residency.saves import Saves
 from kvcairn_node.index.residency.swaps import Swaps
 from kvcairn_node.index.rules.purges import Purges
 from kvcairn_node.index.rules.retention import Retention
@@ -89,6 +90,9 @@ class Index:
             self.outbox,
             self._on_remove,
             self._revoke_lease,
+        )
+        self.saves = disk and Saves(
+            tree, self.shares, self.residency, config.write_policy, self._revoke_lease
         )
         self.swaps = Swaps(config, tree, self.policy, self.shares, self.residency) if device else None
         # What lookups have yet to teach the policy, in order. It takes longer than answering them does.
@@ -297,7 +301,7 @@ class Index:
     def set_quotas(self, quota_bytes: dict[str, int]) -> None:
         """Set the tenants' quotas. That evicts nothing, so a mistake can be put right."""
         self.shares.set_quotas(quota_bytes)
-        self.residency.apply_quotas()
+        self.residency.budgets.apply_quotas()
 
     def is_purged(self, entry: int) -> bool:
         home = self.space_of(entry)

@@ -23,7 +23,9 @@ class DeviceIO:
     """
 
     def __init__(self, device: Device, context: MoverContext) -> None:
+        assert context.index.swaps
         self.healthy = True
+        self._swaps = context.index.swaps
         self._device, self._locked = device, context.locked
         self._arrivals, self._metrics = context.arrivals, context.metrics
         self._tree, self._residency = context.index.tree, context.index.residency
@@ -90,13 +92,12 @@ class DeviceIO:
         while not self._closed.is_set():
             with self._work:
                 self._work.wait_for(self._has_work)
-            with self._locked() as index:
-                assert index.swaps
-                arrivals = [] if self._closed.is_set() else index.swaps.begin(self.load)
+            with self._locked():
+                arrivals = [] if self._closed.is_set() else self._swaps.begin(self.load)
             copied = not arrivals or self._copy(stream, [entry for entry, _ in arrivals], to_device=True)
             with self._locked():
                 for entry, backed_up in arrivals:
-                    self._residency.end_swap_in(entry, copied, backed_up)
+                    self._swaps.end(entry, copied, backed_up)
             if not copied:
                 self._closed.wait(_RETRY_SECONDS)
 
@@ -109,7 +110,7 @@ class DeviceIO:
             copied = self._copy(stream, entries, to_device=False)
             with self._locked():
                 for entry in entries:
-                    self._residency.end_fetch(entry, copied)
+                    self._swaps.end_fetch(entry, copied)
                     self._arrivals.pop(entry).set()
                 self._fetching -= len(entries)
 

@@ -120,7 +120,7 @@ def test_a_write_that_has_some_room_revokes_no_lease_while_the_disk_works():
     index.set_quotas({"a": 100 * 4096})
     store(index, "b" * 8, tenant="b")
     held = lease(index, "b" * 8, 0, "b")
-    save_all(index.residency, saved=False)
+    save_all(index, saved=False)
     index.residency.failed_saves.update(index.live(range(99)))
     assert len(index.residency.reserve(4096, index.shares.named("a"), 8)) == 4
     assert held in index.leases and pages(index, "b" * 8, "b") == 8
@@ -131,7 +131,7 @@ def test_a_page_that_is_read_on_its_way_to_the_device_is_not_fetched_back():
     store(index, "a")
     ((page, backed_up),) = index.swaps.begin(fetched.append)
     index.copy_up([page])
-    index.residency.end_swap_in(page, True, backed_up)
+    index.swaps.end(page, True, backed_up)
     assert not index.swaps.begin(fetched.append) and not fetched
     assert index.residency.state[page] == states.DEVICE and not index.residency.swap_queue
 
@@ -217,14 +217,14 @@ class Traffic:
             self.index.let_go(self.index.leases.end(None, held))
 
     def disk(self):
-        while batch := self.residency.next_saves(self.random.randrange(20_000), 4):
+        while batch := self.index.saves.next_batch(self.random.randrange(20_000), 4):
             can_shrink = [entry for entry in batch if self.index.tree.size[entry] > 4096]
             packed = {entry: self.random.choice([0, 4000]) for entry in can_shrink}
-            begun = self.residency.begin_saves(dict.fromkeys(batch, 0) | packed)
+            begun = self.index.saves.begin(dict.fromkeys(batch, 0) | packed)
             yield
             saved = self.random.random() > 0.05
             for entry in begun if saved else reversed(begun):
-                self.residency.end_save(entry, saved)
+                self.index.saves.end(entry, saved)
 
     def run(self, steps):
         actors = {}

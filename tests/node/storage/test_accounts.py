@@ -234,7 +234,7 @@ def test_write_back_sends_a_batch_of_victims_down_and_then_frees_them_without_a_
         store(index, name)
     assert not residency.reserve(4096, index.shares.named("a"))
     assert len(residency.save_queue) == 10
-    save_all(residency)
+    save_all(index)
     assert len(residency.reserve(4096, index.shares.named("a"), 10)) == 10
     assert list(residency.state).count(states.DISK) == 10 and all(pages(index, name) for name in names)
 
@@ -244,7 +244,7 @@ def test_write_back_frees_room_also_when_its_batch_is_worth_less_than_all_on_a_f
     residency, share = index.residency, index.shares.named("a")
 
     def write_what_is_queued():
-        save_all(residency)
+        save_all(index)
 
     store(index, "a" * 8)
     residency.save(index.renew("a", lease(index, "a" * 8, 0), 0)[-1])  # It keeps all but one extent.

@@ -90,9 +90,9 @@ BUGS = {
     "evict-when-quotas-change": Bug(
         Index,
         "set_quotas",
-        "self.residency.apply_quotas()",
-        "r = self.residency; r.apply_quotas(); a = self.shares.named('a'); "
-        "r._trim('quota', r._quota_victims, a, lambda: a.excess)",
+        "self.residency.budgets.apply_quotas()",
+        "r = self.residency.budgets; r.apply_quotas(); a = self.shares.named('a'); "
+        "r._trim('quota', r._ends, a, lambda: a.excess)",
         "for an edit",
         (faults.edited_tenants,),
     ),

@@ -129,11 +129,11 @@ class Copies:
         lost, residency = 0, self._residency
         is_guaranteed = not share.excess if share.whole_quota else share.used + extents <= share.guaranteed
         while not self.has_room(share, extents, entries):
-            victim = residency.first_to_go(
+            victim = residency.budgets.first_to_go(
                 lambda other: is_guaranteed and other is not share and other.excess > 0
             )
             if victim == NONE:
-                victim = residency.first_to_go(
+                victim = residency.budgets.first_to_go(
                     lambda other: other is share or (other.excess > 0 and not _is_past_quota(share, extents))
                 )
                 if victim == NONE or not (self._is_spare(victim) or self._policy.last_use(victim) < last_use):

@@ -5,8 +5,7 @@ on disk only while its parent is. So a lease need hold only its last entry.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 
 from kvcairn.protocol.messages import Arrival
 from kvcairn_node.config import WritePolicy
@@ -15,6 +14,7 @@ from kvcairn_node.index.allocation.extents import Extents, Runs, extents_for
 from kvcairn_node.index.eviction.policy import Policy
 from kvcairn_node.index.eviction.victims import Victims
 from kvcairn_node.index.quotas.shares import Share, Shares
+from kvcairn_node.index.residency.budgets import Budgets
 from kvcairn_node.index.residency.outbox import Outbox
 from kvcairn_node.index.residency.states import (
     BOTH,
@@ -28,7 +28,6 @@ from kvcairn_node.index.residency.states import (
     LIVE,
     LOADING,
     NEXT,
-    ON_DISK,
     QUEUED,
     ROOT,
     SAVING,
@@ -91,17 +90,15 @@ class Residency:
         self._host_only = tree.numbers("b")
         self._shares = shares
         self._outbox = outbox
-        self._ranks_all = False  # Not only the ends of tenants with a quota. That takes time and memory.
         self._passed_over: set[int] = set()  # Victims that are hidden for a look at the next ones.
         self._host_victims = Victims(tree, policy, shares.owner, self._may_leave_host)
-        self._disk_victims = Victims(tree, policy, shares.owner, self._may_leave_disk)
-        self._quota_victims = Victims(tree, policy, shares.owner, self._may_go)
-        self._checkpoint_victims = Victims(tree, policy, shares.owner, self._is_spare_checkpoint)
+        self.disk_victims = Victims(tree, policy, shares.owner, self._may_leave_disk)
+        self.budgets = Budgets(tree, policy, shares, self._may_go, self._evict_for)
 
     # Arriving and leaving
 
     def add_root(self, entry: int) -> None:
-        self._move(entry, ROOT)
+        self.move(entry, ROOT)
 
     def add_to_host(self, line: list[int], reserved: list[Runs], host_only: bool) -> None:
         """Put in the host tier some new entries of one size, each the parent of the next.
@@ -113,10 +110,10 @@ class Residency:
         self.incoming -= len(line) * extents_for(self._tree.size[line[0]])
 
     def add_to_disk(self, entry: int, slot: int, runs: Runs, packed_size: int) -> None:
-        self._put_on_disk(entry, slot, runs, packed_size)
+        self.put_on_disk(entry, slot, runs, packed_size)
         self._shares.of(entry).used += extents_for(self._tree.size[entry])
         self._host_only[entry] = False
-        self._move(entry, DISK)
+        self.move(entry, DISK)
 
     def remove(self, entry: int, cause: str) -> None:
         """Drop `entry` and all that follows it, from every tier."""
@@ -128,7 +125,7 @@ class Residency:
         )
         for member in reversed(members):
             tree.unlink(member)
-            self._move(member, DELETING)
+            self.move(member, DELETING)
         for waiting in (self.save_queue, self.swap_queue, self.held):
             for member in members if waiting else ():
                 waiting.pop(member, None)
@@ -142,7 +139,7 @@ class Residency:
         for entry in deleting:
             self.state[entry], self.host_runs[entry] = FREE, b""
         for entry in deleting if self.disk or self.device else ():
-            self._free_disk(entry)
+            self.free_disk(entry)
             self.free_device(entry)
         self._tree.recycle(deleting)
 
@@ -150,7 +147,7 @@ class Residency:
         self.host.give_back(self.host_runs[entry])
         self.host_runs[entry] = b""
 
-    def _put_on_disk(self, entry: int, slot: int, runs: Runs, packed_size: int) -> None:
+    def put_on_disk(self, entry: int, slot: int, runs: Runs, packed_size: int) -> None:
         self.slot[entry], self.disk_runs[entry], self.packed_size[entry] = slot, runs, packed_size
         self.extents_gained += self._gain(entry)
 
@@ -158,13 +155,13 @@ class Residency:
         packed_size = self.packed_size[entry]
         return packed_size and extents_for(self._tree.size[entry]) - extents_for(packed_size)
 
-    def _free_disk(self, entry: int) -> None:
+    def free_disk(self, entry: int) -> None:
         if self.disk and self.disk_runs[entry]:
             self.disk.give_back(self.slot[entry], self.disk_runs[entry])
             self.extents_gained -= self._gain(entry)
             self.disk_runs[entry], self.packed_size[entry] = b"", 0
 
-    def _move(self, entry: int, state: EntryState) -> None:
+    def move(self, entry: int, state: EntryState) -> None:
         previous = self.state[entry]
         assert state in NEXT[previous], f"{EntryState(previous).name} cannot become {state.name}"
         self.state[entry] = state
@@ -172,7 +169,7 @@ class Residency:
             parent = self._tree.parent[entry]
             self._disk_children[parent] += change
             if change < 0:
-                self._disk_victims.offer(parent)
+                self.disk_victims.offer(parent)
         if state in LIVE:
             self.reconsider(entry)
 
@@ -186,11 +183,9 @@ class Residency:
         # Any other entry has only the one copy, which must stay.
         if is_end or self.state[entry] == BOTH or self.device:
             self._host_victims.offer(entry)
-            self._disk_victims.offer(entry)
+            self.disk_victims.offer(entry)
         if is_end:
-            self._checkpoint_victims.offer(entry)
-            if self._ranks_all or self._shares.of(entry).quota is not None:
-                self._quota_victims.offer(entry)
+            self.budgets.offer(entry)
         if self.device:
             self.device_victims.offer(entry)
 
@@ -248,7 +243,7 @@ class Residency:
         elif share.quota is not None and not arrival:
             # One whose quota was lowered only stops growing.
             limit = max(share.quota, share.limit, share.used)
-            self._trim("quota", self._quota_victims, share, lambda: share.used + most * count > limit)
+            self.budgets.shrink_to(share, limit - most * count)
             most = min(most, (limit - share.used) // count)
         places: list[Runs] = []
         # The first goes alone: once a write has some room, it waits for the disk and revokes no lease.
@@ -330,7 +325,7 @@ class Residency:
         bound_for_redis = self._outbox.wants_before_eviction(victim)
         if state == BOTH:
             self._free_host(victim)
-            self._move(victim, DISK)
+            self.move(victim, DISK)
         elif self._device_suffices(victim):
             self.leave_to_device(victim)
         elif spare_only:
@@ -406,32 +401,10 @@ class Residency:
 
     # Between host and device
 
-    def take_device_room(self, entry: int) -> bool:
-        """Take room on the device for an entry that is attached, until `end_swap_in`."""
-        assert self.device
-        self.device_runs[entry] = self.device.take(extents_for(self._tree.size[entry])) or b""
-        return bool(self.device_runs[entry])
-
-    def end_swap_in(self, entry: int, copied: bool, backed_up: bool) -> None:
-        if not copied:
-            self.free_device(entry)
-        self.on_device[entry] = copied
-        self.detach(entry)
-        if not backed_up:
-            self.leave_to_device(entry)
-
-    def end_fetch(self, entry: int, copied: bool) -> None:
-        """Finish a load from the device."""
-        if not copied and self.state[entry] == LOADING:  # The disk still has it.
-            self.free_device(entry)
-            self.cancel_load(entry)
-        else:
-            self.end_load(entry, copied)
-
     def leave_to_device(self, entry: int) -> None:
         if self._device_suffices(entry) and entry not in self.attached:
             self._free_host(entry)
-            self._move(entry, DEVICE)
+            self.move(entry, DEVICE)
 
     def free_device(self, entry: int) -> None:
         if self.device:
@@ -461,7 +434,7 @@ class Residency:
         for entry in reversed(missing):
             self.save_queue[entry] = None
             self.failed_saves.discard(entry)
-            self._move(entry, QUEUED)
+            self.move(entry, QUEUED)
         return missing
 
     def fits_on_disk(self, entry: int, more: int = 0) -> bool:
@@ -472,68 +445,6 @@ class Residency:
             entry = self._tree.parent[entry]
         extents = more + sum(extents_for(self._tree.size[each]) for each in waiting)
         return bool(self.disk and extents <= self.disk.extents.free)
-
-    def next_saves(self, most_bytes: int, most_entries: int) -> list[int]:
-        """The entries at the head of the queue that make one batch, of at least one."""
-        batch: list[int] = []
-        for entry in islice(self.save_queue, most_entries):
-            if (most_bytes := most_bytes - self._tree.size[entry]) < 0 and batch:
-                break
-            batch.append(entry)
-        return batch
-
-    def begin_saves(self, packed_sizes: Mapping[int, int]) -> list[int]:
-        """Give these entries from the head of the queue their places on disk, and return those that got one.
-
-        An entry that is not compressed has the size 0 here. Batches go one at a time, and end all alike.
-        """
-        begun: list[int] = []
-        for entry, packed_size in packed_sizes.items():
-            if entry not in self.save_queue:
-                continue
-            parent_state = self.state[self._tree.parent[entry]]
-            has_parent = parent_state in (ROOT, SAVING) or parent_state in ON_DISK
-            placed = has_parent and self._place_on_disk(entry, packed_size, may_revoke=not begun)
-            if begun and not placed:  # It may yet take the room of one of those.
-                break
-            del self.save_queue[entry]
-            if placed:
-                self.attach(entry)
-                begun.append(entry)
-            else:
-                self.failed_saves.add(entry)
-            self._move(entry, SAVING if placed else HOST)
-        return begun
-
-    def end_save(self, entry: int, saved: bool) -> None:
-        if self.state[entry] == SAVING:
-            if not saved:
-                self._free_disk(entry)
-                self.failed_saves.add(entry)
-            self._move(entry, BOTH if saved else HOST)
-        self.detach(entry)
-
-    def _place_on_disk(self, entry: int, packed_size: int, may_revoke: bool) -> bool:
-        assert self.disk
-        size = packed_size or self._tree.size[entry]
-        if extents_for(size) > self.disk.extents_each:
-            return False
-        while (place := self.disk.take(size)) is None:
-            victim = self._disk_victims.first_of_all(lambda other: self._shares.of(other).excess > 0)
-            if victim == NONE:
-                if may_revoke and not self._shares.of(entry).excess and self._revoke_lease():
-                    continue
-                return False
-            # Under write-back the host tier would send it down again, and push out the next of its batch.
-            would_return = self._write_back and self.is_loose_end(victim) and victim not in self.attached
-            if self.state[victim] == BOTH and not would_return:
-                self._free_disk(victim)
-                self._move(victim, HOST)
-            else:
-                self.remove(victim, "evicted")
-            self.evictions["disk"] += 1
-        self._put_on_disk(entry, *place, packed_size)
-        return True
 
     def _may_leave_disk(self, entry: int) -> bool:
         state = self.state[entry]
@@ -548,59 +459,38 @@ class Residency:
             return False
         self.host_runs[entry] = runs
         self.attach(entry)
-        self._move(entry, LOADING if self.state[entry] == DISK else FETCHING)
+        self.move(entry, LOADING if self.state[entry] == DISK else FETCHING)
         return True
 
     def cancel_load(self, entry: int) -> None:
         if self.state[entry] == LOADING:
             self._free_host(entry)
-            self._move(entry, DISK)
+            self.move(entry, DISK)
         self.detach(entry)
 
     def end_load(self, entry: int, loaded: bool) -> None:
         if self.state[entry] in (LOADING, FETCHING):
             if loaded:
-                self._move(entry, BOTH if self.state[entry] == LOADING else HOST)
+                self.move(entry, BOTH if self.state[entry] == LOADING else HOST)
             else:
                 self.remove(entry, "damaged")
         self.detach(entry)
 
     # A tenant's budgets, over all tiers
 
-    def apply_quotas(self) -> None:
-        for entry in self._tree.childless():
-            if self._may_go(entry) and (self._ranks_all or self._shares.of(entry).quota is not None):
-                self._quota_victims.offer(entry)
-
-    def first_to_go(self, is_allowed: Callable[[Share], bool]) -> int:
-        """The least valuable end of these tenants, in any tier."""
-        if not self._ranks_all:
-            self._ranks_all = True
-            self.apply_quotas()
-        return self._quota_victims.first_of_all(lambda end: is_allowed(self._shares.of(end)))
-
     def shrink(self, share: Share, extents: int) -> None:
-        limit = share.used - min(extents, _BATCH_EXTENTS)
-        self._trim("quota", self._quota_victims, share, lambda: share.used > limit)
+        self.budgets.shrink_to(share, share.used - min(extents, _BATCH_EXTENTS))
 
     def make_room_for_checkpoint(self, share: Share, budget: int) -> bool:
-        limit = max(budget, share.checkpoints)  # As with a quota that was lowered.
-        return self._trim("checkpoints", self._checkpoint_victims, share, lambda: share.checkpoints >= limit)
-
-    def _trim(self, budget: str, victims: Victims, share: Share, over: Callable[[], bool]) -> bool:
-        while over():
-            victim = victims.first(share.number)
-            if victim == NONE:
-                return False
-            self.remove(victim, "evicted")
-            self.evictions[budget] += 1
-        return True
+        # A budget that was lowered only stops the growth, as a quota does.
+        return self.budgets.free_checkpoint(share, max(budget, share.checkpoints))
 
     def _may_go(self, entry: int) -> bool:
         return self.state[entry] in LIVE and self.is_loose_end(entry)
 
-    def _is_spare_checkpoint(self, entry: int) -> bool:
-        return self._tree.kind[entry] == CHECKPOINT and self._may_go(entry)
+    def _evict_for(self, budget: str, victim: int) -> None:
+        self.remove(victim, "evicted")
+        self.evictions[budget] += 1
 
 
 def _count_down(counts: Counter[int], entry: int) -> bool:

@@ -54,7 +54,7 @@ class Swaps:
             elif residency.state[entry] in states.READABLE and not residency.device_runs[entry]:
                 residency.attach(entry)
                 has_room = self._make_room(entry, fetch)
-                if has_room and residency.take_device_room(entry):
+                if has_room and self._take_room(entry):
                     arrivals.append((entry, residency.swap_queue[entry]))
                 else:
                     residency.detach(entry)
@@ -62,6 +62,31 @@ class Swaps:
                         continue
             residency.swap_queue.pop(entry, None)
         return arrivals
+
+    def _take_room(self, entry: int) -> bool:
+        """Take room on the device for an entry that is attached, until `end`."""
+        residency = self._residency
+        assert residency.device
+        residency.device_runs[entry] = residency.device.take(extents_for(self._tree.size[entry])) or b""
+        return bool(residency.device_runs[entry])
+
+    def end(self, entry: int, copied: bool, backed_up: bool) -> None:
+        residency = self._residency
+        if not copied:
+            residency.free_device(entry)
+        residency.on_device[entry] = copied
+        residency.detach(entry)
+        if not backed_up:
+            residency.leave_to_device(entry)
+
+    def end_fetch(self, entry: int, copied: bool) -> None:
+        """Finish a load from the device."""
+        residency = self._residency
+        if not copied and residency.state[entry] == states.LOADING:  # The disk still has it.
+            residency.free_device(entry)
+            residency.cancel_load(entry)
+        else:
+            residency.end_load(entry, copied)
 
     def _make_room(self, entry: int, fetch: Callable[[int], bool]) -> bool:
         """Whether there is room, now or soon. Nothing more valuable goes for it."""

@@ -54,11 +54,11 @@ class DiskWrites:
 
     def __init__(self, disk: Disk, arena: Arena, context: MoverContext) -> None:
         index = context.index
-        assert index.residency.disk
+        assert index.residency.disk and index.saves
         self.failing = False  # The last write failed.
         self.thread = threading.Thread(target=self._serve, name="disk_write", daemon=True)
         self._disk, self._arena, self._locked, self._metrics = disk, arena, context.locked, context.metrics
-        self._residency, self._room = index.residency, index.residency.disk
+        self._residency, self._room, self._saves = index.residency, index.residency.disk, index.saves
         self._work, self._closed = threading.Condition(context.lock), threading.Event()
         self._due: float | None = None  # When the work in hand should be over.
         self._saving, self._erasing = 0, False
@@ -117,7 +117,7 @@ class DiskWrites:
         """The next batch, compressed where that pays. Only then is it known what room it needs."""
         with self._locked() as index:
             saves = [
-                self._look_at(index, e) for e in self._residency.next_saves(self._batch_bytes, _BATCH_ENTRIES)
+                self._look_at(index, e) for e in self._saves.next_batch(self._batch_bytes, _BATCH_ENTRIES)
             ]
             self._due = due(STALL_SECONDS, self._batch_bytes + 2 * gauge.PROBE_BYTES)
         if not self._gauge:
@@ -146,7 +146,7 @@ class DiskWrites:
         residency, metadata = self._residency, self._disk.metadata
         with self._locked() as index:
             saves = {s.entry: s for s in prepared if index.tree.is_current(s.entry, s.generation)}
-            entries = residency.begin_saves({entry: save.packed_size for entry, save in saves.items()})
+            entries = self._saves.begin({entry: save.packed_size for entry, save in saves.items()})
             records = list(map(index.record, entries))
             homes = {
                 record.scope + record.parent_version: index.space_of(entry)
@@ -189,7 +189,7 @@ class DiskWrites:
                     self._room.stale_slots += set(stale)
                     self._room.stale_runs.append(stale_runs)
                 for entry in entries if done else reversed(entries):  # None is on disk without its parent.
-                    residency.end_save(entry, done)
+                    self._saves.end(entry, done)
         return bool(entries)
 
     def stop(self) -> None:
