@@ -30,7 +30,7 @@ from kvcairn_node.index.residency.copies import Copies, is_shared
 from kvcairn_node.index.residency.outbox import Outbox
 from kvcairn_node.index.residency.pins import Pins
 from kvcairn_node.index.residency.residency import Residency
-from kvcairn_node.index.residency.saves import Saves
+from kvcairn_node.index.residency.saves import DiskSaves
 from kvcairn_node.index.residency.swaps import Swaps
 from kvcairn_node.index.rules.purges import Purges
 from kvcairn_node.index.rules.retention import Retention
@@ -91,7 +91,7 @@ class Index:
             self._on_remove,
             self._revoke_lease,
         )
-        self.saves = disk and Saves(
+        self.saves = disk and DiskSaves(
             tree, self.shares, self.residency, config.write_policy, self._revoke_lease
         )
         self.swaps = Swaps(config, tree, self.policy, self.shares, self.residency) if device else None

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
 
 import kvcairn
@@ -132,6 +133,19 @@ def test_reading_ahead_reads_nothing_twice_through_a_small_host_tier(restart, re
     (run := Run(800)).store(restart()[1], ATTENTION)
     assert run.resumes_at(restart(host_bytes=16 * PAGE_BYTES)[1], ATTENTION) == 800
     assert sum(size for _, size in reads) == 50 * PAGE_BYTES
+
+
+@pytest.mark.parametrize(("host_bytes", "read_bytes"), [(8 << 20, 2 * 65 * 4096), (512 << 10, 2 * 33 * 4096)])
+def test_a_rank_s_scattered_heads_bring_whole_pages_if_those_can_stay(restart, reads, host_bytes, read_bytes):
+    space = kvcairn.Space("wide@1", kvcairn.Layout(4, 2, 512, "uint16"), 16)
+    kv = np.random.default_rng(0).integers(0, 1 << 16, (4, 2, 2, 32, 512), np.uint16)
+    restart()[1].store(space, range(32), kv).result()
+    cache, memory = restart(host_bytes=host_bytes)[1], np.zeros((4, 2, 2, 16, 1, 512), np.uint16)
+    layers = [kvcairn.Buffer(layer, "split-kv-first", 16) for layer in memory]
+    with cache.match(space, range(32)) as hit:
+        cache.register(space, layers, tp_rank=0, tp_size=2).load(hit.ticket, range(2)).wait()
+    assert memory.tobytes() == kv[:, :, 0].tobytes()
+    assert sum(size for _, size in reads) == read_bytes
 
 
 # Compression

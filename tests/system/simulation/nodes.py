@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from types import SimpleNamespace
 
 from greenlet import getcurrent
@@ -16,6 +17,7 @@ from kvcairn_node.index.eviction import turns
 from kvcairn_node.index.residency import states
 from kvcairn_node.maintenance import Maintenance
 from kvcairn_node.node import Node
+from kvcairn_node.observe import misses
 from kvcairn_node.server import session
 from kvcairn_node.server.tenants import DEFAULT_TENANT
 from kvcairn_node.storage.transfers.writing import Writing
@@ -163,6 +165,7 @@ def install(run):
     volume.fcntl = SimpleNamespace(
         **vars(volume.fcntl) | {"flock": lambda *_: None}
     )  # A kill closes nothing here.
+    misses.Lock, misses.Thread = threading.Lock, threading.Thread  # It has imported the real ones.
     gauge.Gauge.pays = lambda *_: world.random.random() < 0.5  # It would time this machine.
     session._answer, Writing.publish, Maintenance.reload_files = answering, publishing, reloading
     tree._GROWTH, turns._MARK_SLOTS = 32, 1 << 12

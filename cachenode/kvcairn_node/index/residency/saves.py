@@ -11,7 +11,7 @@ from kvcairn_node.index.residency.states import BOTH, HOST, ON_DISK, ROOT, SAVIN
 from kvcairn_node.index.tree import NONE, Tree
 
 
-class Saves:
+class DiskSaves:
     """Takes entries from the queue of saves to the disk, a batch at a time."""
 
     def __init__(

@@ -26,7 +26,7 @@ _BATCH_PART = 8  # Of the host or disk tier, in which a batch cannot make way fo
 
 
 @dataclass
-class _Save:
+class _NextSave:
     """An entry at the head of the queue. Nothing holds it, so its bytes count only if it is there later."""
 
     entry: int
@@ -44,7 +44,7 @@ class _Save:
             self.source = [room[: padded(self.packed_size)]]
 
 
-def _pack_all(saves: list[tuple[_Save, memoryview]]) -> None:
+def _pack_all(saves: list[tuple[_NextSave, memoryview]]) -> None:
     for save, room in saves:
         save.pack(room)
 
@@ -113,7 +113,7 @@ class DiskWrites:
                 with self._locked():
                     self._residency.disk_works = True  # Or write-back would never try it again.
 
-    def _prepare(self) -> list[_Save]:
+    def _prepare(self) -> list[_NextSave]:
         """The next batch, compressed where that pays. Only then is it known what room it needs."""
         with self._locked() as index:
             saves = [
@@ -135,13 +135,13 @@ class DiskWrites:
         self._disk.crew.run([partial(_pack_all, placed[first::threads]) for first in range(threads)])
         return saves
 
-    def _look_at(self, index: Index, entry: int) -> _Save:
+    def _look_at(self, index: Index, entry: int) -> _NextSave:
         tree = index.tree
         kind, size = (tree.key[tree.root[entry]], tree.kind[entry]), tree.size[entry]
         source = self._arena.views(spans(self._residency.host_runs[entry], padded(size)))
-        return _Save(entry, tree.generation[entry], kind, size, source)
+        return _NextSave(entry, tree.generation[entry], kind, size, source)
 
-    def _write(self, prepared: list[_Save]) -> bool:
+    def _write(self, prepared: list[_NextSave]) -> bool:
         """Erase the stale headers, then save the batch. Returns whether it had any entry."""
         residency, metadata = self._residency, self._disk.metadata
         with self._locked() as index:

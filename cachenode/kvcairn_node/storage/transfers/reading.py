@@ -46,7 +46,8 @@ class WantedRanges:
     def is_scattered(self) -> bool:
         """Whether the whole entry is read sooner than these parts, as a rank's heads in every layer."""
         extents, _, size = self.widened
-        return size + (len(extents) - 2) * _SEEK_BYTES > max(self.entry_bytes, _SEEK_BYTES)
+        seeks = len(extents) - 3  # Beyond one layer's K and V, and the checksums.
+        return seeks > 0 and size + seeks * _SEEK_BYTES > self.entry_bytes
 
 
 class OtherSize(Gone):
@@ -152,9 +153,11 @@ class Reading:
             batch.entries.append(entry)
         if not batch.entries:
             return []
-        if batch.source == "host" and whole and self._disks:
+        if batch.source == "host" and self._disks:
             following = chain[first + len(batch.entries) : self._end]
-            self._read_ahead(index, batch, following, room - len(batch.entries) * held)
+            self._read_ahead(
+                index, batch, following[:_AHEAD_ENTRIES], room - len(batch.entries) * held, whole
+            )
         if shares.several:
             ahead = sum(extents_for(tree.size[entry]) for entry in batch.ahead)
             batch.counted = len(batch.entries) * extents_for(held) + ahead
@@ -178,14 +181,18 @@ class Reading:
             count = wire.BATCH_BYTES // each
         return min(count, _MOST_SPANS // max(1, len(portion.ranges)))
 
-    def _read_ahead(self, index: Index, batch: ReadBatch, following: Sequence[int], room: int) -> None:
+    def _read_ahead(
+        self, index: Index, batch: ReadBatch, following: Sequence[int], room: int, whole: bool
+    ) -> None:
         """Start on what follows the batch. The batch keeps that in place, or it might be evicted unread."""
         residency, room = index.residency, min(room, _AHEAD_BYTES * self._disks)
-        for entry in following[:_AHEAD_ENTRIES]:
+        if states.READABLE.issuperset(map(residency.state.__getitem__, following)):
+            return
+        for entry in following:
             if (room := room - index.tree.size[entry]) < 0 or residency.on_device[entry]:
                 break
             if residency.state[entry] == states.DISK and not (
-                self._source(index, entry, whole=True) == "host" and self._storage.load(entry)
+                self._source(index, entry, whole) == "host" and self._storage.load(entry)
             ):
                 break
             residency.attach(entry)
