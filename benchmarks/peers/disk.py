@@ -54,13 +54,29 @@ class DirectReader(Client):
         self._block, self._depth = setting["block"], setting["depth"]
 
     def load(self) -> None:
-        target, offsets = self.payload.target.data[: self.size], iter(range(0, self.size, self._block))
+        offsets = iter(range(0, self.size, self._block))
 
         def read(_: int) -> None:
             for at in offsets:
-                os.preadv(self._file, [target[at : at + self._block]], at)
+                self._read(at, min(at + self._block, self.size))
 
         self.in_threads(read, range(self._depth))
+
+    def _read(self, at: int, end: int) -> None:
+        os.preadv(self._file, [self.payload.target.data[at:end]], at)
+
+
+class CopyingReader(DirectReader):
+    """Also copies each block on, as an engine does. That slows a disk that is itself a copy in memory."""
+
+    def __init__(self, payload: Payload, folder: pathlib.Path) -> None:
+        super().__init__(payload, folder)
+        self._between = Payload(payload.number, self.size).source
+        self.configure({"block": 4 * MIB, "depth": 8})
+
+    def _read(self, at: int, end: int) -> None:
+        os.preadv(self._file, [self._between.data[at:end]], at)
+        self.payload.target[at:end] = self._between[at:end]
 
 
 class Reconnecting(CacheClient):
@@ -87,7 +103,7 @@ def _bytes_read(target: BenchTarget) -> float:
 
 
 def memory(work: Work) -> int:
-    return 4 * work.total
+    return 5 * work.total
 
 
 def run(work: Work, rounds: int, parent: pathlib.Path) -> dict[str, Path]:
@@ -136,7 +152,8 @@ def run(work: Work, rounds: int, parent: pathlib.Path) -> dict[str, Path]:
         raw = pool.add(DirectReader, folder)
         options = {"block": [4 * MIB, 256 * KIB, MIB, 16 * MIB], "depth": [4, 1, 2, 8, 16, 32]}
         limit = tuned(raw, options, lambda: [load_path("raw_disk", raw)], finalists=2)
-        return measure([*limit, from_disk("shm"), from_disk("tcp")], rounds)
+        copied = [load_path("raw_disk_copy", pool.add(CopyingReader, folder), "raw_disk")]
+        return measure([*limit, copied, from_disk("shm"), from_disk("tcp")], rounds)
 
 
 MODEL, MODEL_TOKENS, LONG_TOKENS = "openai-community/gpt2", 1024, 8192

@@ -143,7 +143,7 @@ def test_a_rank_s_scattered_heads_bring_whole_pages_if_those_can_stay(restart, r
     cache, memory = restart(host_bytes=host_bytes)[1], np.zeros((4, 2, 2, 16, 1, 512), np.uint16)
     layers = [kvcairn.Buffer(layer, "split-kv-first", 16) for layer in memory]
     with cache.match(space, range(32)) as hit:
-        cache.register(space, layers, tp_rank=0, tp_size=2).load(hit.ticket, range(2)).wait()
+        cache.register(space, layers, rank=0, ranks=2).load(hit.ticket, range(2)).wait()
     assert memory.tobytes() == kv[:, :, 0].tobytes()
     assert sum(size for _, size in reads) == read_bytes
 
