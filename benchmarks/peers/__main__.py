@@ -31,7 +31,7 @@ TRANSFERS = [
     ("qwen", 1024, 8),
 ]
 BURSTS = [("llama", 256, 32)]
-DISKS = [("llama", 8192, 1)]
+DISKS = [("llama", 8192, 1), ("qwen", 81_920, 1)]
 RANKED = [("llama", 8192, 1)]
 
 

@@ -74,7 +74,9 @@ class Services:
 
     def status(self) -> wire.Pong:
         with self.storage.locked() as index:
-            used = sum(share.used for share in index.shares.by_tenant.values())
+            used = (
+                sum(share.used for share in index.shares.by_tenant.values()) - index.residency.extents_gained
+            )
             # Fill counts in tenths, so that among full nodes the busier one has the higher load.
             load = round(min(1.0, used / max(1, index.capacity)), 1) + min(len(index.leases), 99) / 1000
             churn = round(index.churn.at(index.now), 3) if self.config.rebalance else 0.0

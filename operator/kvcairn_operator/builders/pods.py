@@ -55,10 +55,11 @@ def memory_bytes(cache: DesiredCache) -> int:
     """A node's memory: the host tier, the process and its buffers, a full index, and a CUDA context."""
     tiers = cache.spec.tiers
     indexed = sum(tier.bytes for tier in (tiers.device, tiers.host) if tier)
-    indexed += tiers.disk.bytes * tiers.disk.volumes if tiers.disk else 0
+    # Large entries take large buffers for compression, and small ones a large index.
+    disks = max(tiers.disk.bytes // 128, 288 * _MIB) * tiers.disk.volumes if tiers.disk else 0
     host = 0 if _huge_bytes(cache) else tiers.host.bytes  # Kubernetes counts huge pages apart.
     s3 = 384 * _MIB + parse_size(tiers.s3.size) // 1024 if tiers.s3 else 0  # Its buffers, and its catalog.
-    return host + 256 * _MIB + indexed // 128 + (1024 * _MIB if tiers.device else 0) + s3
+    return host + 256 * _MIB + indexed // 128 + disks + (1024 * _MIB if tiers.device else 0) + s3
 
 
 def _resources(cache: DesiredCache) -> Object:

@@ -52,7 +52,7 @@ def receive(
         transport = transport or client.stripe_for(size)
         client.reply(wire.Placed(places, transport, seconds), size)
         for claim in () if mapped else (claim for _, claims in begun for claim in claims):
-            _receive_bytes(client, claim, [write for write, _ in begun], is_striped=bool(transport))
+            _receive_bytes(client, claim, [write for write, _ in begun], bool(transport))
         client.channel.receive(wire.Commit)
         may_write = False
         sums = _receive_sums(client, [claim for _, claims in begun for claim in claims])
