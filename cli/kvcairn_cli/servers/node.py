@@ -63,7 +63,8 @@ def node(
         bool, typer.Option(envvar="KVCAIRN_COMPRESSION", help="Compress wherever that costs loads nothing.")
     ] = True,
     shrink_disk: Annotated[
-        bool, typer.Option("--shrink-disk", help="Drop the pages that a smaller --disk-size cuts off.")
+        bool,
+        typer.Option("--shrink-disk", help="Drop what a smaller --disk-size or another set of disks costs."),
     ] = False,
     device_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The device tier's size, reserved on the first GPU.")

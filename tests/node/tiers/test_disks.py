@@ -112,6 +112,43 @@ def test_what_a_disk_holds_does_not_count_once_it_has_been_away(restart):
     assert [run.resumes_at(cache, ATTENTION) for run in runs] == [32, 0]
 
 
+@pytest.mark.parametrize(("disks", "shrink_disk"), [("ab", True), ("ab", False), ("ba", False)])
+def test_the_disk_with_the_log_is_emptied_too_once_it_has_been_away(restart, disks, shrink_disk):
+    (old := Run(32)).store(restart("ab")[1], ATTENTION)
+    (new := Run(32, seed=1)).store(restart("b", shrink_disk=True)[1], ATTENTION)
+    restart("b")
+    for _ in range(2):
+        _, cache = restart(disks, shrink_disk=shrink_disk)
+        assert [run.resumes_at(cache, ATTENTION) for run in (old, new)] == [0, 32]
+
+
+def test_a_disk_that_was_not_mounted_for_a_while_brings_nothing_back(restart, tmp_path):
+    (run := Run(32)).store(restart("ab")[1], ATTENTION)
+    restart("c")
+    (tmp_path / "a").rename(tmp_path / "away")
+    restart("ab")
+    restart("c")
+    shutil.rmtree(tmp_path / "a")
+    (tmp_path / "away").rename(tmp_path / "a")
+    assert run.resumes_at(restart("ab")[1], ATTENTION) == 0
+    run.store(restart("ab")[1], ATTENTION)
+    assert run.resumes_at(restart("ab")[1], ATTENTION) == 32
+
+
+def test_disks_that_have_each_gone_on_alone_hold_two_caches(restart):
+    restart("ab")
+    for disk in "ab":
+        restart(disk, shrink_disk=True)
+    with pytest.raises(StartError, match="two different caches"):
+        restart("ab")
+
+
+def test_a_disk_that_comes_back_asks_for_no_other_that_left_with_it(restart):
+    restart("abc")
+    (run := Run(200)).store(restart("a", shrink_disk=True)[1], HYBRID)
+    assert run.resumes_at(restart("ab")[1], HYBRID) == 200
+
+
 def test_a_purge_holds_whichever_disk_comes_first(restart, run_on_two):
     node, _ = restart("ba")
     node.services.purging.drop([rule := Rule(1.0, origin="r", order=9)])

@@ -58,12 +58,12 @@ class Disk:
 
     def _recover(self, may_shrink: bool) -> list[EntryRecord]:
         home = members.find_home(self.volumes, may_shrink)
-        self.metadata, strangers, own = home.metadata, members.strangers(self.volumes, home), {}
+        strangers, own = members.strangers(self.volumes, home), {}
         for volume in self.volumes:
             with volume.starting():
                 intact = volume.read_entries(may_shrink)
             own[volume] = [] if volume in strangers else intact
-        records = resumable(sorted(chain(*own.values()), key=attrgetter("sequence")), self.metadata.spaces)
+        records = resumable(sorted(chain(*own.values()), key=attrgetter("sequence")), home.metadata.spaces)
         if len(records) < sum(map(len, own.values())):
             kept = set(map(id, records))
             own = {volume: [record for record in own[volume] if id(record) in kept] for volume in own}
@@ -77,6 +77,7 @@ class Disk:
                     volume.sync_table()
         with home.starting():
             members.enrol(self.volumes, home, strangers)
+        self.metadata = home.metadata
         roots = {record.scope + record.parent_version for record in records if record.is_first}
         self.metadata.compact(roots, lambda: self.metadata.rules)
         return records

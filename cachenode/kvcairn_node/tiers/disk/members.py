@@ -28,16 +28,26 @@ def _is_a_home(volume: Volume) -> bool:
     return membership.own == membership.home if membership else not volume.metadata.is_empty()
 
 
+def _has_been_away(volume: Volume, volumes: list[Volume]) -> bool:
+    """Whether another went on without it, while it has not gone on alone or with other disks."""
+    own = volume.metadata.membership
+    if not own or len(own.paths) == 1:
+        return False
+    others = filter(None, (other.metadata.membership for other in volumes))
+    return any(own.own in other.left and own.paths.keys() <= {*other.paths, *other.left} for other in others)
+
+
 def find_home(volumes: list[Volume], may_lose: bool) -> Volume:
     """The disk with the log of all. Raises StartError if to start on these disks would cost a cache."""
-    homes = list(filter(_is_a_home, volumes))
+    current = [volume for volume in volumes if not _has_been_away(volume, volumes)]
+    homes = list(filter(_is_a_home, current))
     if len(homes) > 1 and not may_lose:
         raise StartError(
             f"{homes[0].directory} and {homes[1].directory} hold two different caches: "
             "leave one out, empty it, or say --shrink-disk to drop the second"
         )
     names, paths = set(map(_name, volumes)), set(map(_path, volumes))
-    for volume in volumes:
+    for volume in current:
         for name, path in volume.metadata.membership.paths.items() if volume.metadata.membership else ():
             if name in names:
                 continue
@@ -56,7 +66,7 @@ def strangers(volumes: list[Volume], home: Volume) -> list[Volume]:
     listed = set(home.metadata.membership.paths if home.metadata.membership else ()) - {_name(home)}
     found = []
     for volume in volumes:
-        if volume is not home and _name(volume) not in listed:
+        if (volume is not home and _name(volume) not in listed) or _has_been_away(volume, volumes):
             found.append(volume)
         listed.discard(_name(volume))  # A second of that name is a copy.
     return found
@@ -66,12 +76,18 @@ def enrol(volumes: list[Volume], home: Volume, new: list[Volume]) -> None:
     """Record that these disks go together, once the `new` ones are empty."""
     if len(volumes) == 1 and not home.metadata.membership:
         return
+    # A new home takes over from all the disks, so that it knows the old one if that comes back.
+    heirs = [home] if _is_a_home(home) and home not in new else volumes
+    memberships = filter(None, (volume.metadata.membership for volume in heirs))
+    known = {name for membership in memberships for name in (*membership.paths, *membership.left)}
     for volume in new:
+        if volume.metadata.membership:
+            log.warning("emptied %s, which has been away or belongs to another cache", volume.directory)
         volume.metadata = volume.metadata.emptied()
     names = {volume: _name(volume) or secrets.token_hex(8) for volume in volumes}
     paths = {name: _path(volume) for volume, name in names.items()}
-    for volume in sorted(
-        volumes, key=lambda volume: volume is home
-    ):  # The home's word counts, so it is last.
-        if volume.metadata.membership != (membership := Membership(names[volume], names[home], paths)):
+    left = sorted(known - paths.keys())
+    # The home's word counts, so it is last.
+    for volume in sorted(volumes, key=lambda volume: volume is home):
+        if volume.metadata.membership != (membership := Membership(names[volume], names[home], paths, left)):
             volume.metadata.add(MetadataRecord(membership=membership))

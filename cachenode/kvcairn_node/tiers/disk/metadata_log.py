@@ -36,6 +36,7 @@ class Membership(msgspec.Struct):
     own: str
     home: str  # The one whose log has the spaces, rules and pins of all.
     paths: dict[str, str]  # Where each was last given.
+    left: list[str] = []  # The disks that it has gone on without.
 
 
 class MetadataRecord(msgspec.Struct, omit_defaults=True):
