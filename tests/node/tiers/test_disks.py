@@ -149,6 +149,19 @@ def test_a_disk_that_comes_back_asks_for_no_other_that_left_with_it(restart):
     assert run.resumes_at(restart("ab")[1], HYBRID) == 200
 
 
+def test_a_start_that_fails_for_want_of_room_on_one_disk_costs_the_others_nothing(
+    restart, run_on_two, tmp_path, monkeypatch
+):
+    restart("c")
+    (tmp_path / "b").rename(tmp_path / "away")  # Not mounted, so its path is on a small file system.
+    with monkeypatch.context() as patch, pytest.raises(StartError, match="/b: no space"):
+        patch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=0))
+        restart("ab")
+    shutil.rmtree(tmp_path / "b")
+    (tmp_path / "away").rename(tmp_path / "b")
+    assert run_on_two.resumes_at(restart("ab")[1], HYBRID) == 200
+
+
 def test_a_purge_holds_whichever_disk_comes_first(restart, run_on_two):
     node, _ = restart("ba")
     node.services.purging.drop([rule := Rule(1.0, origin="r", order=9)])

@@ -72,6 +72,8 @@ class Disk:
         for volume in self.volumes:
             with volume.starting():
                 volume.resize()
+        for volume in self.volumes:  # Only now, or a disk that is not mounted would cost the others' entries.
+            with volume.starting():
                 volume.keep_only(own[volume])
                 if volume in strangers:
                     volume.sync_table()
