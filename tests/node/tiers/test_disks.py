@@ -285,6 +285,15 @@ def test_a_node_compresses_only_if_its_cores_outrun_its_disk(restart, monkeypatc
     assert bool(node.storage._residency.extents_gained) == packs
 
 
+def test_a_disk_is_timed_with_reads_as_large_as_a_load_s(restart, monkeypatch, reads):
+    for name, value in {"PROBE_BYTES": 4 * PAGE_BYTES, "PROBE_SECONDS": 0.001}.items():
+        monkeypatch.setattr(gauge, name, value)
+    _, cache = restart()
+    for seed in range(2):
+        compressible(64, seed).store(cache, ATTENTION)
+    assert {size for _, size in reads} == {4 * PAGE_BYTES}
+
+
 def test_noise_never_makes_a_node_measure_its_disk(restart, monkeypatch, reads):
     monkeypatch.setattr(gauge, "PROBE_BYTES", PAGE_BYTES)
     _, cache = restart()

@@ -75,10 +75,18 @@ class Gauge:
     def note_written(self, records: list[EntryRecord]) -> None:
         for first, count in RUN.iter_unpack(b"".join(record.runs for record in records)):
             start, end = first * EXTENT_BYTES, (first + count) * EXTENT_BYTES
+            if self._extends_last(start):  # A load joins neighbours, and small reads would be slower.
+                start, length = self._recent.pop()
+                self._recent_bytes -= length
             self._recent += ((at, min(_PIECE_BYTES, end - at)) for at in range(start, end, _PIECE_BYTES))
             self._recent_bytes += end - start
         while self._recent and self._recent_bytes - self._recent[0][1] >= PROBE_BYTES:
             self._recent_bytes -= self._recent.popleft()[1]
+
+    def _extends_last(self, offset: int) -> bool:
+        if not self._recent or sum(self._recent[-1]) != offset:
+            return False
+        return self._disk.volume_at(offset - 1) is self._disk.volume_at(offset)
 
     def _measure(self) -> None:
         self.cores = min(usable_cores(), IN_FLIGHT * len(self._disk.volumes)) / 2
