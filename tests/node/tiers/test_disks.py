@@ -112,6 +112,56 @@ def test_what_a_disk_holds_does_not_count_once_it_has_been_away(restart):
     assert [run.resumes_at(cache, ATTENTION) for run in runs] == [32, 0]
 
 
+@pytest.mark.parametrize(("disks", "shrink_disk"), [("ab", True), ("ab", False), ("ba", False)])
+def test_the_disk_with_the_log_is_emptied_too_once_it_has_been_away(restart, disks, shrink_disk):
+    (old := Run(32)).store(restart("ab")[1], ATTENTION)
+    (new := Run(32, seed=1)).store(restart("b", shrink_disk=True)[1], ATTENTION)
+    restart("b")
+    for _ in range(2):
+        _, cache = restart(disks, shrink_disk=shrink_disk)
+        assert [run.resumes_at(cache, ATTENTION) for run in (old, new)] == [0, 32]
+
+
+def test_a_disk_that_was_not_mounted_for_a_while_brings_nothing_back(restart, tmp_path):
+    (run := Run(32)).store(restart("ab")[1], ATTENTION)
+    restart("c")
+    (tmp_path / "a").rename(tmp_path / "away")
+    restart("ab")
+    restart("c")
+    shutil.rmtree(tmp_path / "a")
+    (tmp_path / "away").rename(tmp_path / "a")
+    assert run.resumes_at(restart("ab")[1], ATTENTION) == 0
+    run.store(restart("ab")[1], ATTENTION)
+    assert run.resumes_at(restart("ab")[1], ATTENTION) == 32
+
+
+def test_disks_that_have_each_gone_on_alone_hold_two_caches(restart):
+    restart("ab")
+    for disk in "ab":
+        restart(disk, shrink_disk=True)
+    with pytest.raises(StartError, match="two different caches"):
+        restart("ab")
+
+
+def test_a_disk_that_comes_back_asks_for_no_other_that_left_with_it(restart):
+    restart("abc")
+    (run := Run(200)).store(restart("a", shrink_disk=True)[1], HYBRID)
+    assert run.resumes_at(restart("ab")[1], HYBRID) == 200
+
+
+def test_a_start_that_fails_for_want_of_room_on_one_disk_costs_the_others_nothing(
+    restart, run_on_two, tmp_path, monkeypatch
+):
+    restart("c")
+    (tmp_path / "b").rename(tmp_path / "away")  # Not mounted, so its path is on a small file system.
+    with monkeypatch.context() as patch, pytest.raises(StartError, match="/b: no space"):
+        patch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=0))
+        restart("ab")
+    shutil.rmtree(tmp_path / "b")
+    (tmp_path / "away").rename(tmp_path / "b")
+    assert run_on_two.resumes_at(restart("ab")[1], HYBRID) == 200
+
+
 def test_a_purge_holds_whichever_disk_comes_first(restart, run_on_two):
     node, _ = restart("ba")
     node.services.purging.drop([rule := Rule(1.0, origin="r", order=9)])
@@ -233,6 +283,15 @@ def test_a_node_compresses_only_if_its_cores_outrun_its_disk(restart, monkeypatc
     assert not node.storage._residency.extents_gained  # The disk has not been measured yet.
     compressible(64, seed=1).store(cache, ATTENTION)
     assert bool(node.storage._residency.extents_gained) == packs
+
+
+def test_a_disk_is_timed_with_reads_as_large_as_a_load_s(restart, monkeypatch, reads):
+    for name, value in {"PROBE_BYTES": 4 * PAGE_BYTES, "PROBE_SECONDS": 0.001}.items():
+        monkeypatch.setattr(gauge, name, value)
+    _, cache = restart()
+    for seed in range(2):
+        compressible(64, seed).store(cache, ATTENTION)
+    assert {size for _, size in reads} == {4 * PAGE_BYTES}
 
 
 def test_noise_never_makes_a_node_measure_its_disk(restart, monkeypatch, reads):
