@@ -196,6 +196,7 @@ def test_every_size_and_address_flag_names_itself_and_the_cause(command, flag, k
         "bench": ["--tokens", 64],
     }.get(command, [])
     others += ["--disk", tmp_path / "disk"] * (flag == "--disk-size")
+    others += ["--s3", "s3://bucket"] * (flag == "--s3-size")
     noun = "a size" if kind == "SIZE" else "an address"
     with pytest.raises(Failure, match=f"^{flag}: '8 x' is not {noun}: write"):
         COMMANDS[command].main([*map(str, others), flag, "8 x"], standalone_mode=False)
