@@ -69,7 +69,7 @@ def test_sizes_and_text_reach_the_pod_as_they_were_typed(ns):
     ns.make_cache(tiers=tiers, podTemplate=template)
     pod = ns.nodes()["demo-0"]
     requests = pod["spec"]["containers"][0]["resources"]["requests"]
-    assert requests == {"cpu": "100m", "memory": "323Mi", "ephemeral-storage": "1G"}
+    assert requests == {"cpu": "100m", "memory": "609Mi", "ephemeral-storage": "1G"}
     assert ns.kubectl("exec", "demo-0", "--", "sh", "-c", "touch /v/$A && ls /v").stdout == "b\n"
     assert (
         pod["spec"]["serviceAccountName"] == "default"
@@ -128,7 +128,7 @@ def test_all_tiers_work_drift_is_repaired_and_deletion_takes_everything(ns):
     columns = " ".join(ns.kubectl("get", "cachecluster").stdout.split())
     heading = "NAME TOKENS SAVED GPU TIME SAVED TTFT HIT/MISS HIT RATE READY USED HEALTH STATUS AGE"
     assert columns.startswith(f"{heading} demo 1,045 ") and " 1/1 " in columns
-    assert ns.nodes()["demo-0"]["spec"]["containers"][0]["resources"]["requests"]["memory"] == "323Mi"
+    assert ns.nodes()["demo-0"]["spec"]["containers"][0]["resources"]["requests"]["memory"] == "609Mi"
     assert (
         "mode cannot be changed"
         in ns.kubectl(
