@@ -122,7 +122,7 @@ def test_prometheus_answers_every_query_and_promtool_passes_the_alerts(ns, prome
             until(lambda: prometheus(query), 60)  # noqa: B023
         engine = f'namespace="{ns.name}", pod="client", cache_namespace="{ns.name}", cache="demo"'
         assert len(prometheus(f"vllm:kvcairn_loads_total{{{engine}}}")) == 1
-    # The alerts' tests made their series up. test_device_tier.py, test_engines.py and test_s3_tier.py see these.
+    # The alerts' tests made their series up. The tests of devices, engines and S3 look at these three.
     elsewhere = {"kvcairn_device_healthy", "kvcairn_cache_degraded", "kvcairn_s3_up"}
     for name in set(re.findall(r"kvcairn_\w+", ALERTS)) - elsewhere:
         assert prometheus(name), name
