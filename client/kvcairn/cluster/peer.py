@@ -205,7 +205,7 @@ class Peer:
         A shutdown would end the parent's connections too.
         """
         for connection in (*self._all_idle(), *self._busy):
-            for each in (connection.socket, *(connection.stripe.sockets if connection.stripe else ())):
+            for each in connection.sockets:
                 each.close()
 
     def close(self) -> None:

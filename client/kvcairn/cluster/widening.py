@@ -79,10 +79,8 @@ class Widener:
             self._ask(connection, wire.Widen(lanes, CHUNK_BYTES), None)
 
     def _ask(self, connection: Connection, request: wire.Widen, local: socket.socket | None) -> None:
-        before, patience = (
-            connection.deadline,
-            self._timeout + wire.BATCH_BYTES / wire.SLOWEST_BYTES_PER_SECOND,
-        )
+        before = connection.deadline
+        patience = self._timeout + wire.BATCH_BYTES / wire.SLOWEST_BYTES_PER_SECOND
         stripe = Stripe(connection.socket, request.lanes, request.chunk_bytes, patience)
         started, self._way = time.monotonic(), ""
         connection.allow(self._timeout)
@@ -112,13 +110,11 @@ class Widener:
         if not (files := socket.recv_fds(local, 1, 1)[1]):
             raise ConnectionResetError("the node gave no ring")
         try:
-            if os.fstat(files[0]).st_size != shared_bytes(
-                request.lanes, request.chunk_bytes, request.ring_bytes
-            ):
+            size = shared_bytes(request.lanes, request.chunk_bytes, request.ring_bytes)
+            if os.fstat(files[0]).st_size != size:
                 raise ProtocolError("the node gave a ring of another size")
-            reserve(
-                files[0], memory := map_shared(files[0])
-            )  # So it counts as our memory, and not the node's.
+            memory = map_shared(files[0])
+            reserve(files[0], memory)  # So it counts as our memory, and not the node's.
         finally:
             os.close(files[0])
         stripe.over_memory(memory)

@@ -83,6 +83,11 @@ class Channel:
         """The transport that its stripe is, if it has one."""
         return "" if not self.stripe else RING if self.stripe.is_shared else STRIPES
 
+    @property
+    def sockets(self) -> list[socket.socket]:
+        """Its own, and those of its stripe."""
+        return [self.socket, *(self.stripe.sockets if self.stripe else ())]
+
     def close(self) -> None:
         self.socket.close()
         if self.stripe:

@@ -160,8 +160,7 @@ class Connection(Channel):
         """An idle connection with something to read was closed by the node."""
         fresh = time.monotonic() - self.last_used < wire.IDLE_SECONDS / 2
         is_current = self._credential == self._dialer.credential() and self._tls is self._dialer.tls()
-        sockets = self.socket, *(self.stripe.sockets if self.stripe else ())
-        return fresh and is_current and not any(has_input(each.fileno()) for each in sockets)
+        return fresh and is_current and not any(has_input(each.fileno()) for each in self.sockets)
 
 
 def dialer_for(

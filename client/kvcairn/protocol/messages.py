@@ -23,7 +23,7 @@ MAX_SLICES = 1 << 20
 MAX_ENTRY_BYTES = 1 << 40
 # Bulk bytes move in batches of at most this, or of one entry.
 BATCH_BYTES = 64 << 20
-MAX_LANES = 32
+MAX_LANES = 32  # At most STRIPE_LANES of the kernels, which the index must not import through this file.
 # So many loads, or so many parts of stores, can share one request.
 MAX_TOGETHER = 64
 MAX_ANNOUNCED_SPACES = 8

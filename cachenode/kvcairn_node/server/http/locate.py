@@ -33,11 +33,8 @@ class TooMany(Exception):
 
 def _address(node: Services, peer: Peer) -> str:
     """The node calls itself by an address that may mean nothing to others."""
-    return str(
-        [peer, *(each for each in node.cluster.all_peers() if each.incarnation == peer.incarnation)][
-            -1
-        ].address
-    )
+    same = [each for each in node.cluster.all_peers() if each.incarnation == peer.incarnation]
+    return str((same[-1] if same else peer).address)
 
 
 def _spaces(node: Services, tenant: str, question: Question) -> list[SpaceInfo]:

@@ -126,9 +126,8 @@ def _send_batch(
     if described:
         size = count * batch.portion.size
         described.transport = transport or (Compressed.name if options.compress else client.stripe_for(size))
-        client.metrics.loaded_bytes.labels(transport or (RING if described.transport == RING else "tcp")).inc(
-            size
-        )
+        counted_as = transport or (RING if described.transport == RING else "tcp")
+        client.metrics.loaded_bytes.labels(counted_as).inc(size)
         if transport:
             described.held = True
             client.reply(described, size)

@@ -57,7 +57,7 @@ class _JointRead:
         self.done.set()
 
 
-class _Lane:
+class _VolumeReads:
     """One disk's reads."""
 
     def __init__(self) -> None:
@@ -76,13 +76,13 @@ class DiskReads:
         self._disk, self._arena, self._context = disk, arena, context
         self._tree, self._residency = context.index.tree, context.index.residency
         self._bytes_read = context.metrics.disk_bytes.labels("read")
-        self._lanes = {volume: _Lane() for volume in disk.volumes}
+        self._by_volume = {volume: _VolumeReads() for volume in disk.volumes}
         self._open: tuple[Volume, _JointRead] | None = None  # It grows until the lock is let go.
         # Readers that hang keep their room, which must be a small part of the host tier.
         self._most_bytes = min(TURN_BYTES, arena.size // (8 * IN_FLIGHT * len(disk.volumes)))
         self.threads = [
-            threading.Thread(target=self._serve, args=[lane], name="disk_read", daemon=True)
-            for lane in self._lanes.values()
+            threading.Thread(target=self._serve, args=[reads], name="disk_read", daemon=True)
+            for reads in self._by_volume.values()
             for _ in range(IN_FLIGHT)
         ]
 
@@ -120,31 +120,33 @@ class DiskReads:
         """Let the readers have all that has been queued."""
         if self._open:
             (volume, joint), self._open = self._open, None
-            self._lanes[volume].waiting.put(joint)
+            self._by_volume[volume].waiting.put(joint)
 
     def check_for_hang(self) -> None:
         residency = self._residency
         with self._context.locked():
             hung_before = residency.reads_hang
-            hanging = {volume: lane for volume, lane in self._lanes.items() if lane.hangs()}
+            hanging = {volume: reads for volume, reads in self._by_volume.items() if reads.hangs()}
             residency.reads_hang = bool(hanging)
-            for lane in hanging.values():  # Those that wait for a reader would keep their room.
+            for reads in hanging.values():  # Those that wait for a reader would keep their room.
                 with contextlib.suppress(queue.Empty):
-                    while joint := lane.waiting.get_nowait():
+                    while joint := reads.waiting.get_nowait():
                         joint.end([None] * len(joint.reads))
         for volume in hanging if not hung_before else ():
             log.error(
                 "reads from %s hang; what is only on disk is a miss until they return", volume.directory
             )
 
-    def _serve(self, lane: _Lane) -> None:
+    def _serve(self, reads: _VolumeReads) -> None:
         scratch, residency = packing.Scratch(), self._residency
-        while joint := lane.waiting.get():
-            lane.due[threading.get_ident()] = due(STALL_SECONDS, joint.target_bytes)
+        while joint := reads.waiting.get():
+            reads.due[threading.get_ident()] = due(STALL_SECONDS, joint.target_bytes)
             outcomes = self._fetch(joint, scratch)
             with self._context.locked():
-                del lane.due[threading.get_ident()]
-                residency.reads_hang = residency.reads_hang and any(map(_Lane.hangs, self._lanes.values()))
+                del reads.due[threading.get_ident()]
+                residency.reads_hang = residency.reads_hang and any(
+                    map(_VolumeReads.hangs, self._by_volume.values())
+                )
                 joint.end(outcomes)
 
     def _fetch(self, joint: _JointRead, scratch: packing.Scratch) -> list[bool]:
@@ -179,6 +181,6 @@ class DiskReads:
         return True
 
     def stop(self) -> None:
-        for lane in self._lanes.values():
+        for reads in self._by_volume.values():
             for _ in range(IN_FLIGHT):
-                lane.waiting.put(None)
+                reads.waiting.put(None)
