@@ -6,6 +6,7 @@ Each part below imports only those after it.
 interfaces/  what the connectors, node, engine, operator and CLI use beyond the public API
 cache.py     `connect` and `Cache`, which users call
 objects.py   plain objects under opaque keys
+watch.py     watching stored sequences, to learn when they move or go
 transfer/    loads and stores, and the transports that move their bytes
 memory/      an engine's buffers, and where each stored slice lies in them
 cluster/     finding nodes, connecting to them, and choosing among them

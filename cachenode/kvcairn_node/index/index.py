@@ -248,6 +248,11 @@ class Index:
         others = [self.residency.state[entry] for entry in entries if not self.residency.on_device[entry]]
         return "disk" if states.DISK in others else "host" if others else "device"
 
+    def tiers_of(self, keys: list[bytes]) -> list[str]:
+        """The tier of each page or checkpoint, or "" for one that is not here."""
+        entries = [self.first_present([key]) for key in keys]
+        return ["" if entry == NONE else self._slowest_tier(entry) for entry in entries]
+
     def history_of(self, end: int) -> wire.History:
         page = self.tree.parent[end] if self.tree.kind[end] == CHECKPOINT else end
         pages = self.tree.length[page] // self.space_of(end).space.page_tokens

@@ -12,6 +12,7 @@ from typing import Any
 from kvcairn.protocol import admin_messages, peer_messages
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import Channel, ProtocolError, frame
+from kvcairn.protocol.watch_messages import Poll
 from kvcairn_kernels import tls
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.observe.metrics import NodeMetrics
@@ -60,6 +61,7 @@ _FOR_ALL: Handlers = {
     wire.Join: widening.join,
     wire.Locate: finding.locate,
     wire.Match: finding.match,
+    Poll: finding.poll,
     wire.Acquire: finding.acquire,
     wire.Report: outcomes.report,
     wire.Outcomes: outcomes.outcomes,

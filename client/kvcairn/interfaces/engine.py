@@ -15,6 +15,8 @@ from kvcairn.model.identity import as_label
 from kvcairn.model.keys import Keys, Media
 from kvcairn.model.space import Space
 from kvcairn.transfer.hit import Hit
+from kvcairn.watch import Watch as Watch
+from kvcairn.watch import Whereabouts as Whereabouts
 
 
 def version_of_hit(hit: Hit) -> Hashable:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvcairn.model import hashing
 from kvcairn.model.identity import MAX_CANDIDATES, MAX_PAGES, SpaceInfo
@@ -47,6 +48,10 @@ class Keys:
         self._tokens = ids.astype("<u4", copy=False).tobytes()
         self._media = _checked(media)
         self.prompt_tokens = 0  # Of a store: the length of the lookup that it grew out of, if that is known.
+
+    @property
+    def tokens(self) -> NDArray[np.uint32]:
+        return np.frombuffer(self._tokens, "<u4")
 
     def _media_in(self, start: int, end: int) -> bytes:
         items = [item for item in self._media if max(start, item[0]) < min(end, item[1])]

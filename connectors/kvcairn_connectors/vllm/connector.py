@@ -4,7 +4,6 @@ Only this file and what it imports must work on every vLLM. The rest is imported
 """
 
 from collections import Counter
-from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +47,11 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
             from kvcairn_connectors.vllm.internals.config import check_engine
 
             check_engine(vllm_config)
-            if role == KVConnectorRole.WORKER:
+            if role == KVConnectorRole.SCHEDULER:
+                from kvcairn_connectors.vllm.internals.events import catch_publishers
+
+                catch_publishers()
+            else:
                 from kvcairn_connectors.vllm import worker
 
                 self._worker = worker.WorkerSide(vllm_config, kv_cache_config, self._settings, self._counts)
@@ -164,12 +167,6 @@ class KvcairnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_block_frees(self) -> bool:
         return bool(self._scheduler and self._scheduler.saves.will_free_soon())
-
-    def take_events(self) -> Iterable[Any]:
-        if not self._scheduler:
-            return ()
-        events, self._scheduler.events = self._scheduler.events, []
-        return events
 
     def reset_cache(self) -> bool:
         if self._scheduler:

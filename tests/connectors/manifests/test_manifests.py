@@ -53,6 +53,7 @@ OUTCOMES = {
     "lws-unlabelled-worker": ([OURS], ("CacheUnused", "rank")),
     "lws-other-architecture": ([], ("CacheSkipped", "amd64 and arm64")),
     "vllm": ([OURS], None),
+    "vllm-routed": ([OURS], None),
     "vllm-group": ([OURS], None),
 }
 # These need Ray, NIXL, a GPU, four engines or an API of their own, so they stop at vLLM's configuration.

@@ -10,7 +10,7 @@ from tests.connectors.venvs import ROOT
 _FILES = [*Path(__file__).parent.glob("*.yaml"), *ROOT.glob("examples/vllm*.yaml")]
 _ALL = [each for file in _FILES for each in yaml.safe_load_all(file.read_text())]
 CONFIG_MAPS = {each["metadata"]["name"]: each["data"] for each in _ALL if each["kind"] == "ConfigMap"}
-WORKLOADS = {each["metadata"]["name"]: each for each in _ALL if each["kind"] != "ConfigMap"}
+WORKLOADS = {each["metadata"]["name"]: each for each in _ALL if each["kind"] not in ("ConfigMap", "Service")}
 
 
 def _pod(template, name, labels=None, **variables):

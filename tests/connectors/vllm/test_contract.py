@@ -31,9 +31,9 @@ RENAMED = "import vllm.v1.core.block_pool as pool; del pool.BlockPool.touch"
 def test_every_name_that_we_rely_on_is_there(host):
     assert once(host, "moved_names") == []
     hook = "from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1 as base\n"
-    hook += "base.on_new_request = lambda self, request, more: None; del base.take_events"
+    hook += "base.on_new_request = lambda self, request, more: None; del base.reset_cache"
     assert once(host, "moved_names", f"{RENAMED}\n{hook}") == [
-        *("BlockPool.touch", "the hook on_new_request", "the hook take_events")
+        *("BlockPool.touch", "the hook on_new_request", "the hook reset_cache")
     ]
 
 

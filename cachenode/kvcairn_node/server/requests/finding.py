@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from kvcairn.protocol import messages as wire
+from kvcairn.protocol.watch_messages import Poll, Polled
 from kvcairn_node.server.caller import Caller
 from kvcairn_node.tiers.redis.tier import RedisTier
 from kvcairn_node.tiers.shared import TierFailed, TierSlow
@@ -32,6 +33,13 @@ def match(client: Caller, request: wire.Match) -> None:
         with contextlib.suppress(TierFailed):
             found = tier.match(chain, request.recurrent, time.monotonic() + request.seconds)
     client.reply(found)
+
+
+def poll(client: Caller, request: Poll) -> None:
+    keys = client.keys(request, request.keys)
+    with client.node.storage.locked() as index:
+        tiers = index.tiers_of(keys)
+    client.reply(Polled(tiers))
 
 
 def acquire(client: Caller, request: wire.Acquire) -> None:

@@ -90,7 +90,12 @@ CONTRACT = {
     "model_executor.layers.attention:Attention": "impl dtype num_kv_heads kv_cache get_attn_backend",
     "v1.attention.backends.triton_attn:TritonAttentionImpl": "do_kv_cache_update",
     # events.py
-    "distributed.kv_events:": "MEDIUM_STORAGE AllBlocksCleared",
+    "distributed.kv_events:": "AllBlocksCleared",
+    "distributed.kv_events:EventPublisherFactory": "create",
+    "distributed.kv_events:EventPublisher": "publish",
+    "distributed.kv_events:EventBatch": "ts events",
+    "distributed.kv_events:KVEventBatch": "events",
+    "distributed.kv_events:BlockRemoved": "block_hashes medium",
     "distributed.kv_events:BlockStored": """block_hashes parent_block_hash token_ids block_size lora_id
         lora_name medium extra_keys""",
     "v1.core.kv_cache_utils:": "generate_block_hash_extra_keys maybe_convert_block_hash to_event_extra_keys",

@@ -64,7 +64,6 @@ class Run:
     reach: int  # Where it can be resumed from the cache, once its saves are done.
     is_awaited: bool  # By the engine that it is handed over to.
     is_sound: Callable[[], bool | None]  # Whether its KV is what its space says. None until that is known.
-    announced: int = 0
     earlier: tuple[int, kvcairn.Write] | None = None
     # One at a time, or each would send the pages of the one before again.
     saves: deque[_Save] = field(default_factory=deque)

@@ -16,11 +16,11 @@ from kvcairn_connectors.vllm.identity.spaces import Spaces
 from kvcairn_connectors.vllm.internals import hooks, requests
 from kvcairn_connectors.vllm.internals.config import facts_of
 from kvcairn_connectors.vllm.internals.drafts import LastStep, end_tally, last_state, start_tally
-from kvcairn_connectors.vllm.internals.events import all_gone, blocks_stored
 from kvcairn_connectors.vllm.internals.layout.layers import arrange, lesser_gate
 from kvcairn_connectors.vllm.internals.pool import VllmBlockPool
 from kvcairn_connectors.vllm.internals.tables import BlockTables
 from kvcairn_connectors.vllm.messages import Greeting, Rollback, StepJobs
+from kvcairn_connectors.vllm.scheduler.announcer import Announcer
 from kvcairn_connectors.vllm.scheduler.loads import HANDED_OVER, Loads
 from kvcairn_connectors.vllm.scheduler.outcomes import RequestOutcomes
 from kvcairn_connectors.vllm.scheduler.prefetches import Prefetches
@@ -85,7 +85,7 @@ class SchedulerSide:
             cache, self._pool, self._tables, len(greetings), 2 * settings.timeout, counts, self._on_stored
         )
         self._prefetches = Prefetches(counts)
-        self.events: list[Any] = []
+        self._announcer = Announcer(config, cache, self._pool.hash_block) if self._pool.has_events else None
         self._drafts_states = bool(self._facts.draft_method and self._tables.states)
         self._followed: dict[str, _Followed] = {}
         self._prefilling: dict[str, _Followed] = {}
@@ -354,8 +354,8 @@ class SchedulerSide:
             self._cache.announce(None, PRIVATE, str(self.apart))
         self.spaces.start_afresh()
         self.saves.drop_all()
-        if self._pool.has_events:  # What was announced is out of this engine's reach now.
-            self.events = all_gone()
+        if self._announcer:  # What was announced is out of this engine's reach now.
+            self._announcer.watch.clear()
         self._prefilling.clear()
         for name, followed in self._followed.items():
             followed.space = followed.run = None
@@ -367,11 +367,12 @@ class SchedulerSide:
             # The turn went to its conversation's node. This moves them both here, for the next one.
             self._cache.prefetch(run.space, run.tokens.first(length), media=run.tokens.media)
             self._counts["prefetches"] += 1
-        if self._pool.has_events:
-            self.events += blocks_stored(run.request, run.announced, length, self._pool.hash_block)
-            run.announced = max(run.announced, length)
+        if self._announcer and run.earlier:
+            self._announcer.add(run.request, run.earlier[1])
 
     def close(self) -> None:
+        if self._announcer:
+            self._announcer.watch.close()
         self._adapters.close()
         self._media.close()
         self._loads.close()

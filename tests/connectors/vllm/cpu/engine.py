@@ -8,7 +8,9 @@ import uuid
 from collections import Counter
 from unittest import mock
 
+import msgspec
 import vllm
+import zmq
 from PIL import Image
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.lora.request import LoRARequest
@@ -51,8 +53,6 @@ class Engine:
         self._core = self._engine.engine_core.engine_core
         self._scheduler = self._core.scheduler
         self._worker = has_kv_transfer_group() and get_kv_transfer_group()._worker
-        self._events = []
-        self._scheduler.kv_event_publisher.publish = lambda batch: self._events.extend(batch.events)
         step = self._core.step_fn
 
         def step_as_a_server_does():
@@ -274,17 +274,15 @@ class Engine:
         assert total.is_empty()
         return summary
 
-    def stored_blocks(self, medium):
-        """As a router would have them now."""
+    def published(self):
+        """All KV events so far, from the replay socket, as a router decodes them."""
         events = []
-        for event in self._events:
-            if type(event).__name__ == "AllBlocksCleared":
-                events.clear()
-            elif type(event).__name__ == "BlockStored" and event.medium == medium:
-                events.append(event)
-        return [each for event in events for each in event.block_hashes], [
-            t for e in events for t in e.token_ids
-        ]
+        with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+            socket.connect(self._scheduler.kv_events_config.replay_endpoint)
+            socket.send_multipart([b"", bytes(8)])
+            while batch := socket.recv_multipart()[-1]:
+                events += msgspec.msgpack.decode(batch)[1]
+        return events
 
     def kernel_blocks(self):
         return {buffer.block for _, buffer in self._worker._declared.values() if buffer.form != "state"}

@@ -147,19 +147,8 @@ def test_prefill_hands_over_to_decode(kind, model, engine, node):
     assert not prefill.prepares_a_save_in_its_first_step(prompt(333, 2))
 
 
-def test_routers_hear_of_what_was_stored_under_vllm_s_own_hashes(model, engine, node):
-    events = {"enable_kv_cache_events": True, "publisher": "null"}
-    one = engine(model("llama"), transfer_config(node.address), kv_events_config=events)
-    tokens = first_turn(one, 390)
-    hashes, stored = one.stored_blocks("STORAGE")
-    assert (len(hashes), stored) == (3, tokens[:384])
-    assert hashes == one.stored_blocks("GPU")[0]
-
-    # With other weights it can load none of those, and a router must stop sending their prompts here.
-    one.reload_weights(model("llama", seed=1))
-    one.generate([prompt(10)], 2)
-    assert one.stored_blocks("STORAGE") == ([], [])
-
+def test_reports_add_up_to_one_summary(model, engine, node):
+    one = engine(model("llama"), transfer_config(node.address))
     fast, slow = {"load_bytes": 9e9, "load_seconds": 1.0}, {"load_bytes": 1e9, "load_seconds": 4.0}
     summary = one.summary(fast, {"asked_tokens": 10, "loaded_tokens": 10}, slow, {"asked_tokens": 30})
     assert (summary["load_gb_per_s"], summary["hit_rate"], summary["asked_tokens"]) == (2.0, 0.25, 40)

@@ -19,9 +19,9 @@ def text(length, seed):
 
 
 class Server:
-    def __init__(self, host, model, transfer, *flags, variables=None):
-        self.url = f"http://127.0.0.1:{(port := free_port())}"
-        flags += ("--host", "127.0.0.1", "--port", port, "--served-model-name", "m", "--dtype", "float32")
+    def __init__(self, host, model, transfer, *flags, variables=None, address="127.0.0.1"):
+        self.url = f"http://{address}:{(port := free_port())}"
+        flags += ("--host", address, "--port", port, "--served-model-name", "m", "--dtype", "float32")
         flags += ("--enforce-eager", "--max-model-len", 1024, "--kv-cache-memory-bytes", 32 << 20)
         flags += ("--enable-prompt-tokens-details",)
         flags += ("--kv-transfer-config", json.dumps(transfer)) if transfer else ()
