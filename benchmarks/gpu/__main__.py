@@ -20,23 +20,24 @@ import torch
 from benchmarks.gpu import graph, step, transfers
 from benchmarks.gpu.jobs import JobFailed, isolated
 from benchmarks.gpu.rows import Findings, Job, Row
-from benchmarks.gpu.vllm import serving
+from benchmarks.gpu.vllm import serving, traffic
 from benchmarks.gpu.vllm.workloads import NO_CACHE, OFFLOADING
 
 PEERS = {"offloading": OFFLOADING, "none": NO_CACHE}
 REHEARSAL = "A REHEARSAL on the CPU, with tiny sizes. It exercises the code and measures nothing."
-LIMIT_SECONDS = {"transfer": 120, "step": 240, "graph": 120, "vllm": 1200}
+LIMIT_SECONDS = {"transfer": 120, "step": 240, "graph": 120, "vllm": 1200, "serve": 1200}
 
 
 def _jobs(options: argparse.Namespace) -> dict[str, Job]:
     common = options.rounds, options.rehearse
     logs, peer = options.logs.absolute(), PEERS.get(options.peer)
-    engines = serving.Settings(*common, logs, options.engine_options, options.row, peer)
+    engines = serving.Settings(*common, logs, options.engine_options, options.row, peer, options.traces)
     return {
         **{f"transfer/{name}": partial(transfers.measure, name, *common) for name in transfers.CASES},
         "step": partial(step.measure, *common),
         "graph": partial(graph.measure, *common),
         **{f"vllm/{name}": partial(serving.measure, name, engines) for name in serving.CASES},
+        **{f"serve/{name}": partial(job, engines) for name, job in traffic.JOBS.items()},
     }
 
 
@@ -59,6 +60,7 @@ def _parse() -> argparse.Namespace:
         "step",
         "graph",
         *(f"vllm/{name}" for name in serving.CASES),
+        *(f"serve/{name}" for name in traffic.JOBS),
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument(
@@ -69,6 +71,7 @@ def _parse() -> argparse.Namespace:
         "--row", action="append", default=[], metavar="WORDS", help="Of vLLM's, only those with these."
     )
     parser.add_argument("--peer", choices=PEERS, help="Start vLLM beside only this one.")
+    parser.add_argument("--traces", type=Path, nargs="+", default=[], metavar="FILE", help="Agents' traces.")
     parser.add_argument("--json", type=Path, metavar="FILE", help="Every round's figures, kept up to date.")
     parser.add_argument("--logs", type=Path, default=Path("build/bench-gpu"), metavar="DIR", help="vLLM's.")
     parser.add_argument("--limit", type=float, metavar="SECONDS", help="A job is ended after so long.")

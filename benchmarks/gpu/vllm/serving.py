@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     overrides: dict[str, Any]
     rows: list[str]  # Words, of which a row's name must have one.
     peer: str | None
+    traces: list[Path]
 
 
 _PEERS = (OFFLOADING, NO_CACHE)
@@ -85,7 +86,7 @@ def _common_options(folder: Path, kv_gib: int, rehearsal: bool) -> dict[str, Any
     }
 
 
-def _connector(address: str, shared_memory: bool) -> dict[str, Any]:
+def connector(address: str, shared_memory: bool) -> dict[str, Any]:
     return {
         "kv_connector": "KvcairnConnector",
         "kv_connector_module_path": "kvcairn_connectors.vllm",
@@ -107,7 +108,7 @@ def _start(way: str, case: Case, options: dict[str, Any], rehearsal: bool, stack
         node = stack.enter_context(
             start_node("--host-memory", "256Mi" if rehearsal else case.cache_gib * GIB)
         )
-        options = options | {"kv_transfer_config": _connector(node.address, way != OVER_TCP)}
+        options = options | {"kv_transfer_config": connector(node.address, way != OVER_TCP)}
     log = Path(options["model"], re.sub(r"\W+", "-", way) + ".log")
     return stack.enter_context(closing(Engine(options, log, rehearsal)))
 
