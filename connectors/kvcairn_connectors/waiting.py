@@ -1,12 +1,15 @@
-"""How long a scheduler may wait for lookups. A request whose answer comes later loses a whole step."""
+"""How long a scheduler may wait for lookups.
+
+A request whose answer comes later loses a whole step, and its prefill then costs all others one step more.
+"""
 
 from concurrent.futures import Future, wait
 from time import monotonic
 from typing import Any
 
-LOOKUP_SECONDS = 0.005  # For one,
-BURST_SECONDS = 0.02  # for many in a row,
-SHARE = 0.02  # and of the engine's time in the long run.
+LOOKUP_SECONDS = 0.01  # For one,
+BURST_SECONDS = 0.05  # for many in a row,
+SHARE = 0.05  # and of the engine's time in the long run.
 
 
 class WaitBudget:

@@ -34,21 +34,21 @@ def engine(monkeypatch):
 def test_a_burst_is_waited_for_until_the_budget_is_spent_however_long_the_engine_was_idle(engine):
     for _ in range(2):
         engine.now += 3600
-        assert [engine.look_up(0.002) for _ in range(100)] == [True] * 8 + [False] * 92
+        assert [engine.look_up(0.004) for _ in range(100)] == [True] * 11 + [False] * 89
 
 
 @pytest.mark.parametrize("seconds", [0.001, 0.004, 1])
-def test_a_steady_stream_takes_a_fiftieth_of_the_engine_s_time(engine, seconds):
+def test_a_steady_stream_takes_a_twentieth_of_the_engine_s_time(engine, seconds):
     while engine.now < 100:
         engine.now += 0.01
         if not engine.look_up(seconds):
             engine.answer.set_result(None)
-    assert engine.waited == pytest.approx(2, rel=0.03)
+    assert engine.waited == pytest.approx((100 - engine.waited) / 20, rel=0.03)
 
 
 def test_no_lookup_is_waited_for_while_another_is_overdue(engine):
     assert not engine.look_up(1)
     overdue = engine.answer
-    assert not engine.look_up(0.001) and engine.waited == 0.005
+    assert not engine.look_up(0.001) and engine.waited == 0.01
     overdue.set_result(None)
     assert engine.look_up(0.001)

@@ -21,7 +21,7 @@ from benchmarks.rig import free_port, wait_for
 from kvcairn_cli.common.processes import start_node
 
 KV_GIB, CACHE_GIB = 16, 32  # For each replica: on the GPU, and in host memory.
-NAME = "model"
+NAME, CLI = "model", "vllm.entrypoints.cli.main"
 
 
 def ways(settings: Settings) -> list[str]:
@@ -93,8 +93,8 @@ def replicas(way: str, count: int, folder: Path, rehearsal: bool) -> Iterator[li
         started = []
         for number in range(count):
             port, log = free_port(), folder / f"{way.split()[-1]}-{number}.log"
-            command = "vllm.entrypoints.cli.main", "serve", folder, "--port", port, *flags
-            process = stack.enter_context(vllm_process(*command, log=log, rehearsal=rehearsal))
+            command = "serve", folder, "--port", port, *flags
+            process = stack.enter_context(vllm_process(CLI, *command, log=log, rehearsal=rehearsal))
             started.append((f"http://127.0.0.1:{port}", process, log))
         for each in started:
             _wait_until_up(*each)

@@ -20,7 +20,8 @@ from benchmarks.gpu.vllm.workloads import KVCAIRN
 from kvcairn_cli.common.json_files import for_each_value
 
 # Two replicas of an 8B model on one card stand in for a fleet, so the traces are made smaller and quicker.
-SHRINK, SPEED, LONGEST_PAUSE_SECONDS, TURNS = 4, 10, 10.0, 10
+SHRINK, SPEED, LONGEST_PAUSE_SECONDS, TURNS = 4, 10, 5.0, 8
+ARRIVAL_SECONDS = 1.0  # Between the starts of two conversations.
 
 Figures = dict[tuple[str, str], float]  # By name and unit.
 
@@ -37,19 +38,23 @@ class Answer(NamedTuple):
 
 
 def _compare(
-    title: str, count: int, run: Callable[[list[str]], Figures], folder: Path, settings: Settings
+    runs: dict[str, Callable[[list[str]], Figures]], count: int, folder: Path, settings: Settings
 ) -> Findings:
-    ours: Figures = {}
+    """Each cache gets the runs one after another, so a later one finds it full."""
+    ours: dict[str, Figures] = {}
     for way in servers.ways(settings):
         with servers.replicas(way, count, folder, settings.rehearsal) as urls:
             _warm_up(urls, settings.rehearsal)
-            before = servers.counters(urls)
-            figures = run(urls)
-            counted = {name: int(total - before[name]) for name, total in servers.counters(urls).items()}
-        yield f"{title}: {way} counted {counted}"
-        ours = figures if way == KVCAIRN else ours
-        for (name, unit), theirs in () if way == KVCAIRN else figures.items():
-            yield Row(f"{title}, {name}", unit, [ours[name, unit]], way, [theirs])
+            for title, run in runs.items():
+                before, figures = servers.counters(urls), run(urls)
+                counted = {name: int(total - before[name]) for name, total in servers.counters(urls).items()}
+                rounded = [round(each, 2) for each in figures.values()]
+                yield f"{title}: {way} counted {counted}, and gave {rounded}"
+                if way == KVCAIRN:
+                    ours[title] = figures
+                elif title in ours:
+                    for (name, unit), theirs in figures.items():
+                        yield Row(f"{title}, {name}", unit, [ours[title][name, unit]], way, [theirs])
 
 
 def _warm_up(urls: list[str], rehearsal: bool) -> None:
@@ -93,7 +98,7 @@ def prefixes(settings: Settings) -> Findings:
             "--save-result",
             f"--result-filename={folder}/result.json",
         ]
-        command, log = ("vllm.entrypoints.cli.main", "bench", "serve", *flags), folder / "bench.log"
+        command, log = (servers.CLI, "bench", "serve", *flags), folder / "bench.log"
         with vllm_process(*command, log=log, rehearsal=settings.rehearsal) as process:
             if process.wait():
                 raise EngineFailed(last_words(log))
@@ -108,7 +113,7 @@ def prefixes(settings: Settings) -> Findings:
             ("output", "tokens/s"): result["output_throughput"],
         }
 
-    yield from _compare("prefix_repetition", 1, run, folder, settings)
+    yield from _compare({"prefix_repetition": run}, 1, folder, settings)
 
 
 def _turns(trace: dict[str, Any], number: int, words: int, shrink: int) -> list[Turn]:
@@ -122,7 +127,7 @@ def _turns(trace: dict[str, Any], number: int, words: int, shrink: int) -> list[
     requests = [request for request in trace["requests"] if request["type"] != "subagent"][:TURNS]
     return [
         Turn(
-            min(request.get("think_time", 0) / SPEED, LONGEST_PAUSE_SECONDS),
+            min(request["think_time"] / SPEED, LONGEST_PAUSE_SECONDS),
             [token for name in request["hash_ids"] for token in block(name)],
             max(1, request["out"] // shrink),
         )
@@ -132,7 +137,6 @@ def _turns(trace: dict[str, Any], number: int, words: int, shrink: int) -> list[
 
 def _converse(urls: list[str], is_sticky: bool, number: int, turns: list[Turn]) -> list[Answer]:
     answers, draw = [], random.Random(number)
-    time.sleep(number * LONGEST_PAUSE_SECONDS / SPEED)
     for turn in turns:
         time.sleep(turn.pause)
         answers.append(
@@ -141,40 +145,39 @@ def _converse(urls: list[str], is_sticky: bool, number: int, turns: list[Turn]) 
     return answers
 
 
-def agents(is_sticky: bool, settings: Settings) -> Findings:
-    title = f"agents, {'each on one replica' if is_sticky else 'each turn on either replica'}"
+def _replay(conversations: dict[int, list[Turn]], is_sticky: bool, urls: list[str]) -> Figures:
+    started, talks = time.perf_counter(), []
+    with ThreadPoolExecutor(len(conversations)) as threads:
+        for number, turns in conversations.items():
+            talks.append(threads.submit(_converse, urls, is_sticky, number, turns))
+            time.sleep(ARRIVAL_SECONDS)
+    answers = [talk.result() for talk in talks]
+    firsts = [1e3 * answer.first_token_seconds for each in answers for answer in each[1:]]
+    return {
+        ("mean first token of later turns", "ms"): statistics.mean(firsts),
+        ("median first token of later turns", "ms"): statistics.median(firsts),
+        ("95th percentile of those", "ms"): float(np.percentile(firsts, 95)),
+        ("mean request", "s"): statistics.mean(answer.seconds for each in answers for answer in each),
+        ("all conversations", "s"): time.perf_counter() - started,
+    }
+
+
+def agents(settings: Settings) -> Findings:
     if not settings.traces:
-        yield f"{title}: not run, since --traces names no files"
+        yield "agents: not run, since --traces names no files"
         return
-    words = servers.write_model(folder := settings.logs / f"agents-{is_sticky}".lower(), settings.rehearsal)
+    words = servers.write_model(folder := settings.logs / "agents", settings.rehearsal)
     traces: list[dict[str, Any]] = []
     for path in settings.traces:
         for_each_value(path, traces.append)
-    shrink = 64 if settings.rehearsal else SHRINK
-    conversations = [_turns(trace, number, words, shrink) for number, trace in enumerate(traces)]
-
-    def run(urls: list[str]) -> Figures:
-        started = time.perf_counter()
-        with ThreadPoolExecutor(len(conversations)) as threads:
-            answers = list(
-                threads.map(partial(_converse, urls, is_sticky), range(len(traces)), conversations)
-            )
-        firsts = [1e3 * answer.first_token_seconds for each in answers for answer in each[1:]]
-        return {
-            ("mean first token of later turns", "ms"): statistics.mean(firsts),
-            ("median first token of later turns", "ms"): statistics.median(firsts),
-            ("95th percentile of those", "ms"): float(np.percentile(firsts, 95)),
-            ("mean request", "s"): statistics.mean(answer.seconds for each in answers for answer in each),
-            ("all conversations", "s"): time.perf_counter() - started,
-        }
-
-    turns = [turn for conversation in conversations for turn in conversation]
-    yield f"{title}: {len(turns)} requests with {sum(len(turn.prompt) for turn in turns):,} tokens"
-    yield from _compare(title, 2, run, folder, settings)
+    shrink, runs = 64 if settings.rehearsal else SHRINK, dict[str, Callable[[list[str]], Figures]]()
+    for title, is_sticky in ("agents, each on one replica", True), ("agents, each turn on either", False):
+        numbered = enumerate(traces, len(runs) * len(traces))  # So that the runs share no tokens.
+        conversations = {number: _turns(trace, number, words, shrink) for number, trace in numbered}
+        runs[title] = partial(_replay, conversations, is_sticky)
+    turns = [turn for conversation in conversations.values() for turn in conversation]
+    yield f"agents: {len(turns)} requests with {sum(len(turn.prompt) for turn in turns):,} tokens"
+    yield from _compare(runs, 2, folder, settings)
 
 
-JOBS: dict[str, Callable[[Settings], Findings]] = {
-    "prefixes": prefixes,
-    "agents-sticky": partial(agents, True),
-    "agents-spread": partial(agents, False),
-}
+JOBS = {"prefixes": prefixes, "agents": agents}

@@ -66,9 +66,10 @@ class Loads:
         counts: Counter[str],
         outcomes: RequestOutcomes,
         may_wait: bool,
+        shares_blocks: bool,
     ) -> None:
         self._cache, self._tables, self._settings, self._counts = cache, tables, settings, counts
-        self._outcomes = outcomes
+        self._outcomes, self._shares_blocks = outcomes, shares_blocks
         self.costs, self._budget = Costs(), WaitBudget() if may_wait else None
         self._lookups: dict[str, _PendingLookup] = {}
         self._loads: dict[str, _PendingLoad] = {}
@@ -103,19 +104,33 @@ class Loads:
             return self.look_up(request, tokens, space, local)
         return None
 
-    def offer(self, request: Any, local: int) -> int:
-        """How many tokens to load beyond vLLM's own hit."""
+    def offer(self, request: Any, local: int) -> int | None:
+        """How many tokens to load beyond vLLM's own hit, or None to be asked again."""
         lookup = self._lookups[request.request_id]
         hit, lookup.local, lookup.declined = lookup.answer.result(), local, ""
         if hit.length <= local:
             return 0
         if local and lookup.space.strict:
             lookup.declined = "another_history"
+        elif self._is_on_its_way(lookup, hit):
+            return None
         elif not self._settings.always_load and self.costs.load_is_slower(
             _size(lookup, hit), hit.length - local
         ):
             lookup.declined = "slower"
         return 0 if lookup.declined else hit.length - local
+
+    def _is_on_its_way(self, lookup: _PendingLookup, hit: kvcairn.Hit) -> bool:
+        """Whether another request is loading most of these pages, which vLLM will then share."""
+        space, is_patient = lookup.space, time.monotonic() < lookup.first_asked + self._settings.timeout
+        if not (self._shares_blocks and is_patient) or space.strict or space.layout.recurrent:
+            return False
+        pages = (lookup.local + hit.length) // 2 // space.page_tokens + 1
+        return any(
+            min(hit.length, load.hit.length) >= pages * space.page_tokens
+            and load.hit.keys.chain[pages : pages + 1] == [hit.keys.chain[pages]]
+            for load in self._loads.values()
+        )
 
     def start(self, request: Any, tokens: int) -> kvcairn.Hit | None:
         """Start a load, once the request has blocks for so many tokens of the offer. Returns the hit."""

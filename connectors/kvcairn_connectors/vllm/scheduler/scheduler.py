@@ -80,7 +80,8 @@ class SchedulerSide:
         self.spaces = Spaces().start(config, settings, self._arrangement)
         self._tables = BlockTables(manager, cache_config, self._arrangement)
         self._outcomes = RequestOutcomes(cache, self._facts.tensor_ranks)
-        self._loads = Loads(cache, self._tables, settings, counts, self._outcomes, self._facts.steps_alone)
+        may_wait, shares_blocks = self._facts.steps_alone, config.cache_config.enable_prefix_caching
+        self._loads = Loads(cache, self._tables, settings, counts, self._outcomes, may_wait, shares_blocks)
         self.saves = Saves(
             cache, self._pool, self._tables, len(greetings), 2 * settings.timeout, counts, self._on_stored
         )

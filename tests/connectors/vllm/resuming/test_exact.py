@@ -147,6 +147,20 @@ def test_prefill_hands_over_to_decode(kind, model, engine, node):
     assert not prefill.prepares_a_save_in_its_first_step(prompt(333, 2))
 
 
+@pytest.mark.parametrize(("prefix_caching", "copies"), [(True, 1), (False, 4)])
+def test_requests_that_arrive_together_load_their_common_prefix_once(
+    model, engine, node, prefix_caching, copies
+):
+    one = engine(model("llama"), transfer_config(node.address), enable_prefix_caching=prefix_caching)
+    prompts = [prompt(384) + prompt(30, seed) for seed in range(5)]
+    one.generate([prompts.pop()], 2)
+    one.forget()
+    replies = one.generate(prompts, REPLY)
+    assert [reply["cached"] for reply in replies] == [384] * 4
+    assert one.counts()["loaded_tokens"] == 384 * copies
+    assert all(is_same(reply, cold(one, tokens)) for reply, tokens in zip(replies, prompts, strict=True))
+
+
 def test_reports_add_up_to_one_summary(model, engine, node):
     one = engine(model("llama"), transfer_config(node.address))
     fast, slow = {"load_bytes": 9e9, "load_seconds": 1.0}, {"load_bytes": 1e9, "load_seconds": 4.0}
