@@ -43,7 +43,7 @@ from kvcairn.util.counters import Counters
 from kvcairn.util.fork import fails_after_fork
 from kvcairn.util.release import release
 from kvcairn.util.threads import call_now, submit
-from kvcairn.watch import T, Watch, Whereabouts
+from kvcairn.watch import SequenceWatch, T, Whereabouts
 
 log = logging.getLogger("kvcairn")
 
@@ -233,10 +233,10 @@ class Cache:
         answers = cluster.ask(cluster.peers(cluster.timeout), request, wire.Stored, cluster.timeout)
         return any(answer.length for answer in answers.values())
 
-    def watch(self, on_change: Callable[[T, Whereabouts, Whereabouts], None]) -> Watch[T]:
+    def watch(self, on_change: Callable[[T, Whereabouts, Whereabouts], None]) -> SequenceWatch[T]:
         """For a connector that tells routers what is stored. It must close the watch before this client."""
         self._cluster.check_process()
-        return Watch(self._cluster, on_change)
+        return SequenceWatch(self._cluster, on_change)
 
     def objects(self, namespace: str) -> Objects:
         """Plain objects under opaque keys. A purge by model takes the namespace as the model."""

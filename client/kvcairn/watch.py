@@ -58,7 +58,7 @@ class _Watched(Generic[T]):
     awaited_until: float = 0.0  # Its node has gone, and may come back with it.
 
 
-class Watch(Generic[T]):
+class SequenceWatch(Generic[T]):
     """Calls `on_change(label, before, now)` from a thread of its own. A new sequence comes from nowhere."""
 
     def __init__(self, cluster: Cluster, on_change: Callable[[T, Whereabouts, Whereabouts], None]) -> None:

@@ -2,6 +2,7 @@
 
 The functions here are for one that keeps copies of what it stored, and must know whether a hit is the same
 version. A connector may also use `Cache.outcomes` and `Hit.reported_to` to report what became of a request,
+`Cache.watch` to learn when its saves move or go,
 `Ticket.first` and `Ticket.checkpoint_bytes` to see what a transfer moves, and the sizes of a `Group`.
 """
 
@@ -15,7 +16,6 @@ from kvcairn.model.identity import as_label
 from kvcairn.model.keys import Keys, Media
 from kvcairn.model.space import Space
 from kvcairn.transfer.hit import Hit
-from kvcairn.watch import Watch as Watch
 from kvcairn.watch import Whereabouts as Whereabouts
 
 
