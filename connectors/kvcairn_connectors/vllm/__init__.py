@@ -9,7 +9,6 @@ internals/    all that reaches into vLLM past its interface for connectors
 messages.py   what passes between scheduler and workers
 stats.py      counts for vLLM's log and for Prometheus
 settings.py   what `kv_connector_extra_config` may hold
-gates.py      what is not known to be safe, and so is not cached
 """
 
 import contextlib

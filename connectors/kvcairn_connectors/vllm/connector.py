@@ -15,7 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvcairn
-from kvcairn_connectors.vllm.gates import EXACT, RANKS_MISSING, UNCACHED, Gate, as_gate, log
+from kvcairn_connectors.gates import EXACT, RANKS_MISSING, UNCACHED, Gate, as_gate, log
 from kvcairn_connectors.vllm.internals.contract import check_release
 from kvcairn_connectors.vllm.settings import read_settings
 from kvcairn_connectors.vllm.stats import ConnectorMetrics, Stats

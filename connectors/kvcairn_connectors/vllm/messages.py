@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvcairn import Space, Ticket
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
 from kvcairn_connectors.vllm.internals.layout.layers import Arrangement, Layer
 
 # For each of vLLM's groups, its block ids from token 0, or for a state its one block. A load skips -1.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
 
 
 class ConnectorSettings(msgspec.Struct, forbid_unknown_fields=True):

@@ -9,20 +9,8 @@ from typing import Any, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-_METRICS = {
-    "lookups": ("Lookups, by why the hit went no further.", ["reason"]),
-    "asked_tokens": ("Tokens looked up beyond vLLM's own hit.", []),
-    "loaded_tokens": ("Tokens restored from the cache.", []),
-    "loads": ("Hits that went beyond vLLM's own, by what came of them.", ["result"]),
-    "prefetches": ("Fetches ahead, for waiting requests and for next turns.", []),
-    "saves": ("Saves, by what came of them.", ["result"]),
-    "gated_requests": ("Requests that a gate held below the level exact.", ["gate"]),
-    "load_bytes": ("Bytes loaded by all ranks.", []),
-    "save_bytes": ("Bytes sent by all ranks.", []),
-    "staged_bytes": ("Of both, those that the CPU copied as the arena was not registered with CUDA.", []),
-    "load_seconds": ("Time that loads took, summed over the ranks.", []),
-    "save_seconds": ("Time that saves took, summed over the ranks.", []),
-}
+from kvcairn_connectors.metrics import METRICS
+
 _RATES = {
     "hit_rate": ("loaded_tokens", "asked_tokens", 1),
     "load_gb_per_s": ("load_bytes", "load_seconds", 1e-9),
@@ -66,7 +54,7 @@ class ConnectorMetrics(KVConnectorPromMetrics):
         super().__init__(*arguments)
         self._counters = {
             name: self._counter_cls(f"vllm:kvcairn_{name}", help, [*self._labelnames, *labels])
-            for name, (help, labels) in _METRICS.items()
+            for name, (help, labels) in METRICS.items()
         }
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:

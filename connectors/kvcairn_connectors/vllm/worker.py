@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import kvcairn
-from kvcairn_connectors.vllm.gates import Gate, as_gate, log
+from kvcairn_connectors.gates import Gate, as_gate, log
 from kvcairn_connectors.vllm.internals.config import facts_of, modules_of, tensor_rank
 from kvcairn_connectors.vllm.internals.contract import is_tested
 from kvcairn_connectors.vllm.internals.drafts import roll_back

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from kvcairn.util.weights import content_digest
-from kvcairn_connectors.vllm.gates import Gate
-from kvcairn_connectors.vllm.identity.weights import stamp
+from kvcairn_connectors.gates import Gate
 from kvcairn_connectors.vllm.internals.requests import adapter_folder, settled_tokens
+from kvcairn_connectors.weights import stamp
 
 
 class Adapters:

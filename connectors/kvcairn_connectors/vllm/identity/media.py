@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvcairn.model.keys import Media
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
 from kvcairn_connectors.vllm.internals.requests import MediaItem, digest_of, media_of
 
 _REMEMBERED = 1 << 17  # Far more than vLLM's own caches hold.

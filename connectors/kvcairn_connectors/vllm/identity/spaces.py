@@ -9,11 +9,11 @@ from concurrent.futures import Future, wait
 from typing import Any, Self
 
 from kvcairn import Space
-from kvcairn_connectors.vllm.gates import as_gate
-from kvcairn_connectors.vllm.identity.weights import name_weights
+from kvcairn_connectors.gates import as_gate
 from kvcairn_connectors.vllm.internals.config import describe, facts_of
 from kvcairn_connectors.vllm.internals.layout.layers import Arrangement
 from kvcairn_connectors.vllm.settings import ConnectorSettings
+from kvcairn_connectors.weights import name_weights
 
 # The engine's start waits this long for its weights to be hashed. After that it serves uncached meanwhile.
 _START_SECONDS = 10

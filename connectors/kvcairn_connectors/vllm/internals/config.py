@@ -8,7 +8,8 @@ import vllm
 from vllm import envs
 from vllm.distributed import get_tensor_model_parallel_rank
 
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
+from kvcairn_connectors.weights import Source
 
 # In every space.
 _ALWAYS = {
@@ -63,16 +64,6 @@ _ELSEWHERE = {
 }
 _VARIABLES = ("VLLM_MOE_ROUTING_SIMULATION_STRATEGY",)
 _NOT_OF_THE_MODEL = ("_name_or_path", "_commit_hash", "transformers_version")
-
-
-class Source(NamedTuple):
-    """Where vLLM took a model's weights from."""
-
-    model: str
-    elsewhere: str  # As in object storage.
-    loader: str
-    revision: Any
-    commit: str | None
 
 
 class Facts(NamedTuple):

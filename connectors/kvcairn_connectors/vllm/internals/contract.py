@@ -12,7 +12,7 @@ from typing import Any
 
 import vllm
 
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
 
 TESTED = ((0, 35), (0, 36))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 from vllm.v1.request import RequestStatus
 
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
 
 _CONTENT_HASH = "content:"
 _CUT = "_p_side_truncated"  # NIXL's connector cuts a prompt as we do, and marks it so.

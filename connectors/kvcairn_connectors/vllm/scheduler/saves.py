@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import kvcairn
 from kvcairn.model.keys import Media
-from kvcairn_connectors.vllm.gates import log
+from kvcairn_connectors.gates import log
 from kvcairn_connectors.vllm.internals.pool import VllmBlockPool
 from kvcairn_connectors.vllm.internals.tables import BlockTables
 from kvcairn_connectors.vllm.messages import Blocks, Rollback, WorkerJob

@@ -9,7 +9,7 @@ from typing import Any
 
 import kvcairn
 from kvcairn.model.keys import Media
-from kvcairn_connectors.vllm.gates import PRIVATE, RANKS_MISSING, Gate, as_gate, log
+from kvcairn_connectors.gates import PRIVATE, RANKS_MISSING, Gate, as_gate, log
 from kvcairn_connectors.vllm.identity.adapters import Adapters
 from kvcairn_connectors.vllm.identity.media import MediaNames
 from kvcairn_connectors.vllm.identity.spaces import Spaces

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.model_executor.model_loader import get_model_cls
 
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
 from kvcairn_connectors.vllm.internals.config import modules_of
 
 _SHARED = "vllm.model_executor.layers"

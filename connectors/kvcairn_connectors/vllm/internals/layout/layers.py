@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from kvcairn import Buffer, Group, Layout
-from kvcairn_connectors.vllm.gates import BLOCKS, Gate
+from kvcairn_connectors.gates import BLOCKS, Gate
 from kvcairn_connectors.vllm.internals.config import modules_of
 from kvcairn_connectors.vllm.internals.layout import known
 from kvcairn_connectors.vllm.internals.layout.orders import order_of

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from kvcairn import Buffer, Buffers, Group
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
 from kvcairn_connectors.vllm.internals.layout.layers import Arrangement, Layer
 
 _SOURCE, _TARGET, _EXPECTED = 1, 2, 3  # No request has any block yet, and block 0 is vLLM's.

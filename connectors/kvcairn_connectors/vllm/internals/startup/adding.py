@@ -18,12 +18,12 @@ import vllm
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
+from kvcairn_connectors.gates import Gate, log
 from kvcairn_connectors.plugin import IN_A_GROUP
-from kvcairn_connectors.vllm.gates import Gate, log
-from kvcairn_connectors.vllm.identity.weights import note_before_loading
 from kvcairn_connectors.vllm.internals.contract import check_release
 from kvcairn_connectors.vllm.internals.hooks import agree_across_pods
 from kvcairn_connectors.vllm.settings import read_settings
+from kvcairn_connectors.weights import note_before_loading
 
 Build = Callable[[Any], Any]
 Finish = Callable[[Any, Build], Any]

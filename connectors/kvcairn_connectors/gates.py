@@ -2,7 +2,7 @@
 
 import logging
 
-log = logging.getLogger("vllm.kvcairn")  # Under vLLM's logger, so that its handlers apply.
+log = logging.getLogger("vllm.kvcairn")  # vLLM's handlers are on its logger, SGLang's on the root.
 
 EXACT, BLOCKS, PRIVATE, UNCACHED = ("exact", "blocks", "private", "uncached")
 RANKS_MISSING = "group", "not every rank has the connector: give every pod of the group the label"

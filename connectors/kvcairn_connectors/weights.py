@@ -3,21 +3,28 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 from blake3 import blake3
 
 from kvcairn.util.weights import content_digest, weight_files
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
 
-if TYPE_CHECKING:
-    from kvcairn_connectors.vllm.internals.config import Source
-
-_STAMP = "KVCAIRN_VLLM_STAMP"
+_STAMP = "KVCAIRN_WEIGHTS_STAMP"
 _LOADERS_OF_THE_FOLDER = {
     *("auto", "hf", "pt", "mistral", "npcache", "safetensors", "fastsafetensors", "instanttensor"),
     *("bitsandbytes", "gguf", "runai_streamer", "sharded_state"),
 }
+
+
+class Source(NamedTuple):
+    """Where an engine took a model's weights from."""
+
+    model: str
+    elsewhere: str  # As in object storage.
+    loader: str
+    revision: Any
+    commit: str | None
 
 
 def stamp(folder: Path, time: str = "st_ctime_ns") -> str:
@@ -55,7 +62,7 @@ def _name_folder(model: str) -> str:
     return f"local@{digest}"
 
 
-def name_weights(source: "Source", revision: str) -> str:
+def name_weights(source: Source, revision: str) -> str:
     from huggingface_hub import try_to_load_from_cache
 
     if source.loader == "dummy" and not revision:
