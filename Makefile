@@ -74,9 +74,9 @@ test-cluster: setup .venv-vllm/.installed
 
 .venv-vllm/.installed: tests/connectors/vllm/older.txt
 
-engines: .venv-vllm/.installed .venv-lmcache/.installed
+engines: .venv-vllm/.installed .venv-sglang/.installed .venv-lmcache/.installed
 
-# Real vLLM and LMCache, on the CPU; and then the vLLM before.
+# Real vLLM, SGLang and LMCache, on the CPU; and then the vLLM before.
 OLDER_TESTS ?= tests/connectors/vllm
 test-engines: setup engines
 	$(BIN)/pytest tests/connectors --numprocesses 2 --dist loadgroup $(ARGS)

@@ -3,7 +3,7 @@
 kernels/        kvcairn_kernels
 client/         kvcairn
 node/           kvcairn_node
-connectors/     kvcairn_connectors, in real vLLM and LMCache
+connectors/     kvcairn_connectors, in real vLLM, SGLang and LMCache
 engine/         kvcairn_engine
 operator/       kvcairn_operator
 cli/            kvcairn_cli

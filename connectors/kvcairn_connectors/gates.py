@@ -5,6 +5,7 @@ import logging
 log = logging.getLogger("vllm.kvcairn")  # vLLM's handlers are on its logger, SGLang's on the root.
 
 EXACT, BLOCKS, PRIVATE, UNCACHED = ("exact", "blocks", "private", "uncached")
+PAGES = "pages"  # SGLang's highest, as it keeps whole pages only.
 RANKS_MISSING = "group", "not every rank has the connector: give every pod of the group the label"
 
 

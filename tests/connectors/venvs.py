@@ -5,6 +5,7 @@ import os
 import shutil
 import sysconfig
 import tempfile
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -22,7 +23,10 @@ def _metadata():
     """A folder with the package's entry points, and none of this environment's other packages."""
     folder = tempfile.TemporaryDirectory()
     (installed,) = Path(sysconfig.get_path("purelib")).glob("kvcairn-*.dist-info")
-    shutil.copytree(installed, Path(folder.name, installed.name))
+    copy = shutil.copytree(installed, Path(folder.name, installed.name))
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    lines = (f"[{group}]\nkvcairn = {points['kvcairn']}\n" for group, points in groups.items())
+    (copy / "entry_points.txt").write_text("".join(lines))  # As this tree has them, whichever was installed.
     return folder
 
 

@@ -1,6 +1,6 @@
 """What an engine may use beyond the public API.
 
-The functions here are for one that keeps copies of what it stored, and must know whether a hit is the same
+Most functions here are for one that keeps copies of what it stored, and must know whether a hit is the same
 version. A connector may also use `Cache.outcomes` and `Hit.reported_to` to report what became of a request,
 `Cache.watch` to learn when its saves move or go,
 `Ticket.first` and `Ticket.checkpoint_bytes` to see what a transfer moves, and the sizes of a `Group`.
@@ -9,12 +9,15 @@ version. A connector may also use `Cache.outcomes` and `Hit.reported_to` to repo
 from collections.abc import Hashable
 from typing import Any
 
+import msgspec
+
 import kvcairn_kernels as kernels
 from kvcairn.memory.arrays import PagedArrays
 from kvcairn.model import hashing
 from kvcairn.model.identity import as_label
 from kvcairn.model.keys import Keys, Media
 from kvcairn.model.space import Space
+from kvcairn.model.ticket import Ticket
 from kvcairn.transfer.hit import Hit
 from kvcairn.watch import Whereabouts as Whereabouts
 
@@ -43,3 +46,11 @@ def version_of_own(
 def take_as_loaded(hit: Hit, content_hashes: list[bytes]) -> None:
     """Mark a hit as loaded, so that a store `after` it keeps its origins and checks no page again."""
     hit.loaded_hashes = content_hashes
+
+
+def first_pages(hit: Hit, pages: int) -> Ticket:
+    """A ticket for only so many of a hit's pages, and not its checkpoint. It lasts as long as the hit."""
+    length = pages * hit.keys.space.page_tokens
+    if hit.ticket is None or not 0 < length <= hit.length:
+        raise ValueError(f"a hit of {hit.length} tokens has no first {pages} pages")
+    return msgspec.structs.replace(hit.ticket, length=length, key=hit.keys.chain[pages], checkpoint_bytes=0)

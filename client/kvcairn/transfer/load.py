@@ -281,7 +281,8 @@ def _is_whole(load: Load, batches: list[wire.Batch], lenders: list[str]) -> bool
     """Whether the lent batches have all the load's entries. If not, a read finds out why."""
     return bool(batches) and all(
         (batch := batches[-each.is_checkpoint]).transport in lenders
-        and (_count(batch), batch.entry_bytes) == (1 if each.is_checkpoint else each.end, each.entry_bytes)
+        and batch.entry_bytes == each.entry_bytes
+        and (_count(batch) == 1 if each.is_checkpoint else _count(batch) >= each.end)
         for each in load.passes[0]
     )
 

@@ -9,29 +9,21 @@ import random
 import secrets
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import vllm
 from vllm.config import KVTransferConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from kvcairn_connectors.replies import TOLERANCE, CheckedReply, distance
+
 _HALF = 16
 _SAVE_SECONDS = 60
-# A restore may differ from the uninterrupted run by this part of what another context changes.
-_TOLERANCE = 0.1
-
-
-class _Completion(NamedTuple):
-    """One reply of the engine under test."""
-
-    tokens: list[int]
-    likeliest: list[dict[int, float]]
-    cached: int
 
 
 def _generate(
     llm: Any, prompt: list[int], count: int, salt: str, stop: list[int] | None = None
-) -> _Completion:
+) -> CheckedReply:
     settings = vllm.SamplingParams(
         temperature=0, max_tokens=count, ignore_eos=True, stop_token_ids=stop, logprobs=10, detokenize=False
     )
@@ -41,25 +33,7 @@ def _generate(
     deadline = time.monotonic() + _SAVE_SECONDS
     while not llm.reset_prefix_cache() and time.monotonic() < deadline:  # Refused while a save has blocks.
         time.sleep(0.05)
-    return _Completion(list(reply.token_ids), likeliest, output.num_cached_tokens or 0)
-
-
-def _distance(reply: _Completion, whole: _Completion, start: int) -> float:
-    """How far two replies differ in log-probability, until they part.
-
-    Rounding alone can part them, where two tokens are nearly tied.
-    """
-    distance = 0.0
-    for token, own, expected, theirs in zip(
-        reply.tokens, reply.likeliest, whole.tokens[start:], whole.likeliest[start:], strict=False
-    ):
-        apart = abs(own.get(expected, min(own.values())) - theirs[expected])
-        if not math.isfinite(apart):  # `max` would pass over a NaN.
-            return math.inf
-        distance = max(distance, apart)
-        if token != expected:
-            break
-    return distance
+    return CheckedReply(list(reply.token_ids), likeliest, output.num_cached_tokens or 0)
 
 
 def _gates(llm: Any) -> list[str]:
@@ -93,7 +67,7 @@ def _check(llm: Any, at_a_stop_token: bool) -> tuple[bool, str]:
     restored = _generate(llm, second, _HALF, salt)
     if not restored.cached:
         return False, "nothing was restored. Lines above that start with kvcairn or `cache node` say why."
-    off, control_off = (_distance(reply, whole, cut + 1) for reply in (restored, control))
+    off, control_off = (distance(reply, whole, cut + 1) for reply in (restored, control))
     is_exact, gates = restored.cached >= length + cut - 1, _gates(llm)
     seen = (
         f"{restored.cached} tokens were restored, {'exactly' if is_exact else 'in whole blocks'}"
@@ -102,7 +76,7 @@ def _check(llm: Any, at_a_stop_token: bool) -> tuple[bool, str]:
     )
     if _staged_bytes(llm) > staged:
         seen += " The CPU copied them, as the node's memory is not registered with CUDA, or not yet."
-    is_close = off < _TOLERANCE * control_off < math.inf
+    is_close = off < TOLERANCE * control_off < math.inf
     return is_close and bool(is_exact or gates or config.speculative_config), seen
 
 

@@ -1,18 +1,10 @@
-import contextlib
 import functools
-import itertools
-import os
-import signal
-import subprocess
-import tempfile
-from multiprocessing.connection import Client
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.connectors import venvs
-from tests.support import wait_for
+from tests.connectors.hosts import once, start_host
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = {
@@ -40,67 +32,9 @@ def labelled(node, **more):
     return {"KVCAIRN_CACHE": str(node.address), "KVCAIRN_VLLM": "1", **more}
 
 
-class Process:
-    """A child of the host. Calling a method of it calls the same there."""
-
-    def __init__(self, socket, log, variables, first_call):
-        self._connection, self._log = Client(socket), log
-        self._connection.send((str(log), variables, first_call))
-        self.pid = self._connection.recv()
-
-    @property
-    def log(self):
-        return self._log.read_text(errors="replace")
-
-    def has_answered(self):
-        return self._connection.poll()
-
-    def answer(self):
-        try:
-            result, error = self._connection.recv()
-        except EOFError:
-            result, error = None, "the process has ended"
-        assert not error, f"{error}\n{self.log[-6000:]}"
-        return result
-
-    def __getattr__(self, name):
-        def call(*arguments, **options):
-            self._connection.send((name, arguments, options))
-            return self.answer()
-
-        return call
-
-    def close(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
-        self._connection.close()
-
-
-def once(host, *call, **options):
-    with contextlib.closing(host(*call, **options)) as process:
-        return process.answer()
-
-
-@contextlib.contextmanager
-def start_host(logs, **variables):
-    numbers = itertools.count()
-    with tempfile.TemporaryDirectory() as short:
-        socket = f"{short}/host"
-        command = [venvs.program("vllm"), "-m", "tests.connectors.vllm.cpu.host", socket]
-        environment = venvs.environment(VLLM_CACHE_ROOT=short, **variables)
-        with subprocess.Popen(command, cwd=venvs.ROOT, env=environment) as process:
-            try:
-                wait_for(lambda: Path(socket).exists() or process.poll() is not None, 300)
-                yield lambda kind, *arguments, variables=None, **options: Process(
-                    socket, logs / f"{next(numbers)}.log", variables or {}, (kind, arguments, options)
-                )
-            finally:
-                process.kill()
-
-
 @pytest.fixture(scope="session")
 def host(tmp_path_factory):
-    with start_host(tmp_path_factory.mktemp("logs")) as host:
+    with start_host("vllm", tmp_path_factory.mktemp("logs")) as host:
         yield host
 
 

@@ -6,7 +6,8 @@ import re
 import pytest
 
 from tests.connectors import venvs
-from tests.connectors.vllm.conftest import once, transfer_config
+from tests.connectors.hosts import once
+from tests.connectors.vllm.conftest import transfer_config
 from tests.connectors.vllm.turns import first_turn, resumes_at
 
 PACKAGE = venvs.ROOT / "connectors/kvcairn_connectors/vllm"

@@ -98,10 +98,10 @@ def _letters(more=(), **options):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE, **options)
 
 
-def save_model(kind, folder, seed=0, tokenizer=None):
+def save_model(kind, folder, seed=0, tokenizer=None, **changes):
     tokens = transformers.AutoTokenizer.from_pretrained(tokenizer) if tokenizer else _letters()
     tokens.save_pretrained(folder)
-    settings = _COMMON | _OWN[kind] | {"vocab_size": len(tokens)}
+    settings = _COMMON | _OWN[kind] | {"vocab_size": len(tokens)} | changes
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(**{"model_type": kind} | settings)
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto
 from vllm.model_executor.models import registry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-from kvcairn_connectors.vllm.gates import EXACT, Gate
+from kvcairn_connectors.gates import EXACT, Gate
 from kvcairn_connectors.vllm.internals.config import check_engine
 from kvcairn_connectors.vllm.internals.layout.layers import arrange, declare, lesser_gate
 

@@ -20,7 +20,7 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.request import Request
 
 import kvcairn
-from kvcairn_connectors.vllm.gates import Gate
+from kvcairn_connectors.gates import Gate
 from kvcairn_connectors.vllm.internals.config import modules_of
 from kvcairn_connectors.vllm.internals.layout import orders
 from kvcairn_connectors.vllm.internals.layout import round_trip as start

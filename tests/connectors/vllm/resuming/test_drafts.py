@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.connectors.hosts import start_host
 from tests.connectors.marks import long
-from tests.connectors.vllm.conftest import start_host, transfer_config
+from tests.connectors.vllm.conftest import transfer_config
 from tests.connectors.vllm.turns import cold, is_same, prompt
 from tests.support import MOVES
 
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.xdist_group("drafts")
 
 @pytest.fixture(scope="module")
 def interpreted(tmp_path_factory):
-    with start_host(tmp_path_factory.mktemp("logs"), TRITON_INTERPRET="1") as host:
+    with start_host("vllm", tmp_path_factory.mktemp("logs"), TRITON_INTERPRET="1") as host:
         yield host
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.connectors.vllm.conftest import once, transfer_config
+from tests.connectors.hosts import once
+from tests.connectors.vllm.conftest import transfer_config
 from tests.connectors.vllm.turns import REPLY, cold, first_turn, prompt, resumes_at
 
 

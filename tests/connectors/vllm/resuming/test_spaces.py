@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from tests.connectors.vllm.conftest import once, transfer_config
+from tests.connectors.hosts import once
+from tests.connectors.vllm.conftest import transfer_config
 from tests.connectors.vllm.turns import REPLY, cold, first_turn, is_same, prompt, resumes_at
 
 

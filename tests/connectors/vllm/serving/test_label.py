@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from tests.connectors.vllm.conftest import labelled, once, transfer_config
+from tests.connectors.hosts import once
+from tests.connectors.vllm.conftest import labelled, transfer_config
 from tests.connectors.vllm.turns import first_turn, resumes_at
 from tests.support import wait_for
 from tests.support.clusters import cli

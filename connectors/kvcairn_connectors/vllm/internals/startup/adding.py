@@ -13,11 +13,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
+from kvcairn_connectors.annotations import settings_from
 from kvcairn_connectors.gates import Gate, log
 from kvcairn_connectors.plugin import IN_A_GROUP
 from kvcairn_connectors.vllm.internals.contract import check_release
@@ -85,18 +85,11 @@ def _connectors(transfer: Any) -> list[dict[str, Any]]:
     return [{name: value for name, value in dataclasses.asdict(transfer).items() if name != "engine_id"}]
 
 
-def _settings_from_annotations() -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(os.environ.get("KVCAIRN_VLLM_SETTINGS") or "{}", type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise Gate("settings", f"$KVCAIRN_VLLM_SETTINGS must be a JSON object: {error}") from error
-
-
 def _with_ours(config: Any) -> Any:
     from vllm.config import KVTransferConfig
 
     theirs = config.kv_transfer_config
-    settings = _settings_from_annotations()
+    settings = settings_from("KVCAIRN_VLLM_SETTINGS")
     if _has_its_front_end_elsewhere(config.parallel_config):
         # A front end with no label would end at statistics from a connector that it does not know.
         settings["metrics"] = False

@@ -1,0 +1,1 @@
+"""Real SGLang on a CPU. These modules run in its environment."""
