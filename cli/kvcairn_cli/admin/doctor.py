@@ -115,7 +115,7 @@ def _check_together(states: dict[str, NodeState]) -> Iterator[Finding]:
             )
     by_model = defaultdict(list)
     for engine in engines_of(states):
-        if engine["level"] != "exact":
+        if engine["level"] not in ("exact", "pages"):  # The highest of vLLM and of SGLang.
             text = f"the engine in {engine['pod']} has fallen back to {engine['level']}: {engine['why']}"
             yield Finding("error" if engine["level"] == "uncached" else "warning", engine["engine"], text)
         for space in engine["spaces"][:1]:
