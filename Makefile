@@ -17,7 +17,7 @@ ON_THE_GPU = PYTHONPATH="$(CHECKOUT)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON)
 export HF_HUB_DISABLE_TELEMETRY := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: demo setup engines lint test test-install test-cluster test-engines setup-gpu test-gpu simulate soak fuzz crds images push bench bench-gpu bench-peers clean
+.PHONY: demo setup engines lint test test-install test-cluster test-engines setup-gpu test-gpu simulate soak fuzz crds images push bench bench-gpu bench-peers bench-sglang clean
 
 demo: setup
 	$(BIN)/kvcairn demo $(ARGS)
@@ -135,6 +135,10 @@ bench-gpu: setup-gpu
 # Beside Redis, Mooncake Store and LMCache's server.
 bench-peers: setup $(BIN)/redis-server .venv-mooncake/.installed .venv-lmcache/.installed
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+# In SGLang, beside its Mooncake back end.
+bench-sglang: setup .venv-mooncake/.installed .venv-sglang/.installed
+	$(BIN)/python -m benchmarks.peers.hicache $(ARGS)
 
 clean:
 	rm -rf $(VENV) .venv-* build dist *.egg-info */*.egg-info $(EXTENSION)

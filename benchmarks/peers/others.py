@@ -23,6 +23,8 @@ from kvcairn_cli.common.options import Failure
 
 ROOT = Path(__file__).parents[2]
 MOONCAKE, LMCACHE = ROOT / ".venv-mooncake", ROOT / ".venv-lmcache"
+# Without the pool, each transfer opens a connection. The default slice is 64 KiB, a system call each.
+MOONCAKE_TUNING = {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(8 * MIB)}
 
 
 def why_not(peer: str) -> str:
@@ -43,8 +45,8 @@ def why_not(peer: str) -> str:
     return ""
 
 
-def _environment(**variables: str) -> dict[str, str]:
-    paths = os.pathsep.join(str(ROOT / part) for part in ("", "cli", "client", "kernels"))
+def environment_with(**variables: str) -> dict[str, str]:
+    paths = os.pathsep.join(str(ROOT / part) for part in ("", "cli", "client", "kernels", "connectors"))
     quiet = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "LMCACHE_TRACK_USAGE": "false"}
     # Without cached bytecode, each client would compile torch anew.
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
@@ -102,16 +104,20 @@ def redis(stack: contextlib.ExitStack, pool: ClientPool, work: Work) -> list[Gro
     ]
 
 
-def mooncake(stack: contextlib.ExitStack, pool: ClientPool, work: Work) -> list[Group]:
-    # Without the pool, each transfer opens a connection. The default slice is 64 KiB, a system call each.
-    environment = _environment(MC_TCP_ENABLE_CONNECTION_POOL="1", MC_TCP_SLICE_SIZE=str(8 * MIB))
-    port, python = free_port(), str(MOONCAKE / "bin/python")
+def mooncake_master(stack: contextlib.ExitStack) -> str:
+    """Start one, and return its address."""
+    port = free_port()
     # The program itself: the script of that name in bin would leave it behind when it is stopped.
     (program,) = MOONCAKE.glob("lib/*/site-packages/mooncake/mooncake_master")
     # A read that outlasts its lease fails, as one on a busy machine might.
     flags = [f"--rpc_port={port}", f"--metrics_port={free_port()}", "--default_kv_lease_ttl=120s"]
-    _serve(stack, [program, *flags], port, environment)
-    master = f"127.0.0.1:{port}"
+    _serve(stack, [program, *flags], port, environment_with(**MOONCAKE_TUNING))
+    return f"127.0.0.1:{port}"
+
+
+def mooncake(stack: contextlib.ExitStack, pool: ClientPool, work: Work) -> list[Group]:
+    environment, python = environment_with(**MOONCAKE_TUNING), str(MOONCAKE / "bin/python")
+    master = mooncake_master(stack)
     # It starts to evict at 90%.
     room = work.total * 5 // 4 + 256 * MIB
     segment = stack.enter_context(ClientPool(1, 0, python, environment)).add(Segment, master, room)
@@ -129,7 +135,7 @@ def _unlink_tensors(pids: list[int]) -> None:
 def lmcache(stack: contextlib.ExitStack, pool: ClientPool, work: Work) -> list[Group]:
     """Both ways: the server copies into the engine's shared memory, or the engine out of the server's."""
     # torch's copies may use every core that the other clients leave.
-    environment = _environment(
+    environment = environment_with(
         OMP_NUM_THREADS=str(max(1, CORES // work.clients)), LMCACHE_LOG_LEVEL="WARNING"
     )
     port = free_port()

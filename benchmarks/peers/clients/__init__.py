@@ -3,6 +3,7 @@
 redis_client.py            Redis's clients
 mooncake_client.py         Mooncake Store's
 lmcache_client.py          LMCache's
+sglang_client.py           SGLang's HiCache, with Mooncake's back end or ours
 values.py                  a payload as a key-value store's values
 mooncake-requirements.txt  the release of Mooncake that is installed
 """

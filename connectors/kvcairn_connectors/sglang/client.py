@@ -29,15 +29,15 @@ class RankClient:
         self._reports = False
         try:
             settings = read_settings(given)
+            config.check_running_engine(settings.checked_version)
+            self._reports = config.place().is_first
+            hooks.install(self.stop)  # Before anything that could fail on only some ranks.
             self._cache = kvcairn.connect(
                 settings.address,
                 engine="sglang",
                 timeout=settings.timeout,
                 shared_memory=settings.shared_memory,
             )
-            config.check_running_engine(settings.checked_version)
-            self._reports = config.place().is_first
-            hooks.install(self.stop)
             arguments = self._cache, settings, find_pools()
         except Exception as error:  # noqa: BLE001
             if not self._cache:

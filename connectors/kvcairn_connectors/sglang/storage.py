@@ -1,4 +1,4 @@
-"""The HiCache storage back end. SGLang calls it on three threads of its own: for lookups, loads and stores."""
+"""The HiCache storage back end. SGLang calls it on a thread each for lookups, loads and stores."""
 
 from collections import OrderedDict
 from typing import Any

@@ -21,7 +21,7 @@ from kvcairn_operator.decisions.node_local import needed_tolerations
 from kvcairn_operator.inject import package
 from kvcairn_operator.inject.containers import command_line, has_accelerator
 from kvcairn_operator.inject.pod import (
-    PLUG_IN,
+    PLUG_INS,
     SKIPPED,
     has_connection,
     is_injected,
@@ -58,12 +58,13 @@ _LEADERS = {
 }
 _JOINS_A_GROUP = re.compile(r"--headless\b|\bray\s+start\b[^;&|]*--address")
 _OUR_ENGINE = re.compile(r"\bkvcairn(-engine\S*)? serve\b")
+_NAMES_A_CONNECTOR = re.compile("Kvcairn(Connector|Storage|Linker)")
 _NOT_CONNECTED = (
     "no engine of this pod has connected, so it serves uncached. Its log may say why. The likely causes: "
     "its command replaces PYTHONPATH or clears the environment; "
     "its image has Python before 3.11, an older kvcairn of its own, or no numpy, msgspec or blake3; "
     "the cache is down, or a NetworkPolicy is in the way; "
-    "or vLLM runs in another container than {}, which the annotation kvcairn.io/container must then name"
+    "or it runs in another container than {}, which the annotation kvcairn.io/container must then name"
 )
 _NO_LOCAL_NODE = (
     "the machine {} has no node of the cache, so it uses TCP: "
@@ -110,15 +111,17 @@ def _ray_cluster(pod: Object) -> tuple[str, str | None]:
 
 
 def _expected_to_connect(pod: Object) -> list[Object]:
-    """Its containers that look like vLLM's or our engine's. A plain client connects only when it likes."""
+    """Its containers that look like an engine's. A plain client connects only when it likes."""
 
     def is_expected(container: Object) -> bool:
         line, own = command_line(container), container.get("env", [])
-        variables = [variable["name"] for variable in own if variable != PLUG_IN]
+        variables = [variable["name"] for variable in own if variable not in PLUG_INS]
         words = " ".join([container["name"], container["image"], line, *variables])
-        if _OUR_ENGINE.search(f"{container['image']} {line}") or "KvcairnConnector" in line:
+        if _OUR_ENGINE.search(f"{container['image']} {line}") or _NAMES_A_CONNECTOR.search(line):
             return has_connection(container)
-        return PLUG_IN in own and (has_accelerator(container) or "vllm" in words.lower())
+        vllm, sglang = PLUG_INS
+        is_on = (sglang if "sglang" in words.lower() else vllm) in own
+        return is_on and (has_accelerator(container) or bool(re.search("vllm|sglang", words.lower())))
 
     return list(filter(is_expected, pod["spec"]["containers"]))
 
@@ -280,7 +283,7 @@ class EnginePods:
         silent = self._seconds(pod, "silent", ready and not connected and has_nodes)
         if connected:
             for engine in self._engines(pod):
-                if ready and engine.level != "exact":
+                if ready and engine.level not in ("exact", "pages"):  # The highest of vLLM and of SGLang.
                     reason = "CacheUnused" if engine.level == "uncached" else "CacheLimited"
                     message = f"{engine.name} serves at the level {engine.level}. {engine.why}"
                     yield _Problem(reason, message, engine.why.partition(":")[0])

@@ -5,8 +5,10 @@ import re
 from kvcairn_operator.resources.models import Object
 
 _ACCELERATOR = re.compile(r"/.*(gpu|tpu|npu|xpu|mig-|gaudi|neuron|ascend)", re.IGNORECASE)
-_STARTS_VLLM = re.compile(r"\bvllm\s+serve\b|\bvllm\.entrypoints\.|\bray\s+start\b")
-_USUAL_NAMES = ("vllm", "kserve-container", "main")
+_STARTS_ONE = re.compile(
+    r"\b(vllm|sglang)\s+serve\b|\bvllm\.entrypoints\.|\bsglang\.launch_server\b|\bray\s+start\b"
+)
+_USUAL_NAMES = ("vllm", "sglang", "kserve-container", "main")
 
 
 def command_line(container: Object) -> str:
@@ -18,9 +20,9 @@ def has_accelerator(container: Object) -> bool:
     return bool(resources.get("claims")) or any(map(_ACCELERATOR.search, resources.get("limits", {})))
 
 
-def _shows_vllm(container: Object) -> bool:
+def _shows_an_engine(container: Object) -> bool:
     is_entry_point = "vllm-openai" in container.get("image", "") and not container.get("command")
-    return is_entry_point or bool(_STARTS_VLLM.search(command_line(container)))
+    return is_entry_point or bool(_STARTS_ONE.search(command_line(container)))
 
 
 def likely_engines(pod: Object) -> list[Object]:
@@ -30,7 +32,7 @@ def likely_engines(pod: Object) -> list[Object]:
     candidates = accelerated or containers
     default = pod["metadata"].get("annotations", {}).get("kubectl.kubernetes.io/default-container")
     return (
-        list(filter(_shows_vllm, candidates))
+        list(filter(_shows_an_engine, candidates))
         or [container for container in candidates if container["name"] == default]
         or [container for container in candidates if container["name"] in _USUAL_NAMES][:1]
         or accelerated

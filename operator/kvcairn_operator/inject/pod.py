@@ -30,12 +30,13 @@ CONTAINER = f"{GROUP}/container"
 VLLM = f"{GROUP}/vllm"
 SHARED_MEMORY = f"{GROUP}/shared-memory"
 TRANSFER_NETWORK = f"{GROUP}/transfer-network"
-SETTING = f"connector.{GROUP}/"  # Before the name of a setting of the vLLM connector.
+SETTING = f"connector.{GROUP}/"  # Before the name of a connector's setting.
 # and those that the webhook sets.
 INJECTED = f"{GROUP}/injected"
 SKIPPED = f"{GROUP}/skipped"
 
-PLUG_IN = {"name": "KVCAIRN_VLLM", "value": "1"}
+# Each engine reads its own, since an image does not say which it has.
+PLUG_INS = [{"name": name, "value": "1"} for name in ("KVCAIRN_VLLM", "KVCAIRN_SGLANG")]
 
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 _CONNECTION, _SOCKETS, _ZONE = "kvcairn-connection", "kvcairn-sockets", "kvcairn-zone"
@@ -137,7 +138,7 @@ def _set_connector_settings(engines: list[Object], annotations: dict[str, str]) 
     }
     if given:  # The kubelet would expand $(NAME).
         text = json.dumps(given, sort_keys=True).replace("$", "$$")
-        _set(engines, {"name": "KVCAIRN_VLLM_SETTINGS", "value": text})
+        _set(engines, *({"name": f"{switch['name']}_SETTINGS", "value": text} for switch in PLUG_INS))
 
 
 def _let_the_autoscaler_evict(pod: Object) -> None:
@@ -203,7 +204,7 @@ def _equip(pod: Object, engines: list[Object], images: Images, storage_class: st
         _mount(pod, engines, package.NAME, package.volume(pod, engines, storage_class))
         package.add_package(pod, engines, images)
         if annotations.get(VLLM) != "package":
-            _set(engines, PLUG_IN)
+            _set(engines, *PLUG_INS)
 
 
 def injected(

@@ -21,11 +21,14 @@ def _equip():
             path.append(entry)
     path.append(os.path.join(here, "site-packages"))  # Last, so that it hides nothing of the image's.
     sys.path[:] = path
-    allowed = os.environ.get("VLLM_PLUGINS")
-    # As the plug-in reads it.
-    is_on = os.environ.get("KVCAIRN_VLLM", "").strip().lower() in ("1", "true", "yes", "on")
-    if is_on and allowed is not None and "kvcairn" not in allowed.split(","):
-        os.environ["VLLM_PLUGINS"] = allowed + ",kvcairn" if allowed else "kvcairn"
+    for engine in ("VLLM", "SGLANG"):
+        allowed = os.environ.get(engine + "_PLUGINS")
+        if engine == "SGLANG" and not allowed:  # To SGLang an empty list allows all, and to vLLM none.
+            continue
+        # As the plug-in reads it.
+        is_on = os.environ.get("KVCAIRN_" + engine, "").strip().lower() in ("1", "true", "yes", "on")
+        if is_on and allowed is not None and "kvcairn" not in allowed.split(","):
+            os.environ[engine + "_PLUGINS"] = allowed + ",kvcairn" if allowed else "kvcairn"
 
 
 def _run_the_images_own():

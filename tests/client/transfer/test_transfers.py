@@ -13,6 +13,7 @@ import pytest
 
 from benchmarks.rig import certificates
 from kvcairn import Group, Layout, LoadFailed, Space
+from kvcairn.interfaces.engine import first_pages
 from kvcairn.model import page_format
 from kvcairn.transfer import load
 from kvcairn.transfer.transports import nixl_agent
@@ -65,6 +66,15 @@ def test_layers_can_be_stored_as_they_are_computed(cache, device):
         rank.buffers.store(write.ticket.result(), rank.ids, [layer]).wait()
     assert write.stored.result() == resume(cache, SPACE, [rank_of(cache, seed=3)], SEQUENCE) == 200
     assert cache.prepare(SPACE, SEQUENCE.tokens).ticket.result() is None
+
+
+def test_the_first_pages_of_a_hit_can_be_loaded_alone(cache, device):
+    rank = rank_of(fill(cache), device=device)
+    with cache.match(SPACE, SEQUENCE.tokens) as hit:
+        for pages in (2, 6):
+            rank.check_load(first_pages(hit, pages), SEQUENCE)
+        with pytest.raises(ValueError, match="no first 7 pages"):
+            first_pages(hit, 7)
 
 
 def test_blocks_that_the_engine_holds_are_neither_sent_nor_touched(node, connect, device):

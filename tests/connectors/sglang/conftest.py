@@ -37,6 +37,7 @@ _IN_THE_CONFIG = {
 BUFFER = {"hicache_ratio": 2}  # The label's own way, with a pool that suits a small machine.
 CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 2}
 DIRECT = {"direct": True}
+_HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer of-the-tests"}
 _SERVING = {"skip-server-warmup": True, "enable-metrics": True, "sleep-on-idle": True, "host": "127.0.0.1"}
 
 
@@ -83,9 +84,7 @@ class Server:
         return self
 
     def post(self, path, **body):
-        request = urllib.request.Request(
-            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), _HEADERS)
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
                 request, timeout=120
@@ -150,7 +149,12 @@ def launch(host, stack):
 
     def start(flags, variables, program=("sglang.launch_server",), **more):
         port = free_port()
-        flags = flags | _SERVING | {"port": port, "nccl-port": free_port()} | more
+        flags = (
+            flags
+            | _SERVING
+            | {"admin-api-key": "of-the-tests", "port": port, "nccl-port": free_port()}
+            | more
+        )
         process = host("module", *program, *as_arguments(flags), variables=variables)
         stack.callback(process.close)
         return Server(process, port)

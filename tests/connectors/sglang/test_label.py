@@ -29,11 +29,11 @@ def flags_of(server):
 
 @pytest.mark.long
 def test_sglang_serve_with_the_label_alone_gets_a_buffer_that_fits(model, node, server):
-    """The host pool is not touched until it is used, so it takes no memory here."""
-    one = server(model(LLAMA), labelled(node), program=("tests.connectors.sglang.cpu.command", "serve"))
+    variables = labelled(node) | {"SHIM_FREE_HOST_BYTES": str(7 * 10**9)}
+    one = server(model(LLAMA), variables, program=("tests.connectors.sglang.cpu.command", "serve"))
     flags = flags_of(one)
     assert (flags["hicache_host_memory_mode"], flags["page_size"]) == ("buffer_only", 64)
-    assert 1 <= flags["hicache_size"] <= 16
+    assert flags["hicache_size"] == 1
     one.generate(prompt := prompt_of(340))
     one.forget()
     assert one.generate(prompt).cached == 320
@@ -73,7 +73,7 @@ def test_an_engine_that_cannot_be_cached_serves_and_says_why(
     one = server(model(kind), variables, **flags)
     assert len(one.generate(prompt_of(100)).tokens) == 8
     assert f"kvcairn falls back to the level uncached. {gate}: " in one.process.log
-    wait_for(lambda: f"uncached" in (text := status(node)) and f"{gate}: " in text)
+    wait_for(lambda: "uncached" in (text := status(node)) and f"{gate}: " in text)
 
 
 @pytest.mark.parametrize(

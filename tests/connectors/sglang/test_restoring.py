@@ -7,11 +7,11 @@ from tests.connectors.sglang.conftest import (
     BUFFER,
     CACHE,
     DIRECT,
-    name_of,
     HYBRID,
     LLAMA,
     MLA,
     labelled,
+    name_of,
     prompt_of,
     status,
 )

@@ -78,6 +78,20 @@ def test_a_ready_engine_that_never_connects_is_told_the_likely_causes(operator):
     assert [event[:2] for event in operator.look(1200, 9000)[1:]] == [("unprobed", "CacheNotConnected")]
 
 
+def test_sglang_is_expected_to_connect_and_is_well_at_the_level_pages(operator):
+    for name in ("well", "silent"):
+        operator.add(name, image="own", command=["sglang", "serve"], **PROBE)
+    operator.add(
+        "off",
+        image="own",
+        command=["sglang", "serve"],
+        env=[{"name": "KVCAIRN_SGLANG", "value": "0"}],
+        **PROBE,
+    )
+    operator.announce("well", "pages")
+    assert [event[:2] for event in operator.look(0, 180, 190)] == [("silent", "CacheNotConnected")]
+
+
 def test_a_short_gap_or_a_new_operator_is_no_alarm(operator):
     operator.add("a", **PROBE)
     del operator.reconciler.engines[KEY]

@@ -38,7 +38,7 @@ def is_equipped(container):
     return (
         mounts >= {"kvcairn-package", "kvcairn-connection"}
         and found["PYTHONPATH"].startswith(package.FOLDER)
-        and found["KVCAIRN_VLLM"] == "1"
+        and found["KVCAIRN_VLLM"] == found["KVCAIRN_SGLANG"] == "1"
     )
 
 
@@ -104,6 +104,8 @@ def test_any_engine_is_equipped_and_starts_as_it_did(given):
         ({"watch": shell("pgrep -f 'vllm serve'"), "a": {"resources": GPU}}, {}, "a"),
         ({"embedder": {"resources": GPU}, "a": {"resources": GPU, **shell("vllm serve m")}}, {}, "a"),
         ({"a": shell("vllm serve m"), "logs": {}, "b": shell("vllm serve n")}, {}, "a b"),
+        ({"router": shell("python -m sglang_router.launch_router"), "a": shell("sglang serve m")}, {}, "a"),
+        ({"logs": {}, "a": shell("python3 -m sglang.launch_server --model-path m")}, {}, "a"),
         ({"queue-proxy": {}, "kserve-container": {}}, {}, "kserve-container"),
         ({"a": shell("ray start --head"), "scaler": {"image": "vllm-openai", "command": ["ray"]}}, {}, "a"),
         ({"proxy": {}, "a": {}}, {"kubectl.kubernetes.io/default-container": "a"}, "a"),
@@ -232,7 +234,7 @@ def test_connector_settings_reach_the_engine_as_they_were_written(tmp_path):
     pod["metadata"]["name"] = "engine-0"
     (engine,) = pod["spec"]["containers"]
     _, seen = Kubelet(pod, tmp_path, {engine["image"]: Image()}).process(engine)
-    assert json.loads(seen["KVCAIRN_VLLM_SETTINGS"]) == given
+    assert json.loads(seen["KVCAIRN_VLLM_SETTINGS"]) == json.loads(seen["KVCAIRN_SGLANG_SETTINGS"]) == given
 
 
 def test_the_autoscaler_may_evict_for_our_volumes_and_for_no_more_of_the_pods_own():

@@ -116,3 +116,9 @@ def test_with_the_engines_image_in_the_place_of_ours_the_pod_runs_as_without_the
 
     before, after = start({"PYTHONPATH": "/app"}, freed)
     assert after[0][:-1] == before[0] and after[1:] == before[1:]
+
+
+@pytest.mark.parametrize(("allowed", "after"), [("a", "a,kvcairn"), ("", "")])
+def test_sglang_s_list_of_plug_ins_gets_ours_unless_it_is_empty_and_so_allows_all(start, allowed, after):
+    command = [sys.executable, "-c", REPORT.replace("VLLM_PLUGINS", "SGLANG_PLUGINS")]
+    assert start({"SGLANG_PLUGINS": allowed}, command=command)[1][2] == after

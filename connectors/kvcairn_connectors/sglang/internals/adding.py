@@ -30,6 +30,8 @@ def flags_for(server_args: Any, resolve: Callable[[Any], None], given: dict[str,
     settings = read_settings(given)
     if others := [name for name in _OTHER_CACHES if getattr(server_args, name)]:
         raise Gate("another_cache", f"SGLang takes one, and this has --{others[0].replace('_', '-')}")
+    if server_args.nnodes > 1:  # Ranks whose flags differ would wait for one another for ever.
+        raise Gate("group", "a pod cannot know that the others add the same flags: name the back end in each")
     plain = _tried(server_args, {}, resolve)
     check_engine(plain, settings.checked_version)
     resolved = plain.resolved_dict()
@@ -109,7 +111,7 @@ def _buffer_gb(resolved: dict[str, Any]) -> int:
     from sglang.srt.mem_cache.pool_host import base
 
     replicas = resolved["dp_size"] if resolved["attn_dp_size"] == 1 else 1
-    ranks = max(1, resolved["tp_size"] * resolved["pp_size"] * replicas // resolved["nnodes"])
+    ranks = resolved["tp_size"] * resolved["pp_size"] * replicas
     free = (
         base.available_host_memory_bytes(allow_cgroup_fallback=True) - base.HICACHE_HOST_MEMORY_RESERVE_BYTES
     )

@@ -12,7 +12,7 @@ from blake3 import blake3
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups.fields import exec_, lora, mm, model
 from sglang.srt.arg_groups.model_override_base import model_config_of
-from sglang.srt.configs.model_config import is_deepseek_dsa, uses_compressed_kv_attention
+from sglang.srt.configs import model_config, nemotron_shortcut
 
 from kvcairn_connectors.gates import Gate
 from kvcairn_connectors.weights import Source
@@ -38,6 +38,15 @@ _PASSED_OVER = re.compile(
 )
 _DECIDING_VARIABLES = re.compile(r"SGLANG_(\w+_)?(KV_?CACHE|FP8|\w*FP4|INT4|QUANT\w*|ROPE|SIMULATE)(_\w+)?")
 _NOT_OF_THE_MODEL = ("_name_or_path", "_commit_hash", "transformers_version")
+_PLAIN_KV = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
+_SPARSE_ATTENTION = (
+    *(model_config.is_deepseek_dsa, model_config.uses_compressed_kv_attention, model_config.is_qwen4_exp),
+    *(
+        model_config.is_minimax_sparse,
+        model_config.is_unlimited_ocr_v2,
+        nemotron_shortcut.sdsa_index_head_dim,
+    ),
+)
 # For each gate, why it applies, and the flags that make it apply.
 _GATED_FLAGS = {
     "not_causal": (
@@ -59,7 +68,8 @@ _GATED_FLAGS = {
     ),
     "pools": (
         "it is not known how the pools are laid out",
-        "enable_unified_memory enable_page_major_kv_layout enable_hisparse enable_int8_mamba_checkpoint",
+        "enable_unified_memory enable_page_major_kv_layout enable_hisparse enable_int8_mamba_checkpoint "
+        "prefill_only_disable_kv_cache",
     ),
 }
 
@@ -102,8 +112,10 @@ def check_engine(server_args: Any, checked_version: str) -> None:
         raise Gate("speculation", "the KV of a draft model is not stored")
     if flags["disaggregation_mode"] == "decode":
         raise Gate("decode", "a decode instance gets its KV from the prefill instance: cache that one")
-    if is_deepseek_dsa(of_model.hf_config) or uses_compressed_kv_attention(of_model.hf_config):
+    if any(has_index(of_model.hf_config) for has_index in _SPARSE_ATTENTION):
         raise Gate("pools", "the model keeps an index beside its KV")
+    if flags["kv_cache_dtype"] not in _PLAIN_KV:
+        raise Gate("pools", f"KV of the type {flags['kv_cache_dtype']} has its scales in a pool of their own")
     if of_model.is_hybrid_swa:
         raise Gate("window", "sliding windows have a pool of their own: use --disable-hybrid-swa-memory")
 

@@ -16,7 +16,8 @@ from kvcairn_connectors.sglang.adapters import AdapterNames
 from kvcairn_connectors.sglang.internals.pools import KV, STATE
 
 _CHANGE_WEIGHTS = """update_weights_from_disk update_weights_from_distributed update_weights_from_tensor
-    update_weights_from_ipc begin_weight_update plugin_weight_update release_memory_occupation check_weights"""
+    update_weights_from_ipc begin_weight_update plugin_weight_update release_memory_occupation
+    check_weights"""
 _MOST_FAILURES_BETWEEN_REPAIRS = 64
 
 _stops: list[Callable[[Gate], None]] = []

@@ -1,4 +1,4 @@
-"""Where the pages and the states lie in SGLang's pools. A pool is known by its exact class, or it is gated."""
+"""Where the pages and the states lie in SGLang's pools. A pool of an unknown class is gated."""
 
 from typing import Any
 

@@ -58,6 +58,13 @@ class _Event:
 
 torch.cpu.Event = _Event
 torch.Tensor.pin_memory = lambda tensor, *_: tensor
+
+
+def _unpinned(make):
+    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+
+vars(torch).update({name: _unpinned(getattr(torch, name)) for name in ("empty", "full", "tensor", "zeros")})
 torch.cpu.Stream.synchronize = lambda _: None
 
 from sglang.srt.arg_groups import mamba_hook
