@@ -48,11 +48,20 @@ def main() -> None:
     os.dup2(2, 1)  # SGLang and Mooncake print too.
     sys.path.append(os.environ["MOONCAKE_PACKAGES"])
     importlib.import_module("tests.connectors.sglang.cpu.shim")
-    importlib.import_module("sglang.srt.managers.scheduler").Scheduler.measure = _measure  # type: ignore[attr-defined]
+    scheduler_class = importlib.import_module("sglang.srt.managers.scheduler").Scheduler
+    handle = scheduler_class.handle_generate_request
+
+    def measure_first(scheduler: Any, request: Any) -> Any:
+        """The prompts are too short to be cached. Their ids say what to measure."""
+        _measure(scheduler, *json.loads(request.rid))
+        return handle(scheduler, request)
+
+    scheduler_class.handle_generate_request = measure_first
     engine = importlib.import_module("sglang").Engine(**json.loads(sys.argv[1]))
     with tempfile.NamedTemporaryFile("r") as answer:
         for line in sys.stdin:
-            engine.collective_rpc("measure", tokens=int(line), answer=answer.name)
+            name = json.dumps([int(line), answer.name])
+            engine.generate(input_ids=[1], sampling_params={"max_new_tokens": 1}, rid=name)
             print(Path(answer.name).read_text(), file=answers, flush=True)
     engine.shutdown()
 

@@ -62,7 +62,7 @@ def _check(engine: Any) -> tuple[bool, str]:
     off, control_off = (distance(reply, own, 0) for reply in (restored, control))
     seen = (
         f"{restored.cached} tokens were restored, where SGLang's own cache gave {own.cached}. "
-        f"Log-probabilities differ from that run's by {off:.2g}, and with another context by {control_off:.2g}."
+        f"Log-probabilities differ from that by {off:.2g}, and with another context by {control_off:.2g}."
     )
     return restored.cached == own.cached and off < TOLERANCE * control_off < math.inf, seen
 

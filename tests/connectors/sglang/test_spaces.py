@@ -14,12 +14,8 @@ pytestmark = pytest.mark.xdist_group("sglang")
 
 PROMPT = prompt_of(340)
 ROPE = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}})
-LORA = {
-    "enable_lora": True,
-    "lora_backend": "torch_native",
-    "max_lora_rank": 8,
-    "lora_target_modules": "v_proj",
-}
+LORA = {"enable_lora": True, "lora_backend": "torch_native"}
+TARGETS = ("q_proj", "v_proj")  # SGLang passes over an adapter for v_proj alone.
 
 
 def stores_and_restores(server, **request):
@@ -81,14 +77,14 @@ def test_salts_and_keys_are_kept_apart_and_updated_weights_get_no_stale_hit(mode
 
 def test_an_adapter_is_known_by_its_content(host, model, node, server, tmp_path):
     here, there = tmp_path / "here", tmp_path / "there"
-    once(host, "save_adapter", str(here), 1)
+    once(host, "save_adapter", str(here), 1, TARGETS)
     shutil.copytree(here, there)
     one = server(model(LLAMA), labelled(node), **BUFFER, **LORA, lora_paths=f"style={here}")
     plain, styled = stores_and_restores(one), stores_and_restores(one, lora_path="style")
     assert plain.logprobs != pytest.approx(styled.logprobs, abs=0.01)
 
     # SGLang gives this one the same id, for its name and its path.
-    once(host, "save_adapter", str(here), 2)
+    once(host, "save_adapter", str(here), 2, TARGETS)
     other = server(model(LLAMA), labelled(node), **BUFFER, **LORA, lora_paths=f"style={here}")
     assert other.generate(PROMPT) == plain
     assert stores_and_restores(other, lora_path="style").logprobs != pytest.approx(styled.logprobs, abs=0.01)

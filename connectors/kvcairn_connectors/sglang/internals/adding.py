@@ -80,9 +80,9 @@ def _linker_flags(settings: dict[str, Any]) -> dict[str, Any]:
 def _hicache_flags(server_args: Any, resolved: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     if server_args.hicache_write_policy == "write_back":
         raise Gate("write_policy", "write_back offers a sequence's last pages first: use write_through")
-    ours = {"backend_name": "kvcairn", "module_path": _MODULE, "class_name": "KvcairnStorage"}
+    ours: dict[str, Any] = {"backend_name": "kvcairn", "module_path": _MODULE, "class_name": "KvcairnStorage"}
     ours |= {"interface_v1": 1, "hicache_storage_pass_prefix_keys": True}
-    flags = {
+    flags: dict[str, Any] = {
         "hicache_storage_backend": "dynamic",
         "hicache_storage_backend_extra_config": json.dumps(
             _their_extra_config(server_args) | settings | ours

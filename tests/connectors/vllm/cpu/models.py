@@ -177,15 +177,15 @@ def save_gemma3_with_vision(folder):
     transformers.Gemma3Processor(images, tokens, image_seq_length=16).save_pretrained(folder)
 
 
-def save_adapter(folder, seed):
+def save_adapter(folder, seed, targets=("v_proj",)):
     """For the llama."""
     Path(folder).mkdir(exist_ok=True)
     torch.manual_seed(seed)
-    layer = "base_model.model.model.layers.0.self_attn.v_proj"
-    weights = {
-        f"{layer}.lora_A.weight": torch.randn(8, 128),
-        f"{layer}.lora_B.weight": torch.randn(64, 8) / 10,
-    }
+    weights = {}
+    for target in targets:
+        layer = f"base_model.model.model.layers.0.self_attn.{target}"
+        weights[f"{layer}.lora_A.weight"] = torch.randn(8, 128)
+        weights[f"{layer}.lora_B.weight"] = torch.randn(128 if target == "q_proj" else 64, 8) / 10
     save_file(weights, Path(folder, "adapter_model.safetensors"))
-    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": targets}
     Path(folder, "adapter_config.json").write_text(json.dumps(settings))
