@@ -7,6 +7,7 @@ from tests.connectors.sglang.conftest import (
     BUFFER,
     CACHE,
     DIRECT,
+    FLAGS,
     HYBRID,
     LLAMA,
     MLA,
@@ -15,6 +16,7 @@ from tests.connectors.sglang.conftest import (
     prompt_of,
     status,
 )
+from tests.connectors.vllm.conftest import SMOL, downloaded_commit
 from tests.support import metric, wait_for
 from tests.support.clusters import cli
 
@@ -106,3 +108,35 @@ def test_a_system_prompt_that_the_cache_has_lost_is_stored_again(flags, settings
     wait_for(lambda: one.generate(prompt) and one.counted("saves", result="stored") >= (2 if settings else 3))
     own = one.generate(prompt)
     assert other.generate(prompt) == own and own.cached == 640
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "flags",
+    [BUFFER | {"pp_size": 2}, CACHE | {"pp_size": 2}, BUFFER | {"dp_size": 2, "nccl-port": None}],
+    ids=name_of,
+)
+def test_pipeline_stages_and_data_parallel_replicas_restore(flags, model, node, server):
+    one = server(model(LLAMA), labelled(node), **flags)
+    first, last = ({"routed_dp_rank": rank} if "dp_size" in flags else {} for rank in (0, 1))
+    one.generate(prompt := prompt_of(340), **first)
+    own = one.generate(prompt, **first)
+    one.forget()
+    one.generate(prompt_of(340, seed=1), **last)  # It takes the prompt's slots.
+    assert one.generate(prompt, **last) == own and own.cached == 320
+
+
+@pytest.mark.long
+def test_a_published_model_is_known_by_its_commit(node, launch):
+    flags = (
+        FLAGS
+        | BUFFER
+        | {"model-path": SMOL, "context-length": 2048, "revision": (commit := downloaded_commit(SMOL))}
+    )
+    servers = [launch(flags, labelled(node)) for _ in range(2)]
+    one, other = (each.wait_until_it_serves() for each in servers)
+    one.generate(prompt := prompt_of(340))
+    own, stored = one.generate(prompt), one.bytes_of(prompt)
+    one.forget()
+    assert other.generate(prompt) == own and own.cached == 320
+    assert other.bytes_of(prompt) == stored and f"kvcairn caches {SMOL}@{commit}" in other.process.log
