@@ -8,7 +8,7 @@ hicache.py    SGLang's HiCache with our back end and with Mooncake's, with a com
 burst.py      many restores at once
 disk.py       loads from the disk
 chart.py      a chart of saved figures
-others.py     the other caches' servers
-isolation.py  a network namespace for those servers
-clients/      the other caches' clients
+own_node.py   our nodes
+isolation.py  a network namespace for the other caches' servers
+clients/      the other caches' clients, and their servers
 """

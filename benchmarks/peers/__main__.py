@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks.peers import burst, disk, isolation, others, ranks, transfers
+from benchmarks.peers import burst, disk, isolation, ranks, transfers
+from benchmarks.peers.clients import others
 from kvcairn.util.sizes import format_size
 from kvcairn_cli.bench import nodes
 from kvcairn_cli.bench.rounds import Path, figures, table

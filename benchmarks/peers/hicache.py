@@ -17,7 +17,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers import isolation, others
+from benchmarks.peers import isolation
+from benchmarks.peers.clients import others
 from benchmarks.peers.clients.mooncake_client import Segment
 from kvcairn_cli.bench import nodes
 from kvcairn_cli.bench.client_pool import ClientPool

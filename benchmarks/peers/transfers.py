@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from benchmarks.peers import own_node
-from benchmarks.peers.others import PEERS
+from benchmarks.peers.clients.others import PEERS
 from kvcairn_cli.bench import limits, nodes
 from kvcairn_cli.bench.cache import cache_paths
 from kvcairn_cli.bench.client_pool import ClientPool

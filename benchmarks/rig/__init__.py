@@ -2,7 +2,6 @@
 
 load.py          clients that verify what they load
 certificates.py  TLS for nodes on loopback
-own_node.py      our nodes, for the comparisons with other caches
 """
 
 import contextlib

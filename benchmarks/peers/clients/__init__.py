@@ -1,5 +1,6 @@
 """The other caches' clients, which run in client processes.
 
+others.py                  their servers, and the paths to time
 redis_client.py            Redis's clients
 mooncake_client.py         Mooncake Store's
 lmcache_client.py          LMCache's

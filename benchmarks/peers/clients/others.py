@@ -21,7 +21,7 @@ from kvcairn_cli.bench.tuning import CORES, parallel_counts, tuned
 from kvcairn_cli.bench.work import Work
 from kvcairn_cli.common.options import Failure
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 MOONCAKE, LMCACHE = ROOT / ".venv-mooncake", ROOT / ".venv-lmcache"
 # Without the pool, each transfer opens a connection. The default slice is 64 KiB, a system call each.
 MOONCAKE_TUNING = {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(8 * MIB)}
