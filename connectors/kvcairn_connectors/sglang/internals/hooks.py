@@ -4,11 +4,12 @@ A wrapper is in place only in an engine that was started with one of our two cla
 """
 
 import functools
+import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import psutil
 from sglang.srt import runtime_context
 
 from kvcairn_connectors.gates import Gate
@@ -73,6 +74,11 @@ def _watch_weights() -> None:
         _around(SchedulerWeightUpdaterManager, name)(stop_first)
 
 
+def _process_start() -> float:
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+
 def _name_adapters() -> None:
     from sglang.srt.lora.lora_manager import LoRAManager
     from sglang.srt.managers.req import Req
@@ -80,7 +86,7 @@ def _name_adapters() -> None:
 
     names = AdapterNames()
     for adapter in runtime_context.get_lora().lora_paths or ():
-        names.note(adapter, psutil.Process().create_time())
+        names.note(adapter, _process_start())
 
     @_around(LoRAManager, "load_lora_adapter")
     def name_it(original: Any, _: Any, lora_ref: Any) -> Any:
