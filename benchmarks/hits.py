@@ -1,6 +1,7 @@
-"""Hit rates of both policies at doubling capacities, and how far a node's sizing advice is from them.
+"""Hit rates of both policies and the optimum at doubling capacities, and the error of the sizing advice.
 
 python -m benchmarks.hits TRACE [--least-tokens N] [--sizes N] [--state-tokens N] [--plot FILE]
+                                [--no-signals] [--stores-wait]
 """
 
 import argparse
@@ -10,10 +11,12 @@ import msgspec
 
 from kvcairn.model import hashing
 from kvcairn.model.identity import MAX_CANDIDATES
+from kvcairn.model.signals import NO_SIGNALS
 from kvcairn.protocol import messages as wire
-from kvcairn.protocol.admin_messages import Asked
+from kvcairn.protocol.admin_messages import Asked, Ended, Wrote
 from kvcairn_cli.replay import plot
 from kvcairn_cli.replay.offline import replay
+from kvcairn_cli.replay.optimum import Optimum
 from kvcairn_cli.replay.traces import Use, bytes_a_token, read_trace
 from kvcairn_node.config import Eviction
 
@@ -23,6 +26,9 @@ def as_hybrid(uses: list[Use], state_tokens: int) -> list[Use]:
     changed: list[Use] = []
     ends: set[bytes] = set()
     for use in uses:
+        if isinstance(use, Ended):
+            changed.append(use)
+            continue
         pages = hashing.split(use.chain)
         known = {at * use.page_tokens: hashing.digest(key) for at, key in enumerate(pages) if key in ends}
         if isinstance(use, Asked):
@@ -36,6 +42,14 @@ def as_hybrid(uses: list[Use], state_tokens: int) -> list[Use]:
     return changed
 
 
+def without_signals(uses: list[Use]) -> list[Use]:
+    return [
+        msgspec.structs.replace(use, signals=NO_SIGNALS) if isinstance(use, Wrote) else use
+        for use in uses
+        if not isinstance(use, Ended)
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, nargs="+")
@@ -45,14 +59,21 @@ def main() -> None:
         "--state-tokens", type=int, help="Give it states, each as large as so many tokens' KV."
     )
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--no-signals", action="store_true", help="Leave out finish reasons and sessions.")
+    parser.add_argument("--stores-wait", action="store_true", help="Agents store when each reply has ended.")
     flags = parser.parse_args()
-    uses = read_trace(flags.trace)
+    uses = read_trace(flags.trace, stores_wait=flags.stores_wait)
+    uses = without_signals(uses) if flags.no_signals else uses
     uses = as_hybrid(uses, flags.state_tokens) if flags.state_tokens else uses
     sizes = [flags.least_tokens << doubling for doubling in range(flags.sizes)]
     runs = {p: {size: replay(uses, round(size * bytes_a_token(uses)), p) for size in sizes} for p in Eviction}
+    rates = {str(policy): [outcome.hit_rate for outcome in runs[policy].values()] for policy in Eviction}
+    if not any(use.recurrent for use in uses if not isinstance(use, Ended)):
+        optimum = Optimum(uses)
+        rates["optimum"] = [optimum.hit_rate(round(size * bytes_a_token(uses))) for size in sizes]
 
-    print("    Tokens    LRU  Learned  Ratio   Advice for 0.5x, 2x and 4x, in points off")
-    for size, outcome in runs[Eviction.LEARNED].items():
+    print("    Tokens    LRU  Learned  Ratio  Optimum  Closed   Advice for 0.5x, 2x and 4x, in points off")
+    for row, (size, outcome) in enumerate(runs[Eviction.LEARNED].items()):
         lru, others = runs[Eviction.LRU][size].hit_rate, runs[Eviction.LEARNED]
         off = [
             f"{100 * (estimate - others[other].hit_rate):+5.1f}"
@@ -62,9 +83,12 @@ def main() -> None:
             if times != 1
         ]
         ratio = outcome.hit_rate / lru if lru else 1
-        print(f"{size:10,} {lru:6.1%} {outcome.hit_rate:8.1%} {ratio:6.3f}  ", *off)
+        best = f"{rates['optimum'][row]:.1%}" if "optimum" in rates else "-"
+        distance = rates["optimum"][row] - lru if "optimum" in rates else 0
+        closed = f"{(outcome.hit_rate - lru) / distance:.0%}" if distance > 0.001 else "-"
+        print(f"{size:10,} {lru:6.1%} {outcome.hit_rate:8.1%} {ratio:6.3f} {best:>8} {closed:>7}  ", *off)
     if flags.plot:
-        flags.plot.write_text(plot.svg(sizes, {p: [o.hit_rate for o in runs[p].values()] for p in Eviction}))
+        flags.plot.write_text(plot.svg(sizes, rates))
 
 
 if __name__ == "__main__":

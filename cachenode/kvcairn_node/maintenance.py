@@ -12,6 +12,7 @@ from kvcairn_node.cluster.quotas import CacheWideQuotas
 from kvcairn_node.server.services import Services
 from kvcairn_node.server.tenants import DEFAULT_TENANT
 from kvcairn_node.storage.expiry import Expiry
+from kvcairn_node.storage.learning import SAVE_SECONDS, LearntFile
 from kvcairn_node.tiers.s3.tier import S3Tier
 from kvcairn_node.tiers.shared import TierFailed
 
@@ -35,11 +36,15 @@ class Maintenance:
         node.tenants.before_use = lambda table: self._departures.follow(table.fingerprints)
         self._next_exchange = 0.0
         self._unread_s3: S3Tier | None = None
+        self._learnt_file = LearntFile(node.storage, node.config.disk) if node.config.disk else None
         self.apply_tenants()
 
     def start(self) -> None:
         """Learn the purges that were missed, and only then let the node serve."""
         node = self._node
+        if self._learnt_file:
+            self._learnt_file.load()
+            self._repeat(self._learnt_file.save, SAVE_SECONDS)
         node.cluster.peers(2 * node.cluster.timeout)
         self.learn_purges()
         if redis := node.redis:
@@ -164,3 +169,5 @@ class Maintenance:
         self._closed.set()
         for thread in self._threads:
             thread.join(1)
+        if self._learnt_file:
+            self._learnt_file.close()

@@ -18,7 +18,7 @@ from weakref import WeakSet
 
 from kvcairn.cluster.cluster import Cluster
 from kvcairn.cluster.lookup import Lookup
-from kvcairn.cluster.outcomes import OutcomeQueue
+from kvcairn.cluster.outcomes import OutcomeQueue, end_session
 from kvcairn.cluster.peer import Peer
 from kvcairn.cluster.placement import place
 from kvcairn.cluster.prefetch import Prefetcher, plan
@@ -27,6 +27,7 @@ from kvcairn.memory.forms import Buffer
 from kvcairn.memory.shard import Shard
 from kvcairn.model.identity import Origin, SpaceInfo, as_label, as_text
 from kvcairn.model.keys import Keys, Media, RecentPrompts
+from kvcairn.model.signals import session_digest, signals_of
 from kvcairn.model.space import Space
 from kvcairn.model.ticket import Ticket
 from kvcairn.objects import Objects
@@ -89,6 +90,7 @@ class Cache:
         self._cluster = Cluster(addresses, dialer, timeout, shared_memory, self._before_pings)
         self._matchers = ThreadPoolExecutor(_MATCH_THREADS, "kvcairn-match")
         self._prefetcher = Prefetcher()
+        self._enders = Prefetcher()  # Ends of sessions must not wait behind fetches.
         self._queue_worker = Worker(self._counters)
         self._queue = StoreQueue(self._send, queue_bytes, self._counters)
         self._buffers: WeakSet[Buffers] = WeakSet()
@@ -163,13 +165,18 @@ class Cache:
         checkpoint: bool = True,
         run: str | None = None,
         media: Media = (),
+        finish: str | None = None,
+        session: str | None = None,
+        keep_seconds: float | None = None,
     ) -> Write:
         """Open a store of `tokens` for ranks to fill in, without waiting.
 
         `after` is the hit that every rank loaded and computed on, or the write of this run's earlier tokens.
-        With `checkpoint=False` only whole pages are stored.
+        With `checkpoint=False` only whole pages are stored. The last three are as for `store`.
         """
-        write = Write(space, self._keys(space, tokens, media), checkpoint, after, self._origin(run))
+        keys = self._keys(space, tokens, media)
+        keys.signals = signals_of(finish, session, keep_seconds)
+        write = Write(space, keys, checkpoint, after, self._origin(run))
         with self._writes_lock:
             admitted = not self._closed and len(self._writes) < MAX_WRITES
             if admitted:
@@ -192,19 +199,40 @@ class Cache:
         run: str | None = None,
         media: Media = (),
         copy: bool = True,
+        finish: str | None = None,
+        session: str | None = None,
+        keep_seconds: float | None = None,
     ) -> Future[int]:
         """Store the KV of all `tokens`, and the state after them, in the background.
 
         The future gives the tokens now stored, 0 if the store was dropped; it never raises. `after` is the
         hit that this sequence was computed on. `run` goes into the origin. With `copy=False`, `kv` is sent
         from where it lies and must not change until the future is done; `state` is always copied.
+
+        The last three help eviction. `finish` is why the request ended, such as "tool_calls" or "stop".
+        `session` names its conversation for `end_session`. `keep_seconds` is a hint of how long its client
+        may stay away, and with 0 it will not come back.
         """
         keys = self._keys(space, tokens, media)
+        keys.signals = signals_of(finish, session, keep_seconds)
         if not isinstance(after, Hit | None):
             raise TypeError(f"after must be the hit that is continued, not {type(after).__name__}")
         content_hashes, origins = after.inherited_by(keys) if after else ([], [])
         origins = [*origins, (keys.length, self._origin(run))]
         return self._queue.submit(ArrayStore(space, keys, kv, state, content_hashes, origins, copy))
+
+    def end_session(self, session: str) -> Future[int]:
+        """Say in the background that a conversation has ended, so that what only it stored is evicted first.
+
+        The future gives how many tokens that is; it never raises. They can be hit until they are evicted.
+        """
+        self._cluster.check_process()
+        if future := self._enders.submit(
+            functools.partial(end_session, self._cluster, session_digest(session))
+        ):
+            return fails_after_fork(future)
+        self._counters.add("session_ends_dropped")
+        return call_now(int)
 
     def pin(self, space: Space, tokens: Any, seconds: float) -> int:
         """Keep the longest stored prefix of `tokens` for `seconds` from now.
@@ -283,6 +311,7 @@ class Cache:
         wait([write.stored for write in writes], self._cluster.timeout)
         for write in writes:
             write.cancel()
+        self._enders.close(self._cluster.timeout)
         self._writers.shutdown(wait=False)
         self._matchers.shutdown(wait=False)
         self._reporter.shutdown(wait=False)
@@ -352,6 +381,8 @@ class Cache:
             self._counters.add("stores")
         elif stored.cut == "partial":  # No hit yet, but the next write goes on from there.
             self._counters.add("stores_cut_partial")
+        elif stored.cut == "outranked":  # The node's choice, and no fault.
+            self._counters.add("stores_cut_outranked")
         elif self._counters.add(f"stores_{'cut' if stored.length else 'dropped'}_{stored.cut}") == 1:
             log.warning("%d of %d tokens were stored: %s", stored.length, keys.length, stored.cut)
         return stored.length

@@ -36,7 +36,7 @@ def test_the_hit_rate_is_tokens_matched_over_input_tokens_and_falls_with_the_cap
     result = cli("replay", trace, "--capacity-tokens", 4096, "--json", "--plot", tmp_path / "plot.svg")
     assert (result["hit_rate"], result["requests"]) == ((1024 + 1100) / ASKED, 4)
     assert result["curve"]["lru"][0] == result["curve"]["learned"][0] == 2048 / ASKED
-    assert len(ElementTree.parse(tmp_path / "plot.svg").findall("{*}polyline")) == 2
+    assert len(ElementTree.parse(tmp_path / "plot.svg").findall("{*}polyline")) == 3
     assert "Hit rate 19.4%: 1,024 of 5,272 tokens" in cli("replay", trace, "--capacity-tokens", 512)
 
 

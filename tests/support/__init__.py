@@ -134,6 +134,8 @@ def check_invariants(index):
     assert (index.shares.leases.taken >= len(index.leases)) and index.shares.pins.taken == len(
         index.pins.until
     )
+    ends = {end: session for session, own in index.sessions._ends.items() for end in own}
+    assert ends == index.sessions.by_end and ends.keys() <= set(live) and all(index.sessions._ends.values())
     for entry in live:
         state = residency.state[entry]
         assert tree.find(tree.key[entry], tree.version[entry]) == entry

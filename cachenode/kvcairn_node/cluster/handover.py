@@ -104,6 +104,8 @@ class Handover:
             # One that was down at its last ping may have started since.
             absent = [peer for peer in cluster.peers(cluster.timeout) if not peer.status]
             cluster.ask(absent, wire.Ping(), wire.Pong, cluster.timeout)
+            # First, so that the peers rank what comes by it.
+            self._neighbours.exchange(cluster, with_learnt=True)
             sender = Sender(self._neighbours, cluster)
             move = partial(self._move, sender=sender, progress=progress)
             destinations: list[Callable[[End], None]] = [move]

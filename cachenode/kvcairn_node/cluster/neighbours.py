@@ -24,13 +24,14 @@ class Neighbours:
         self._stop_reports: OrderedDict[StopReport, float] = OrderedDict()
         self.held_until = 0.0
         self._storage = storage
+        self._has_compared = False  # What it has learnt with what a peer has.
         self._heard: dict[str, NodeUsage] = {}  # By incarnation.
 
     @property
     def is_held(self) -> bool:
         return time.monotonic() < self.held_until
 
-    def own(self) -> NodeUsage:
+    def own(self, with_learnt: bool = False) -> NodeUsage:
         with self._storage.locked(urgent=True) as index:
             shares = index.shares.by_tenant.values() if index.config.cache_wide_quotas else ()
             tenants = {
@@ -39,7 +40,8 @@ class Neighbours:
                 if share.used
             }
             capacity, spare = index.residency.capacity * EXTENT_BYTES, index.residency.spare() * EXTENT_BYTES
-            return NodeUsage(self.incarnation, self.takes_writes(), capacity, spare, tenants)
+            learnt = index.policy.learnt() if with_learnt else b""
+            return NodeUsage(self.incarnation, self.takes_writes(), capacity, spare, tenants, learnt=learnt)
 
     def answering(self, cluster: Cluster | None = None) -> list[Peer]:
         peers = (cluster or self.cluster).peers()
@@ -53,19 +55,24 @@ class Neighbours:
         return [report for report, until in self._stop_reports.copy().items() if time.monotonic() < until]
 
     def hear(self, usage: NodeUsage) -> None:
+        if usage.learnt:
+            with self._storage.locked() as index:
+                index.policy.inherit(usage.learnt)
+            usage.learnt = b""
         self._heard[usage.incarnation] = usage
         if report := usage.stop_report:
             remember(self._stop_reports, report, time.monotonic() + _STOP_REPORT_SECONDS, _STOP_REPORTS)
 
     def exchange(
-        self, cluster: Cluster | None = None, stop_report: StopReport | None = None
+        self, cluster: Cluster | None = None, stop_report: StopReport | None = None, with_learnt: bool = False
     ) -> dict[Peer, NodeUsage]:
         cluster = cluster or self.cluster
         if not (peers := self.answering(cluster)):
             return {}
-        own = self.own()
+        own = self.own(with_learnt or not self._has_compared)
         own.stop_report = stop_report
         answers = cluster.ask(peers, own, NodeUsage, cluster.timeout, may_be_slow=True)
+        self._has_compared |= bool(answers)
         for gone in self._heard.copy().keys() - {peer.incarnation for peer in self.cluster.all_peers()}:
             self._heard.pop(gone, None)
         for usage in answers.values():

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvcairn.interfaces.node import Cluster, Peer, Search, Worker, home_of, near, rng, store_alone
 from kvcairn.model.identity import SpaceInfo
+from kvcairn.model.signals import Signals, Standing
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.admin_messages import NO_ROOM
 from kvcairn.protocol.peer_messages import HEADROOM, NodeUsage
@@ -37,6 +38,8 @@ class Sendable(Protocol):
     idle_seconds: float
     pinned_seconds: float
     is_superseded: bool
+    standing: Standing | None
+    signals: Signals
 
     def bytes_of(self, position: int) -> AbstractContextManager[list[memoryview]]: ...
 
@@ -119,6 +122,8 @@ class Sender:
             pinned_seconds=export.pinned_seconds,
             arrival=arrival,
             superseded=export.is_superseded,
+            standing=export.standing,
+            signals=export.signals,
             tenant=export.tenant,
         )
         try:

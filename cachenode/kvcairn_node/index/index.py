@@ -18,6 +18,7 @@ from kvcairn_node.index.allocation.disk_space import DiskSpace
 from kvcairn_node.index.allocation.extents import EXTENT_BYTES, Extents, extents_for
 from kvcairn_node.index.eviction.conversations import Conversations, Lineage
 from kvcairn_node.index.eviction.policy import POLICIES
+from kvcairn_node.index.eviction.sessions import Sessions
 from kvcairn_node.index.eviction.sizing import SizingEstimator
 from kvcairn_node.index.eviction.turns import Fingerprints, fingerprints_of
 from kvcairn_node.index.leases import Gone, Leases
@@ -66,6 +67,7 @@ class Index:
         self.tree = tree = Tree()
         self.policy = POLICIES[config.policy](tree, lambda: self.now)
         self.conversations = Conversations(tree)
+        self.sessions = Sessions(tree, self.policy)
         host, disk = Extents(config.host_bytes // EXTENT_BYTES), None
         self.capacity = contents.extents if contents else host.capacity
         self.shares = Shares(tree, self.capacity, host.capacity)
@@ -139,6 +141,21 @@ class Index:
             self.residency.reconsider(superseded)
             self.sizing.forget(int(self.fingerprint_of(superseded)[0]))
 
+    def end_session(self, tenant: str, session: bytes) -> int:
+        """Let what only this session has stored go first. Returns how many tokens that is."""
+        return self.note_given_up(self.sessions.end(scope_of(tenant) + session))
+
+    def note_given_up(self, entries: list[int]) -> int:
+        """Act on the new rank of entries that no conversation needs any more. Returns their tokens."""
+        tree = self.tree
+        for entry in entries:
+            self.residency.reconsider(entry)
+        if entries:
+            keys = b"".join([tree.key[entry][SCOPE_BYTES:] for entry in entries])
+            for name in fingerprints_of(tree.key[entries[0]][:SCOPE_BYTES], keys).tolist():
+                self.sizing.forget(name)
+        return sum(tree.length[entry] - tree.length[tree.parent[entry]] for entry in entries)
+
     def fingerprint_of(self, entry: int) -> Fingerprints:
         key = self.tree.key[entry]
         return fingerprints_of(key[:SCOPE_BYTES], key[SCOPE_BYTES:])
@@ -149,6 +166,7 @@ class Index:
             del self.spaces[subtree[0]]
             subtree = subtree[1:]
         self.outbox.forget(subtree)
+        self.sessions.removing(subtree)
         self.streamed.difference_update(subtree)
         for entry in subtree:
             if entry in self.pins.until:

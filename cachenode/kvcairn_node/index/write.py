@@ -13,7 +13,8 @@ from kvcairn.protocol import messages as wire
 from kvcairn_node.config import WritePolicy
 from kvcairn_node.index.allocation.extents import Runs, extents_for
 from kvcairn_node.index.eviction.conversations import Lineage
-from kvcairn_node.index.eviction.turns import StoreInfo, fingerprints_of
+from kvcairn_node.index.eviction.policy import Rank
+from kvcairn_node.index.eviction.turns import Fingerprints, Prediction, StoreInfo, fingerprints_of
 from kvcairn_node.index.index import Index
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.quotas.shares import SCOPE_BYTES, scoped
@@ -50,6 +51,12 @@ class IndexWrite:
         self.first_new, self._stored_chain = self.next, list[int]()
         self._lineage, self._to_disk, self._host_only = Lineage(), False, False
         self._displaced = 0
+        self.is_outranked = False  # It gets no more room, since all that could make way is worth more.
+        self._prediction: Prediction | None = None
+        self._grade: int | None = None
+        self._rank: Rank | None = None
+        if request.signals.finish and request.idle_seconds is None and not request.space.objects:
+            self._weigh()
         if self.next < self.end:
             self._fit()
         if self.next < self.end and request.arrival:
@@ -62,6 +69,18 @@ class IndexWrite:
             self._to_disk |= index.config.write_policy.copies(self._lineage.hits, index.config.hit_threshold)
         if request.opening:
             index.history.stored(self.share.scope + request.opening, index.spaces[root].space)
+
+    def _weigh(self) -> None:
+        """Predict a finished request's return before it takes room, so that it evicts nothing worth more."""
+        index, request = self._index, self.request
+        length = request.checkpoint.length if request.checkpoint else self.pages * request.space.page_tokens
+        self._prediction = prediction = self._predict(self.pages, length)
+        # Part of a store is of no use with a state or from several ranks, and another tier may want it all.
+        may_be_cut = request.part and not (request.space.recurrent or request.signals.keep_seconds)
+        is_last_tier = not (self._residency.disk or self._residency.device or index.outbox.policy)
+        if prediction and prediction.worths is not None and may_be_cut and is_last_tier:
+            self._grade = index.policy.grade_for(prediction)
+            self._rank = index.policy.rank_of(self._grade, index.policy.now_tick())
 
     def _ordered(self, origin: Origin) -> Origin:
         purges = self._index.purges
@@ -80,8 +99,15 @@ class IndexWrite:
         """How many entries from this one on are of its kind."""
         return max(1, min(self.pages, self.end) - position)
 
+    def reserve(self, position: int, most: int) -> list[Runs]:
+        """Reserve room for up to `most` entries of one kind, from this one on."""
+        residency, rank = self._residency, self._rank
+        places = residency.reserve(self.size(position), self.share, most, self.request.arrival, rank)
+        self.is_outranked = bool(rank and not places and residency.outranks(rank, self.share))
+        return places
+
     def stop(self, why: str) -> None:
-        self.end, self.cut = self.next, why
+        self.end, self.cut = self.next, "outranked" if why == "no_room" and self.is_outranked else why
 
     def publish(self, reserved: list[Runs], content_hashes: list[bytes]) -> None:
         """Make the next entries visible, or stop the write. Either way `reserved` is taken care of."""
@@ -135,11 +161,12 @@ class IndexWrite:
             index.policy.backdate(chain[self.first_new :], index.now - self.request.idle_seconds)
             for entry in chain[self.first_new :]:
                 self._residency.reconsider(entry)
+        if chain and not index.is_probe(tip):
+            self._learn(chain)
         if chain and not self.cut and self.request.arrival:
             self._note_arrival(chain[self.first_new :])
         if chain and not index.is_probe(tip):
             self._stored_chain = chain
-            self._learn(chain)
             if not self.request.arrival:
                 size = max(0, len(chain) - self.first_new - 1) * self.request.page_bytes
                 size += self._tree.size[tip]
@@ -182,27 +209,51 @@ class IndexWrite:
             demoted = new[:-1] if self.request.superseded else new  # An old turn stays one.
             self._index.copies.add(self.tip, sum(extents_for(self._tree.size[e]) for e in new), demoted)
 
+    def _fingerprints(self) -> Fingerprints:
+        return fingerprints_of(self.share.scope, self.request.chain)[1:]
+
+    def _predict(self, pages: int, length: int) -> Prediction | None:
+        request, present = self.request, min(self.first_new, pages)
+        sizes = request.space.page_tokens, request.prompt_tokens or length, request.generated, present
+        known = StoreInfo(self._fingerprints()[:pages], *sizes, self.share.scope, request.signals)
+        return self._index.policy.predict(known)
+
     def _learn(self, chain: list[int]) -> None:
-        request, space, pages = self.request, self.request.space, min(len(chain), self.pages)
-        if request.idle_seconds is None and not space.objects:
-            fingerprints = fingerprints_of(self.share.scope, request.chain)[1 : pages + 1]
-            prompt = request.prompt_tokens or self._tree.length[self.tip]
-            present = min(self.first_new, pages)
-            known = StoreInfo(fingerprints, space.page_tokens, prompt, request.generated, present)
-            self._index.policy.stored(chain, space, known)
+        index, request, pages = self._index, self.request, min(len(chain), self.pages)
+        if request.space.objects:
+            return
+        if request.idle_seconds is None:
+            if prediction := self._prediction or self._predict(pages, self._tree.length[self.tip]):
+                index.policy.stored(chain, request.space, prediction)
+        elif request.standing and pages and (new := chain[self.first_new :]):
+            known = request.standing, index.now - request.idle_seconds
+            if prediction := index.policy.arrived(self._fingerprints()[:pages], self.first_new, *known):
+                index.policy.stored(chain, request.space, prediction, self.first_new)
+                for entry in new:
+                    self._residency.reconsider(entry)
+        session = request.signals.session
+        if session:
+            index.sessions.add(self.share.scope + session, chain)
+        if request.signals.keep_seconds == 0 and session:
+            index.end_session(self.share.tenant, session)
+        elif request.signals.keep_seconds == 0:
+            index.note_given_up(index.sessions.give_up(self.tip))
 
     def sample(self) -> None:
         """Add a finished write to the estimates for other capacities. Its sender need not wait for that."""
         index, request, chain = self._index, self.request, self._stored_chain
-        if not (chain and self._tree.is_current(self.tip, self.generation)):
+        is_here = bool(chain) and self._tree.is_current(self.tip, self.generation)
+        if not (is_here or (self.is_outranked and not chain)):
             return
         if len(chain) > self.pages:
             extents = extents_for(self.size(self.pages))
             index.sizing.stored(index.fingerprint_of(self.tip), [self.tip], extents, 0)
-        fingerprints = fingerprints_of(self.share.scope, request.chain)[1:]
-        if self.cut not in ("too_large", "no_room"):  # Or a larger cache would have taken the rest too.
+        fingerprints = self._fingerprints()
+        # Or a larger cache would have taken the rest too.
+        if self.cut not in ("too_large", "no_room", "outranked"):
             fingerprints = fingerprints[: len(chain)]
-        index.sizing.stored(fingerprints, chain, extents_for(request.page_bytes), request.space.page_tokens)
+        sizes = extents_for(request.page_bytes), request.space.page_tokens
+        index.sizing.stored(fingerprints, chain, *sizes, self._grade)
 
     def _is_revoked(self, key: bytes) -> bool:
         """Whether it was computed on something purged, or is an object that has been deleted."""

@@ -7,7 +7,7 @@ from collections import OrderedDict, deque
 from kvcairn.model import hashing
 from kvcairn.model.identity import MAX_CANDIDATES
 from kvcairn.protocol import messages as wire
-from kvcairn.protocol.admin_messages import Asked, Recorded, Wrote
+from kvcairn.protocol.admin_messages import Asked, Ended, Recorded, Wrote
 from kvcairn.util.latest import remember
 from kvcairn_node.index.leases import Gone
 
@@ -16,8 +16,10 @@ _MOST_BYTES = 64 << 20
 _MOST_PAGES = 1 << 18
 
 
-def _size(use: Asked | Wrote) -> int:
+def _size(use: Asked | Wrote | Ended) -> int:
     """The most bytes that it takes in a frame."""
+    if isinstance(use, Ended):
+        return 512
     return len(use.chain) + (32 * len(use.checkpoints) if isinstance(use, Asked) else len(use.earlier)) + 512
 
 
@@ -26,7 +28,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._uses: deque[Asked | Wrote] = deque()
+        self._uses: deque[Asked | Wrote | Ended] = deque()
         self._bytes = self._dropped = 0
         self._until, self._reader = 0.0, ""
         self._lengths = OrderedDict[tuple[str, bytes], tuple[int, ...]]()  # Of checkpoints, by page.
@@ -52,9 +54,12 @@ class Recorder:
         if store.idle_seconds is None and not store.space.objects:
             shape = store.chain, store.space.page_tokens, store.space.recurrent, store.page_bytes
             rest = store.checkpoint, store.earlier, store.prompt_tokens, store.generated
-            self._add(Wrote(time.time(), tenant, *shape, *rest))
+            self._add(Wrote(time.time(), tenant, *shape, *rest, signals=store.signals))
 
-    def _add(self, use: Asked | Wrote) -> None:
+    def ended(self, tenant: str, session: bytes) -> None:
+        self._add(Ended(time.time(), tenant, session))
+
+    def _add(self, use: Asked | Wrote | Ended) -> None:
         with self._lock:
             if not self.is_on:
                 self._forget()

@@ -12,6 +12,7 @@ from typing import Any
 from kvcairn.protocol import admin_messages, peer_messages
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.channel import Channel, ProtocolError, frame
+from kvcairn.protocol.session_messages import EndSession
 from kvcairn_kernels import tls
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.observe.metrics import NodeMetrics
@@ -66,6 +67,7 @@ _FOR_ALL: Handlers = {
     wire.Prefetch: prefetching.prefetch,
     wire.Pin: pinning.pin,
     wire.Unpin: pinning.unpin,
+    EndSession: pinning.end_session,
     wire.Release: finding.release,
     wire.Find: objects.find_objects,
     wire.Read: loading.read,

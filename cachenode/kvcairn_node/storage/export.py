@@ -5,9 +5,11 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from kvcairn.model.signals import Signals
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.compression import DamagedBlock
 from kvcairn_node.index.allocation.extents import spans
+from kvcairn_node.index.eviction.turns import fingerprints_of
 from kvcairn_node.index.index import Held, Index
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.index.quotas.shares import SCOPE_BYTES
@@ -54,6 +56,8 @@ class Export:
         self.chain = [self.space.digest, *(record.key[SCOPE_BYTES:] for record in self.records[: self.pages])]
         checkpoint = wire.Checkpoint(last.key[SCOPE_BYTES:], last.length, last.size, last.content_hash)
         self.checkpoint = checkpoint if last.is_checkpoint else None
+        self.standing = index.policy.standing(fingerprints_of(last.scope, b"".join(self.chain[1:])))
+        self.signals = Signals(session=index.sessions.by_end.get(end.entry, b"")[SCOPE_BYTES:])
 
     def checkpoints(self, lengths: Iterable[int]) -> bytes:
         return self.checkpoint.key if self.checkpoint and self.length in lengths else b""

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kvcairn.protocol.admin_messages import Ended
 from kvcairn.util.sizes import parse_size
 from kvcairn_cli.bench import nodes
 from kvcairn_cli.bench.cache import BenchTarget
@@ -13,6 +14,7 @@ from kvcairn_cli.common.options import CaFile, CredentialFile, Failure, file_opt
 from kvcairn_cli.common.output import AsJson, print_json, table
 from kvcairn_cli.common.signals import clean_up_on_sigterm
 from kvcairn_cli.replay import live, offline, plot
+from kvcairn_cli.replay.optimum import Optimum
 from kvcairn_cli.replay.traces import MOONCAKE_BLOCK_TOKENS, TimeUnit, Use, bytes_a_token, read_trace
 from kvcairn_node.config import Config, Eviction
 from kvcairn_node.index.allocation.extents import EXTENT_BYTES
@@ -114,6 +116,9 @@ def _draw(uses: list[Use], tokens: int, file: Path) -> dict[str, Any]:
     rates = {
         str(policy): [_replay(uses, size, policy).hit_rate for size in capacities] for policy in Eviction
     }
+    if not any(use.recurrent for use in uses if not isinstance(use, Ended)):
+        optimum, each = Optimum(uses), bytes_a_token(uses)
+        rates["optimum"] = [optimum.hit_rate(round(size * each)) for size in capacities]
     try:
         file.write_text(plot.svg(capacities, rates))
     except OSError as error:
@@ -133,4 +138,4 @@ def _print(figures: dict[str, Any]) -> None:
     if curve := figures.get("curve"):
         columns = zip(*curve.values(), strict=True)
         rows = [[f"{tokens:,}", *(f"{rate:.1%}" for rate in rates)] for tokens, *rates in columns]
-        print("\n" + table("TOKENS " + " ".join(Eviction).upper(), rows))
+        print("\n" + table("TOKENS " + " ".join(list(curve)[1:]).upper(), rows))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvcairn.model.hashing import DIGEST_BYTES
 from kvcairn.model.identity import Origin, SpaceInfo
 from kvcairn.protocol import messages as wire
-from kvcairn.protocol.admin_messages import Asked, Wrote, rates_of
+from kvcairn.protocol.admin_messages import Asked, Ended, Wrote, rates_of
 from kvcairn.util.address import Address
 from kvcairn_cli.replay.traces import Use
 from kvcairn_node.config import Config, Eviction
@@ -55,10 +55,12 @@ def store(index: Index, use: Wrote) -> None:
         earlier=use.earlier,
         prompt_tokens=use.prompt_tokens,
         generated=use.generated,
+        signals=use.signals,
+        part=(wire.Slices(), wire.Slices()),
     )
     write = IndexWrite(index, use.tenant, request)
     while write.next < write.end:
-        if room := index.residency.reserve(write.size(write.next), write.share, write.alike(write.next)):
+        if room := write.reserve(write.next, write.alike(write.next)):
             write.publish(room, [_BLANK] * len(room))
         else:
             write.stop("no_room")
@@ -74,6 +76,8 @@ def replay(uses: list[Use], capacity_bytes: int, policy: Eviction) -> ReplayResu
         index.now = use.time
         if isinstance(use, Wrote):
             store(index, use)
+        elif isinstance(use, Ended):
+            index.end_session(use.tenant, use.session)
         else:
             requests, asked, matched = requests + 1, asked + use.length, matched + look_up(index, use)
     return ReplayResult(requests, asked, matched, rates_of(index.sizing.recent_tokens()))

@@ -3,7 +3,7 @@
 import math
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 360, 56, 80, 20, 52
-_COLOURS = ("#0b6bcb", "#767676")
+_COLOURS = ("#0b6bcb", "#767676", "#1a7f37")
 
 
 def _short(tokens: int) -> str:

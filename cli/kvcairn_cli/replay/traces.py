@@ -12,13 +12,14 @@ import numpy as np
 
 from kvcairn.model import hashing
 from kvcairn.model.identity import MAX_PAGES
+from kvcairn.model.signals import NO_SIGNALS, Signals, signals_of
 from kvcairn.protocol import messages as wire
-from kvcairn.protocol.admin_messages import Asked, Wrote
+from kvcairn.protocol.admin_messages import Asked, Ended, Wrote
 from kvcairn_cli.common.json_files import for_each_item, for_each_value
 from kvcairn_cli.common.options import Failure
 from kvcairn_node.index.allocation.extents import EXTENT_BYTES
 
-Use: TypeAlias = Asked | Wrote
+Use: TypeAlias = Asked | Wrote | Ended
 _Time: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e13)]
 _Ids: TypeAlias = Annotated[list[int | str], msgspec.Meta(max_length=MAX_PAGES)]
 _BlockTokens: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
@@ -67,6 +68,8 @@ class _AgentRequest(msgspec.Struct):
     length: wire.Count | None = msgspec.field(name="in", default=None)
     out: wire.Count = 0
     hash_ids: _Ids | None = None
+    stop: str | None = None
+    api_time: _Time | None = None
     requests: "list[_AgentRequest] | None" = None  # A subagent's, with times from its own start.
 
 
@@ -84,7 +87,9 @@ class _TracePrompts:
         self._space, self._block = hashing.digest(f"{name}/{block_tokens}".encode()), block_tokens
         self._tails: defaultdict[bytes, set[int]] = defaultdict(set)  # Lengths, by unfinished block.
 
-    def uses(self, time: float, ids: list[int | str], length: int, generated: int) -> list[Use]:
+    def uses(
+        self, time: float, ids: list[int | str], length: int, generated: int, signals: Signals = NO_SIGNALS
+    ) -> list[Use]:
         pages, tail = divmod(length, self._block)
         if not pages <= len(ids) <= pages + bool(tail):
             raise ValueError(f"{len(ids)} hashes do not fit {length} tokens in blocks of {self._block}")
@@ -104,7 +109,7 @@ class _TracePrompts:
         shape = time, "", b"".join(keys[: pages + 1]), self._block, False
         return [
             Asked(*shape, length, fitting),
-            Wrote(*shape, self._block * _TOKEN_BYTES, checkpoint, b"", length, generated),
+            Wrote(*shape, self._block * _TOKEN_BYTES, checkpoint, b"", length, generated, signals),
         ]
 
 
@@ -118,20 +123,32 @@ def _checkpoint_key(block: bytes, length: int) -> bytes:
     return hashing.digest(block + b"%d" % length)
 
 
-def _agent_uses(prompts: _TracePrompts, requests: list[_AgentRequest], start: float) -> Iterator[Use]:
+def _agent_uses(
+    prompts: _TracePrompts, requests: list[_AgentRequest], start: float, session: str, stores_wait: bool
+) -> Iterator[Use]:
     for number, request in enumerate(requests, 1):
         try:
             if request.requests is not None:
-                yield from _agent_uses(prompts, request.requests, start + request.t)
+                yield from _agent_uses(
+                    prompts, request.requests, start + request.t, f"{session}/{number}", stores_wait
+                )
             elif request.length is None or request.hash_ids is None:
                 raise ValueError('it needs "in" and "hash_ids", or else "requests"')
             else:
-                yield from prompts.uses(start + request.t, request.hash_ids, request.length, request.out)
+                # An empty reason is a class of its own: the request ended, and its record does not say how.
+                signals = signals_of("unknown" if request.stop == "" else request.stop, session, None)
+                asked, wrote = prompts.uses(
+                    start + request.t, request.hash_ids, request.length, request.out, signals
+                )
+                wrote.time += (request.api_time or 0) * stores_wait
+                yield from (asked, wrote)
         except ValueError as error:
             raise ValueError(f"request {number}: {error}") from error
 
 
 def _checked(use: Use) -> Use:
+    if isinstance(use, Ended):
+        return use
     keys, rest = divmod(len(use.chain), hashing.DIGEST_BYTES)
     end = use.length if isinstance(use, Asked) else use.checkpoint.length if use.checkpoint else None
     if rest or (end is not None and end // use.page_tokens != keys - 1) or keys * use.page_tokens >= 1 << 32:
@@ -142,7 +159,8 @@ def _checked(use: Use) -> Use:
 class _Reader:
     """Turns the lines of any kind of trace into uses."""
 
-    def __init__(self, block_tokens: int | None, time_unit: TimeUnit | None) -> None:
+    def __init__(self, block_tokens: int | None, time_unit: TimeUnit | None, stores_wait: bool) -> None:
+        self._stores_wait = stores_wait
         self.uses: list[Use] = []
         self.assumed_milliseconds: list[float] = []
         self._block_tokens, self._time_unit = block_tokens, time_unit
@@ -170,8 +188,12 @@ class _Reader:
                 return [_checked(msgspec.convert(item, Use, str_keys=True))]
             case {"requests": _}:
                 agent = msgspec.convert(item, _AgentTrace, strict=False)
-                prompts = _TracePrompts(f"agent {len(self.uses)}", agent.block_size)  # Its ids are its own.
-                return list(_agent_uses(prompts, agent.requests, 0))
+                name = f"agent {len(self.uses)}"  # Its ids are its own.
+                return list(
+                    _agent_uses(
+                        _TracePrompts(name, agent.block_size), agent.requests, 0, name, self._stores_wait
+                    )
+                )
             case {"chunk_hashes": _}:
                 lookup = msgspec.convert(item, _LmcacheLookup, strict=False)
                 prompts = self._prompts(f"lmcache {lookup.model_name}", lookup.chunk_size)
@@ -207,10 +229,16 @@ def _check_milliseconds(times: list[float]) -> None:
 
 
 def read_trace(
-    paths: list[Path], block_tokens: int | None = None, time_unit: TimeUnit | None = None
+    paths: list[Path],
+    block_tokens: int | None = None,
+    time_unit: TimeUnit | None = None,
+    stores_wait: bool = False,
 ) -> list[Use]:
-    """All files as one trace, in order of time. A folder stands for the JSON files in it."""
-    reader = _Reader(block_tokens, time_unit)
+    """All files as one trace, in order of time. A folder stands for the JSON files in it.
+
+    With `stores_wait`, an agent's request is stored when its reply has ended, and not when it comes.
+    """
+    reader = _Reader(block_tokens, time_unit, stores_wait)
     for path in paths:
         inside = sorted(file for file in path.glob("*") if file.name.lower().endswith(_SUFFIXES))
         for file in inside if path.is_dir() else [path]:

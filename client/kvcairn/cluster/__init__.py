@@ -5,7 +5,7 @@ lookup.py        from a search to the best lease
 placement.py     which node gets a store
 search.py        which nodes hold how much of a sequence
 purging.py       purging every node
-outcomes.py      reports of loads and requests, on their way to the nodes
+outcomes.py      reports of loads, requests and ended sessions, on their way to the nodes
 cluster.py       the nodes behind some addresses, kept fresh by pings
 peer.py          one node: its connections and its circuit breaker
 widening.py      giving a connection a stripe, for large transfers

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from kvcairn.cluster.cluster import Cluster
 from kvcairn.model.ticket import Ticket
 from kvcairn.protocol import messages as wire
+from kvcairn.protocol.session_messages import EndSession, SessionEnded
 from kvcairn.util.counters import Counters
 
 _MOST_WAITING = 16384
@@ -61,3 +62,10 @@ class OutcomeQueue:
                     del left[: wire.MAX_OUTCOMES]
             if left:
                 self._counters.add("reports_dropped", len(left))
+
+
+def end_session(cluster: Cluster, session: bytes, tenant: str = "") -> int:
+    """Tell every node that a session has ended. Returns the tokens that now go first."""
+    request, peers = EndSession(session, tenant=tenant), cluster.peers(cluster.timeout)
+    answers = cluster.ask([peer for peer in peers if peer.status], request, SessionEnded, cluster.timeout)
+    return sum(answer.tokens for answer in answers.values())

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from typing import NamedTuple
 
 from kvcairn.cluster.cluster import Cluster
@@ -106,8 +106,11 @@ class Prefetcher:
                 log.exception("a fetch ahead failed")
             _finish(future, length)
 
-    def close(self) -> None:
-        """Every fetch that is not over gives 0."""
+    def close(self, seconds: float = 0.0) -> None:
+        """Every fetch that is not over after these seconds gives 0."""
+        with self._lock:
+            unfinished = list(self._unfinished)
+        wait(unfinished, seconds)
         with self._lock:
             self._closed, unfinished = True, list(self._unfinished)
             self._waiting.clear()

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from kvcairn.cluster.cluster import PING_SECONDS, Cluster
 from kvcairn.cluster.lookup import Lookup
+from kvcairn.cluster.outcomes import end_session
 from kvcairn.cluster.peer import Peer
 from kvcairn.cluster.placement import home_of, writable_peers
 from kvcairn.cluster.prefetch import Prefetcher, plan

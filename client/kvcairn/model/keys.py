@@ -10,6 +10,7 @@ import numpy as np
 
 from kvcairn.model import hashing
 from kvcairn.model.identity import MAX_CANDIDATES, MAX_PAGES, SpaceInfo
+from kvcairn.model.signals import NO_SIGNALS
 from kvcairn.util.latest import remember
 from kvcairn.util.tensors import is_torch
 
@@ -47,6 +48,7 @@ class Keys:
         self._tokens = ids.astype("<u4", copy=False).tobytes()
         self._media = _checked(media)
         self.prompt_tokens = 0  # Of a store: the length of the lookup that it grew out of, if that is known.
+        self.signals = NO_SIGNALS  # Of a store.
 
     def _media_in(self, start: int, end: int) -> bytes:
         items = [item for item in self._media if max(start, item[0]) < min(end, item[1])]

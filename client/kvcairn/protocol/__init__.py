@@ -6,6 +6,7 @@ compression.py         lossless compression of stored bytes, for tiers and slow 
 messages.py            the messages of lookups, loads and stores
 admin_messages.py      those of administrators
 peer_messages.py       those with which nodes share their room
+session_messages.py    those that end a conversation
 savings.py             what the cache saved, as nodes report it
 misses.py              the cause of a miss, from the nodes' answers
 directory_sampling.py  which pages nodes list in the directory, and which clients ask about

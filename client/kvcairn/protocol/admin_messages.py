@@ -6,6 +6,7 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 
 from kvcairn.model.identity import Digest, Label, Order, SpaceInfo, Text
+from kvcairn.model.signals import NO_SIGNALS, Signals
 from kvcairn.protocol.messages import (
     Candidates,
     Chain,
@@ -322,6 +323,15 @@ class Wrote(_Use, tag="store"):
     earlier: Candidates = b""
     prompt_tokens: Count = 0
     generated: Count = 0
+    signals: Signals = NO_SIGNALS
+
+
+class Ended(msgspec.Struct, tag_field="event", tag="end"):
+    """The end of a session in a recorded trace."""
+
+    time: float
+    tenant: Label
+    session: Digest
 
 
 class Record(Message):
@@ -333,7 +343,7 @@ class Record(Message):
 class Recorded(Message):
     """The answer to `Record`."""
 
-    uses: list[Asked | Wrote]
+    uses: list[Asked | Wrote | Ended]
     dropped: int = 0
 
 

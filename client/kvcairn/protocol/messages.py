@@ -9,6 +9,7 @@ from typing import Annotated, Literal, TypeAlias, get_args
 import msgspec
 
 from kvcairn.model.identity import MAX_CANDIDATES, MAX_PAGES, Digest, Label, Order, Origin, SpaceInfo, Text
+from kvcairn.model.signals import NO_SIGNALS, Signals, Standing
 
 MAGIC = b"KVCN"
 VERSION = 2
@@ -459,6 +460,7 @@ class Prepare(Scoped):
     # The lookup that it grew out of, and what the model added. They help to predict whether it is continued.
     prompt_tokens: Count = 0
     generated: Count = 0
+    signals: Signals = NO_SIGNALS
     sent: float = 0.0  # On the clock of `Origin.born`.
     # These come with a hand-over, and count only from an administrator.
     hits: Count = 0
@@ -466,6 +468,7 @@ class Prepare(Scoped):
     pinned_seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_PIN_SECONDS)] = 0.0
     arrival: Arrival = ""
     superseded: bool = False  # Its conversation has moved on.
+    standing: Standing | None = None
 
 
 class Opened(Message):

@@ -36,6 +36,8 @@ class NodeUsage(Message):
         default_factory=dict
     )
     stop_report: StopReport | None = None
+    # What its eviction policy has learnt, when it starts and when it hands over. The answer has the peer's.
+    learnt: Annotated[bytes, msgspec.Meta(max_length=1 << 20)] = b""
 
     @property
     def fill(self) -> float:

@@ -66,6 +66,7 @@ def prepare_for(
         slices=(page_format.page_slices(space.layout), page_format.checkpoint_slices(space.layout)),
         prompt_tokens=keys.prompt_tokens,
         generated=keys.generated,
+        signals=keys.signals,
         sent=time.monotonic(),
         **more,
     )

@@ -69,6 +69,7 @@ class Body(BaseModel):
     top_k: int = 0
     ignore_eos: bool = False
     cache_salt: ShortText | None = None
+    session_id: str | None = None
     return_token_ids: bool = False
 
     @model_validator(mode="before")
@@ -109,6 +110,7 @@ class Body(BaseModel):
                 self.cache_salt,
                 response_id,
                 images,
+                self.session_id,
             )
             for prompt, history, images in prompts
             for choice in range(self.n)

@@ -33,6 +33,8 @@ class Resume(NamedTuple):
     fork: int
     media: Media
     source: Source = "computed"
+    session: str | None = None
+    finish: str | None = None  # Once it has ended.
 
 
 class Checkpoints:
@@ -140,6 +142,8 @@ class Checkpoints:
                 run=resume.run,
                 copy=False,
                 media=resume.media,
+                finish=resume.finish,
+                session=resume.session,
             ).result()
         except Exception:
             log.exception("a capture failed")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvcairn.model.signals import stop_after
 from kvcairn_engine.metrics import EngineMetrics
 from kvcairn_engine.model import batches
 from kvcairn_engine.model.drafts import Drafter
@@ -32,6 +33,7 @@ class Request:
     salt: str | None = None
     id: str = ""
     images: tuple[Image, ...] = ()
+    session: str | None = None
     arrived: float = field(default_factory=time.monotonic, compare=False)
 
 
@@ -89,6 +91,7 @@ class Generation:
         request = self.request
         media = [image[:3] for image in request.images]
         self._resume, snapshot = checkpoints.restore(request.prompt, request.salt, request.id, media)
+        self._resume = self._resume._replace(session=request.session)
         if snapshot:
             self.cached_tokens = snapshot.length
             self.cache = checkpoints.snapshots.restore(snapshot)
@@ -161,7 +164,8 @@ class Generation:
         self.closed = True
         self._metrics.requests.labels(end).inc()
         try:
-            if end != "error":
+            if self._checkpoints and end != "error":
+                self._resume = self._resume._replace(finish=stop_after(self.tokens) if end == "stop" else end)
                 self._capture("generation_end", self._uncut.length if self._uncut else self.computed)
         finally:
             self.cache = self.draft = self._uncut = None

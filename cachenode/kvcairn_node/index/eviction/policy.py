@@ -4,13 +4,19 @@ Each entry has a **grade** and a **tick**, the time of its last use. Within a gr
 a policy says what each grade is worth at each age. So one policy serves every tier, whatever its size.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
+
+import msgspec
+import numpy as np
 
 from kvcairn.model.identity import SpaceInfo
+from kvcairn.model.signals import Standing
 from kvcairn_node.config import Eviction
-from kvcairn_node.index.eviction.turns import Fingerprints, StoreInfo, Turns
+from kvcairn_node.index.eviction.hazard import Floats, Hazard, worth_at
+from kvcairn_node.index.eviction.turns import Fingerprints, Prediction, StoreInfo, Turns
 from kvcairn_node.index.tree import CHECKPOINT, Tree
 
 Rank: TypeAlias = tuple[float, int]  # The lowest goes first.
@@ -22,6 +28,10 @@ _ANSWERED, _UNANSWERED, _FORK = _KINDS = range(3)
 _STEPS_AN_OCTAVE, _MOST_STEPS = 4, 40
 _STEP_ZERO = 1 + len(_KINDS) * _MOST_STEPS
 _PLAIN = _STEP_ZERO + _UNANSWERED
+# From here on, a grade stands for a class of finish and a step of first worth, and ages as its members do.
+_FIRST_FORETOLD = 256
+_FORETOLD_STEPS, _FORETOLD_STEPS_AN_OCTAVE = 96, 3
+_NEWEST_MEMBER = 0.25  # Its weight in the worths of its grade.
 # A store without an answer may be a prompt's first chunk, or on its way to a decoder: it needs no evidence.
 _FRESH_SECONDS = 1.0
 _TAILS_MEMORY = 0.999
@@ -36,7 +46,7 @@ class LeastRecentlyUsed:
     """
 
     def __init__(self, tree: Tree, clock: Callable[[], float]) -> None:
-        self.ticks, self.grades = tree.numbers("q"), tree.numbers("B")
+        self.ticks, self.grades = tree.numbers("q"), tree.numbers("H")
         self._tick = 0
         self._tree, self._clock = tree, clock
 
@@ -79,8 +89,34 @@ class LeastRecentlyUsed:
     def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> None:
         """Learn from a lookup of these pages, of which some are present, down to the entry `last_page`."""
 
-    def stored(self, chain: Sequence[int], space: SpaceInfo, request: StoreInfo) -> None:
-        """Learn from an engine's store."""
+    def predict(self, request: StoreInfo) -> Prediction | None:
+        """Learn from an engine's store, and say what will become of it."""
+
+    def standing(self, fingerprints: Fingerprints) -> Standing | None:
+        """What another node should know of the conversation that ends with these pages."""
+
+    def arrived(
+        self, fingerprints: Fingerprints, present: int, standing: Standing, last_use: float
+    ) -> Prediction | None:
+        """`predict`, for a sequence from another node."""
+
+    def stored(self, chain: Sequence[int], space: SpaceInfo, prediction: Prediction, first: int = 0) -> None:
+        """Grade a stored sequence's entries, from the `first` on."""
+
+    def grade_for(self, prediction: Prediction, octaves: float = 0.0) -> int:
+        """The grade of a sequence's own pages, if they are worth so many octaves more than plain KV."""
+        return _PLAIN
+
+    def is_fork(self, entry: int) -> bool:
+        """Whether several conversations have been seen to start with this entry."""
+        return False
+
+    def learnt(self) -> bytes:
+        """What it has learnt, for `inherit` after a restart or on another node."""
+        return b""
+
+    def inherit(self, learnt: bytes) -> None:
+        """Take what another has learnt, where that is more than is known here. Damage is passed over."""
 
     def offered_tail(self, taken: bool) -> None:
         """Learn that a lookup came to a page with a checkpoint on it, in a space that needs none."""
@@ -104,12 +140,21 @@ def _grade(octaves: float, kind: int) -> int:
     return _STEP_ZERO + len(_KINDS) * steps + kind
 
 
+class _Lessons(msgspec.Struct):
+    """What a policy has learnt, as it is kept and sent."""
+
+    evidence: dict[str, bytes]
+    tails_offered: Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+    tails_taken: Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+
+
 class Learned(LeastRecentlyUsed):
     """Keeps what promises to save the most compute for each byte and second that it is held."""
 
     def __init__(self, tree: Tree, clock: Callable[[], float]) -> None:
         super().__init__(tree, clock)
         self._turns = Turns()
+        self._worths: dict[int, list[float]] = {}  # At each age, by foretold grade.
         # Where chat templates rewrite the end of a turn, its unfinished last page is of no use.
         self._tails_offered = self._tails_taken = 0.0
 
@@ -117,17 +162,58 @@ class Learned(LeastRecentlyUsed):
         if (fork := self._turns.looked_up(fingerprints, present, self._clock())) and present:
             self._assign(self._tree.chain(last_page), _grade(fork.shared, _FORK))
 
-    def stored(self, chain: Sequence[int], space: SpaceInfo, request: StoreInfo) -> None:
-        prediction = self._turns.stored(request, self._clock())
+    def predict(self, request: StoreInfo) -> Prediction:
+        return self._turns.stored(request, self._clock())
+
+    def standing(self, fingerprints: Fingerprints) -> Standing | None:
+        return self._turns.standing(fingerprints)
+
+    def arrived(
+        self, fingerprints: Fingerprints, present: int, standing: Standing, last_use: float
+    ) -> Prediction:
+        return self._turns.arrived(fingerprints, present, standing, last_use)
+
+    def stored(self, chain: Sequence[int], space: SpaceInfo, prediction: Prediction, first: int = 0) -> None:
         compute_per_byte = self._compute_per_byte(chain) if space.recurrent else 0.0
-        self._assign(chain[: prediction.shared_pages], _grade(prediction.shared, _FORK))
-        kind = _ANSWERED if request.generated > 1 else _UNANSWERED
-        self._assign(chain[prediction.shared_pages :], _grade(prediction.own + compute_per_byte, kind))
+        own = max(first, prediction.shared_pages)
+        self._assign(chain[first:own], _grade(prediction.shared, _FORK))
+        self._assign(chain[own:], self.grade_for(prediction, compute_per_byte))
         if not space.recurrent and self._tree.kind[chain[-1]] == CHECKPOINT:
             self._tails_offered *= _TAILS_MEMORY
             self._tails_taken *= _TAILS_MEMORY
             fits = (self._tails_taken + 1) / (self._tails_offered + 1)
-            self.grades[chain[-1]] = _grade(prediction.own + math.log2(fits), kind)
+            self.grades[chain[-1]] = self.grade_for(prediction, math.log2(fits))
+
+    def grade_for(self, prediction: Prediction, octaves: float = 0.0) -> int:
+        if prediction.worths is None:
+            return _grade(prediction.own + octaves, _ANSWERED if prediction.is_answered else _UNANSWERED)
+        worths: Floats = prediction.worths + octaves
+        step = max(0, min(_FORETOLD_STEPS - 1, round((4 - worths[0]) * _FORETOLD_STEPS_AN_OCTAVE)))
+        grade = _FIRST_FORETOLD + prediction.reason * _FORETOLD_STEPS + step
+        before = np.asarray(self._worths.get(grade, worths))
+        self._worths[grade] = (before + _NEWEST_MEMBER * (worths - before)).tolist()
+        return grade
+
+    def is_fork(self, entry: int) -> bool:
+        grade = self.grades[entry]
+        return _SUPERSEDED < grade < _FIRST_FORETOLD and (grade - _STEP_ZERO) % len(_KINDS) == _FORK
+
+    def _models(self) -> dict[str, Hazard]:
+        """By name. A model whose traits come to mean something else needs a new one."""
+        turns = self._turns
+        return {"turns": turns.of_turns, "forks": turns.of_forks, "finishes": turns.of_finishes}
+
+    def learnt(self) -> bytes:
+        evidence = {name: model.evidence() for name, model in self._models().items()}
+        return msgspec.msgpack.encode(_Lessons(evidence, self._tails_offered, self._tails_taken))
+
+    def inherit(self, learnt: bytes) -> None:
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            lessons = msgspec.msgpack.decode(learnt, type=_Lessons)
+            for name, model in self._models().items():
+                model.inherit(lessons.evidence.get(name, b""))
+            if lessons.tails_offered > self._tails_offered:
+                self._tails_offered, self._tails_taken = lessons.tails_offered, lessons.tails_taken
 
     def offered_tail(self, taken: bool) -> None:
         self._tails_offered += 1
@@ -153,6 +239,8 @@ class Learned(LeastRecentlyUsed):
         age = max(0.0, self._clock() - tick / _TICKS_A_SECOND)
         if grade == _SUPERSEDED:
             return -math.inf, tick
+        if grade >= _FIRST_FORETOLD:
+            return worth_at(self._worths[grade], age), tick
         steps, kind = divmod(grade - _STEP_ZERO, len(_KINDS))
         if kind != _ANSWERED and age < _FRESH_SECONDS:
             return math.inf, tick

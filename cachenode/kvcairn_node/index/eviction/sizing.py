@@ -85,18 +85,27 @@ class SizingEstimator:
         hits = np.cumsum(by_segment)
         self._gains += hits - hits[_TRUE_SEGMENT]
 
-    def stored(self, fingerprints: Fingerprints, entries: list[int], extents: int, tokens: int) -> None:
+    def stored(
+        self,
+        fingerprints: Fingerprints,
+        entries: list[int],
+        extents: int,
+        tokens: int,
+        rest: int | None = None,
+    ) -> None:
         """Sample stored entries of one size. The larger they are, the more of them are taken.
 
-        There may be more fingerprints than entries. Those rank just below the last.
+        There may be more fingerprints than entries. Those rank just below the last, or have the grade `rest`.
         """
         scale = max(1.0, self._least_extents / extents)
         taken = np.flatnonzero(fingerprints >> np.uint64(32) < (1 << 32) / scale)[::-1]
+        last_tick = self._policy.ticks[entries[-1]] if entries else self._policy.now_tick(len(fingerprints))
         for at, name in zip(taken.tolist(), fingerprints[taken].tolist(), strict=True):
-            beyond = max(0, at + 1 - len(entries))
-            entry = entries[at - beyond]
+            if (beyond := at + 1 - len(entries)) > 0:
+                grade, tick = self._policy.grades[entries[-1]] if rest is None else rest, last_tick - beyond
+            else:
+                grade, tick = self._policy.grades[entries[at]], self._policy.ticks[entries[at]]
             self.forget(name)
-            grade, tick = self._policy.grades[entry], self._policy.ticks[entry] - beyond
             self._put(name, _SampledEntry(extents * scale, tokens * scale, grade, tick))
         for segment in range(len(CAPACITIES)):
             self._spill(segment)

@@ -2,7 +2,8 @@
 
 A **turn** is what one request stored. It is continued by the first lookup that reaches at least half of it.
 Any other lookup that parts from known pages makes a **fork**: a prefix that several branches share. Turns and
-forks come back differently, so each kind has a model of its own.
+forks come back differently, so each kind has a model of its own. A third learns from the turns whose engine
+said how they finished.
 
 Sequences are given as fingerprints, one integer for each page.
 """
@@ -13,11 +14,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcairn_node.index.eviction.hazard import ROWS, Hazard
+from kvcairn.model.signals import Signals, Standing
+from kvcairn_node.index.eviction import finishes
+from kvcairn_node.index.eviction.finishes import octaves
+from kvcairn_node.index.eviction.hazard import ROWS, Floats, Hazard
 
 Fingerprints: TypeAlias = NDArray[np.uint64]
 
 _MARK_SLOTS = 1 << 20
+_TURN_TRAITS, _FORK_TRAITS = 5, 2
 
 
 def fingerprints_of(scope: bytes, keys: bytes) -> Fingerprints:
@@ -33,6 +38,8 @@ class StoreInfo(NamedTuple):
     prompt_tokens: int
     generated: int  # Tokens after the prompt.
     present: int  # Its leading pages that were here already.
+    scope: bytes
+    signals: Signals
 
 
 class Prediction(NamedTuple):
@@ -41,6 +48,10 @@ class Prediction(NamedTuple):
     shared_pages: int
     shared: float
     own: float
+    is_answered: bool = False
+    # With signals, these take the place of `own`: the class of its finish, and its worth at each age.
+    reason: int = 0
+    worths: Floats | None = None
 
 
 class _TrackedTurn(msgspec.Struct, gc=False):
@@ -48,7 +59,6 @@ class _TrackedTurn(msgspec.Struct, gc=False):
 
     serial: int
     is_fork: bool
-    row: int
     time: float
     pages: int
     count: int = 0  # Of the turns before it, or of the fork's earlier uses.
@@ -58,17 +68,20 @@ class _TrackedTurn(msgspec.Struct, gc=False):
     shared: float = 0.0
     came_back: float | None = None
     has_successor: bool = False
-
-
-def _octaves(value: float) -> int:
-    return int(max(0, value)).bit_length()
+    row: int | None = None
+    traits: bytes = b""
+    finish_row: int | None = None
+    finish_traits: bytes = b""
+    paces: bytes = finishes.NO_PACES
+    ending_before: int = 0
 
 
 class Turns:
-    """The recent turns and forks, and the two models that learn from them."""
+    """The recent turns and forks, and the models that learn from them."""
 
     def __init__(self) -> None:
-        self.of_turns, self.of_forks = Hazard(traits=5), Hazard(traits=2)
+        self.of_turns, self.of_forks = Hazard(_TURN_TRAITS), Hazard(_FORK_TRAITS)
+        self.of_finishes = finishes.new_model()
         self._turns: dict[int, _TrackedTurn] = {}  # By serial, modulo `ROWS`.
         self._serial = 0
         # A few of each turn's pages point to it. A newer mark just takes the slot of an older one.
@@ -88,8 +101,7 @@ class Turns:
 
     def _add(self, is_fork: bool, now: float, pages: int) -> _TrackedTurn:
         self._serial += 1
-        row = (self.of_forks if is_fork else self.of_turns).new_row(now)
-        turn = self._turns[self._serial % ROWS] = _TrackedTurn(self._serial, is_fork, row, now, pages)
+        turn = self._turns[self._serial % ROWS] = _TrackedTurn(self._serial, is_fork, now, pages)
         return turn
 
     def _mark(self, turn: _TrackedTurn, fingerprints: Fingerprints) -> None:
@@ -104,49 +116,103 @@ class Turns:
         is_awaited = last and last.came_back is None and 2 * depth >= last.pages
         if last and is_awaited:
             last.came_back = now
-            (self.of_forks if last.is_fork else self.of_turns).came_back(last.row, now)
+            if last.row is not None:
+                (self.of_forks if last.is_fork else self.of_turns).came_back(last.row, now)
+            if last.finish_row is not None:
+                self.of_finishes.came_back(last.finish_row, now)
             if not last.is_fork:
                 return None
         fork = self._add(True, now, depth)
         fork.count = last.count + 1 if last and is_awaited else 0
-        pause = 1 + _octaves(now - last.time) // 2 if last else 0
-        fork.shared_pages = depth
-        fork.shared = self.of_forks.begin(fork.row, now, [_octaves(fork.count), pause])
+        traits = bytes([octaves(fork.count), 1 + octaves(now - last.time) // 2 if last else 0])
+        fork.row = self.of_forks.new_row(now)
+        self.of_forks.begin(fork.row, now, traits)
+        fork.shared_pages, fork.shared = depth, self.of_forks.factor(traits)
         self._mark(fork, fingerprints[depth - 1 : depth])
         return Prediction(depth, fork.shared, fork.shared)
 
     def stored(self, request: StoreInfo, now: float) -> Prediction:
         fingerprints, pages = request.fingerprints, len(request.fingerprints)
         last, depth = self._deepest(fingerprints, request.present)
+        is_answered = request.generated > 1
         if last and not last.is_fork and last.came_back is None and depth >= last.pages:
             turn = last  # No lookup came between, so it is the same request, stored further.
             turn.time, turn.pages = now, pages
         elif not pages or (last and last.is_fork and pages <= last.pages):
             # It has no page by which it could be known again.
-            return Prediction(pages, last.shared if last else 0.0, 0.0)
+            return Prediction(pages, last.shared if last else 0.0, 0.0, is_answered)
         else:
-            turn = self._add(False, now, pages)
-            turn.first_new = depth
-            if last:
-                turn.shared_pages, turn.shared = min(depth, last.shared_pages), last.shared
-            if last and not last.is_fork and last.came_back is not None and not last.has_successor:
-                last.has_successor = True
-                turn.count, turn.pause = last.count + 1, 1 + _octaves(last.came_back - last.time)
-        # The next turn mostly parts at the end, or near it.
+            turn = self._follow(last, depth, pages, now)
+        self._mark_end(turn, fingerprints, depth)
+        self._watch(turn, request, now)
+        return self._predict(turn, is_answered)
+
+    def _follow(self, last: _TrackedTurn | None, depth: int, pages: int, now: float) -> _TrackedTurn:
+        """A new turn, with the history of the one that it continues."""
+        turn = self._add(False, now, pages)
+        turn.first_new = depth
+        if last:
+            turn.shared_pages, turn.shared = min(depth, last.shared_pages), last.shared
+        if last and not last.is_fork and last.came_back is not None and not last.has_successor:
+            last.has_successor, pause = True, last.came_back - last.time
+            turn.count, turn.pause = last.count + 1, 1 + octaves(pause)
+            if last.finish_traits:
+                turn.ending_before = finishes.ending_in(last.finish_traits)
+                turn.paces = finishes.paces_after(last.paces, turn.ending_before, pause)
+        return turn
+
+    def _mark_end(self, turn: _TrackedTurn, fingerprints: Fingerprints, depth: int) -> None:
+        """Mark some of a turn's pages from `depth` on. The next turn mostly parts at the end, or near it."""
+        pages = turn.pages
         back = {pages - 1, *(pages - 1 - (1 << power) for power in range(pages.bit_length())), depth}
         self._mark(turn, fingerprints[[at for at in back if min(depth, pages - 1) <= at < pages]])
-        own = self.of_turns.begin(turn.row, now, _traits(turn, request))
-        return Prediction(turn.shared_pages, turn.shared, own)
 
+    def _watch(self, turn: _TrackedTurn, request: StoreInfo, now: float) -> None:
+        prompt = request.prompt_tokens
+        new = max(1, prompt - turn.first_new * request.page_tokens)
+        later = 32 * bool(turn.count)  # A first turn's sizes say something else than a later one's.
+        sizes = later + octaves(new), later + octaves(prompt // new)
+        turn.traits = bytes([octaves(turn.count), *sizes, turn.pause, octaves(request.generated)])
+        if turn.row is None:
+            turn.row = self.of_turns.new_row(now)
+        self.of_turns.begin(turn.row, now, turn.traits)
+        if finishes.is_foretold(request.signals):
+            history = turn.count, turn.pause, turn.paces, turn.ending_before
+            turn.finish_traits = finishes.traits_of(
+                request.signals, request.scope, request.generated, new, *history
+            )
+            if turn.finish_row is None:
+                turn.finish_row = self.of_finishes.new_row(now)
+            self.of_finishes.begin(turn.finish_row, now, turn.finish_traits)
 
-def _traits(turn: _TrackedTurn, request: StoreInfo) -> list[int]:
-    prompt = request.prompt_tokens
-    new = max(1, prompt - turn.first_new * request.page_tokens)
-    later = 32 * bool(turn.count)  # A first turn's sizes say something else than a later one's.
-    return [
-        _octaves(turn.count),
-        later + _octaves(new),
-        later + _octaves(prompt // new),
-        turn.pause,
-        _octaves(request.generated),
-    ]
+    def _predict(self, turn: _TrackedTurn, is_answered: bool) -> Prediction:
+        prediction = Prediction(
+            turn.shared_pages, turn.shared, self.of_turns.factor(turn.traits), is_answered
+        )
+        if not turn.finish_traits:
+            return prediction
+        reason = turn.finish_traits[finishes.REASON] % finishes.REASONS
+        return prediction._replace(reason=reason, worths=self.of_finishes.worths(turn.finish_traits))
+
+    def standing(self, fingerprints: Fingerprints) -> Standing | None:
+        """What is known of the turn that ends with these pages, if it has yet to be continued."""
+        turn, _ = self._deepest(fingerprints, 0)
+        if not turn or turn.is_fork or turn.came_back is not None:
+            return None
+        return Standing(
+            turn.count, turn.traits, turn.finish_traits, turn.paces if turn.finish_traits else b""
+        )
+
+    def arrived(
+        self, fingerprints: Fingerprints, present: int, standing: Standing, then: float
+    ) -> Prediction:
+        """Take over a turn from another node.
+
+        It teaches the models nothing: only turns that had not come back were sent, which is no fair sample.
+        """
+        turn = self._add(False, then, len(fingerprints))
+        turn.count, turn.traits = standing.turns, standing.traits[:_TURN_TRAITS]
+        if (len(standing.finish_traits), len(standing.paces)) == (finishes.TRAITS, len(turn.paces)):
+            turn.finish_traits, turn.paces = standing.finish_traits, standing.paces
+        self._mark_end(turn, fingerprints, present)
+        return self._predict(turn, is_answered=True)

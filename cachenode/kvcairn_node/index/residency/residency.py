@@ -11,7 +11,7 @@ from kvcairn.protocol.messages import Arrival
 from kvcairn_node.config import WritePolicy
 from kvcairn_node.index.allocation.disk_space import DiskSpace
 from kvcairn_node.index.allocation.extents import Extents, Runs, extents_for
-from kvcairn_node.index.eviction.policy import Policy
+from kvcairn_node.index.eviction.policy import Policy, Rank
 from kvcairn_node.index.eviction.victims import Victims
 from kvcairn_node.index.quotas.shares import Share, Shares
 from kvcairn_node.index.residency.budgets import Budgets
@@ -229,10 +229,13 @@ class Residency:
 
     # Room in the host tier
 
-    def reserve(self, size: int, share: Share, most: int = 1, arrival: Arrival = "") -> list[Runs]:
+    def reserve(
+        self, size: int, share: Share, most: int = 1, arrival: Arrival = "", rank: Rank | None = None
+    ) -> list[Runs]:
         """Reserve host extents for up to `most` entries of this size, until `add_to_host` or `unreserve`.
 
-        If they are fewer, waiting helps if `in_motion`. Nothing leaves the node for a copy or a move.
+        If they are fewer, waiting helps if `in_motion`. Nothing leaves the node for a copy or a move, and
+        with a `rank` nothing that `outranks` it.
         """
         count = extents_for(size)
         most = min(most, self.host.capacity // count)
@@ -249,11 +252,22 @@ class Residency:
         # The first goes alone: once a write has some room, it waits for the disk and revokes no lease.
         for wanted in filter(None, (min(1, most), max(0, most - 1))):
             share.used += wanted * count
-            self._make_room(wanted * count, share, spare_only)
+            self._make_room(wanted * count, share, spare_only, rank)
             places += (more := self.host.take_each(count, wanted))
             self.incoming += len(more) * count
             share.used -= (wanted - len(more)) * count
         return places
+
+    def outranks(self, rank: Rank, taker: Share) -> bool:
+        """Whether the host tier's next victim is worth more than a store of this rank.
+
+        It never is for a tenant that is within its guarantee.
+        """
+        victim = self._host_victims.first_of_all(lambda entry: self._shares.of(entry).excess > 0)
+        return victim != NONE and self._is_worth_more(victim, rank, taker)
+
+    def _is_worth_more(self, victim: int, rank: Rank, taker: Share) -> bool:
+        return taker.excess > 0 and self._policy.rank(victim) > rank
 
     def spare(self, entries: int = 1) -> int:
         """The extents that the node can take, in so many entries, without losing anything."""
@@ -296,13 +310,15 @@ class Residency:
         self._make_room(count, share)
         return self.host.take(count)
 
-    def _make_room(self, count: int, taker: Share, spare_only: bool = False) -> None:
+    def _make_room(
+        self, count: int, taker: Share, spare_only: bool = False, rank: Rank | None = None
+    ) -> None:
         while self.host.free < count <= self.host.capacity and self._evict_from_host(
-            count, taker, spare_only
+            count, taker, spare_only, rank
         ):
             pass
 
-    def _evict_from_host(self, wanted: int, taker: Share, spare_only: bool) -> bool:
+    def _evict_from_host(self, wanted: int, taker: Share, spare_only: bool, rank: Rank | None) -> bool:
         def spare(entry: int) -> bool:
             stays = self.state[entry] == BOTH or self._device_suffices(entry) or self._can_be_saved(entry)
             return stays or self._shares.of(entry).excess > 0
@@ -337,6 +353,8 @@ class Residency:
                 self._send_down(wanted - self.host.free, spare)
             if self._goes_to_disk(victim):
                 self.save(victim)
+            return False
+        elif rank and self._is_worth_more(victim, rank, taker):
             return False
         else:
             tail = self._tail_up_to(victim, min(wanted - self.host.free, self._shares.of(victim).excess))

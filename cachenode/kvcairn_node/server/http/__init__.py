@@ -1,5 +1,6 @@
 """The node's HTTP port.
 
-routes.py  /metrics, /healthz, /readyz and /v1/locate
+routes.py  /metrics, /healthz, /readyz and the routes under /v1
+ending.py  the answer to /v1/end
 locate.py  the answer to /v1/locate
 """

@@ -12,18 +12,21 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvcairn_kernels import tls
 from kvcairn_node.observe import probes
-from kvcairn_node.server.http import locate
+from kvcairn_node.server.http import ending, locate
 from kvcairn_node.server.listener import hang_up
 from kvcairn_node.server.services import Services
 
 MAX_BODY_BYTES = 16 << 20
 REQUEST_SECONDS = 10.0
 _PROBES = {"/healthz": probes.check_alive, "/readyz": probes.check_ready}
-_POSTS: dict[str, tuple[type[locate.Question], Callable[..., object], int]] = {
-    "/v1/locate": (locate.Question, locate.locate, 200),
-    "/v1/prefetch": (locate.PrefetchOrder, locate.prefetch, 202),
+_TOKENS = '{"model": "...", "tokens": [...]}'
+# Each route's body, an example of that, its handler and its status.
+_POSTS: dict[str, tuple[type[msgspec.Struct], str, Callable[..., object], int]] = {
+    "/v1/locate": (locate.Question, _TOKENS, locate.locate, 200),
+    "/v1/prefetch": (locate.PrefetchOrder, _TOKENS, locate.prefetch, 202),
+    "/v1/end": (ending.EndOrder, '{"session": "..."}', ending.end, 200),
 }
-_ROUTES = "a kvcairn node serves GET /metrics, /healthz and /readyz, and POST /v1/locate and /v1/prefetch"
+_ROUTES = f"a kvcairn node serves GET /metrics, /healthz and /readyz, and POST {', '.join(_POSTS)}"
 
 
 def serve(node: Services, connection: socket.socket) -> None:
@@ -76,12 +79,12 @@ class _NodeRoutes(BaseHTTPRequestHandler):
         elif identity is None:
             self._refuse(401, "give a tenant's credential as `Authorization: Bearer ...`", int(length))
         else:
-            body, handle, status = _POSTS[self.path]
+            body, example, handle, status = _POSTS[self.path]
             try:
                 question = msgspec.json.decode(self.rfile.read(int(length)), type=body)
                 answer = handle(self._node, identity.tenant, question)
             except (msgspec.DecodeError, ValueError) as error:
-                self._say(400, f'expected {{"model": "...", "tokens": [...]}}: {error}')
+                self._say(400, f"expected {example}: {error}")
             except locate.TooMany as why:
                 self._say(429, str(why))
             else:

@@ -8,7 +8,7 @@ widening.py     stripes for large transfers
 prefetching.py  bringing sequences near
 outcomes.py     clients' reports
 objects.py      finding and deleting plain objects
-pinning.py      pins
+pinning.py      pins, and the end of a session
 peers.py        what nodes ask of one another
 admin.py        what administrators ask
 """

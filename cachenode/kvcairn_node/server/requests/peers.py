@@ -9,8 +9,10 @@ from kvcairn_node.server.caller import Caller
 
 
 def exchange(client: Caller, request: NodeUsage) -> None:
+    # Before it hears, or the sender would get back what it has taught.
+    own = client.node.neighbours.own(with_learnt=bool(request.learnt))
     client.node.neighbours.hear(request)
-    client.reply(client.node.neighbours.own())
+    client.reply(own)
 
 
 def hold(client: Caller, request: Hold) -> None:

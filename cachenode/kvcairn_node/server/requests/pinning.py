@@ -1,8 +1,9 @@
-"""Setting and ending pins."""
+"""What clients say about keeping: pins, and the end of a session."""
 
 import time
 
 from kvcairn.protocol import messages as wire
+from kvcairn.protocol.session_messages import EndSession, SessionEnded
 from kvcairn_node.index.leases import Gone
 from kvcairn_node.server.caller import Caller
 
@@ -37,3 +38,10 @@ def unpin(client: Caller, request: wire.Unpin) -> None:
     for end in ends:
         storage.save_pin(*end)
     client.reply(wire.Stored(length))
+
+
+def end_session(client: Caller, request: EndSession) -> None:
+    with client.node.storage.locked() as index:
+        tokens = index.end_session(client.tenant(request), request.session)
+    client.node.recorder.ended(client.tenant(request), request.session)
+    client.reply(SessionEnded(min(tokens, 0xFFFFFFFF)))

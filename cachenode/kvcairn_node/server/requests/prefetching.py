@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from kvcairn.interfaces.node import Peer
 from kvcairn.model.identity import SpaceInfo
+from kvcairn.model.signals import NO_SIGNALS, Standing
 from kvcairn.protocol import messages as wire
 from kvcairn_node.cluster.sending import Sender
 from kvcairn_node.index.allocation.extents import extents_for
@@ -28,6 +29,8 @@ class _FromSharedTier:
     """A sequence in the shared tier, for a `Sender`."""
 
     idle_seconds, pinned_seconds, is_superseded = 0.0, 0.0, False
+    standing: Standing | None = None
+    signals = NO_SIGNALS
 
     def __init__(
         self, tier: SharedTier, entries: list[Entry], space: SpaceInfo, origins: wire.Origins

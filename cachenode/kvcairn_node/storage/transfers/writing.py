@@ -125,7 +125,7 @@ class Writing:
             while (position := pending.first + len(places)) < end:
                 most = min(write.alike(position), end - position)
                 count = min(most, _STORED_AT_ONCE - len(places) % _STORED_AT_ONCE)
-                if more := residency.reserve(write.size(position), write.share, count, write.request.arrival):
+                if more := write.reserve(position, count):
                     places += more
                     if len(places) % _STORED_AT_ONCE or position + len(more) == end:
                         continue
@@ -135,7 +135,7 @@ class Writing:
                     continue
                 # One that holds room must not wait for others who do.
                 coming = whole and residency.is_making_room() if places else residency.in_motion()
-                if not coming or (left := deadline - time.monotonic()) <= 0:
+                if write.is_outranked or not coming or (left := deadline - time.monotonic()) <= 0:
                     break
                 self._storage.pause(left)
 

@@ -70,7 +70,10 @@ CONTRACT = {
     "v1.request:Request": """request_id status prompt_token_ids prompt_embeds output_token_ids all_token_ids
         _all_token_ids num_tokens num_prompt_tokens num_computed_tokens num_in_flight_tokens max_tokens
         sampling_params lora_request cache_salt mm_features resumable kv_transfer_params block_hashes
-        skip_reading_external_kv shared_prefix_boundary truncate_block_hashes spec_decode_metrics""",
+        skip_reading_external_kv shared_prefix_boundary truncate_block_hashes spec_decode_metrics
+        session_id kv_hints is_finished""",
+    "v1.kv_hints:KvHintsEnvelope": "protocol_version actions",
+    "v1.kv_hints:KvHintAction": "action_type action_version payload",
     "v1.request:RequestStatus": "FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_ERROR",
     "sampling_params:SamplingParams": "extra_args",
     "lora.request:LoRARequest": "name adapter_id lora_int_id lora_path load_inplace is_3d_lora_weight",

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 from vllm.v1.request import RequestStatus
 
+from kvcairn.model.signals import stop_after
 from kvcairn_connectors.vllm.gates import Gate
 
 _CONTENT_HASH = "content:"
 _CUT = "_p_side_truncated"  # NIXL's connector cuts a prompt as we do, and marks it so.
-_FOR_CONNECTORS = ("kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode")
+_FOR_CONNECTORS = ("kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode", "session_id")
+_HINTS_PROTOCOL, _MOST_ACTIONS = "0.1", 16
+_RETAIN_SECONDS = 300.0  # vLLM's default.
 
 
 class MediaItem(NamedTuple):
@@ -23,6 +26,44 @@ class MediaItem(NamedTuple):
     end: int
     hash: str  # vLLM's.
     data: Any  # None unless its content is here, and its hash claims to be of that.
+
+
+class Hints(NamedTuple):
+    """What a request's `session_id` and `kv_hints` say."""
+
+    session: str = ""
+    keep_seconds: float | None = None
+    ended: tuple[str, ...] = ()  # Other sessions.
+
+
+def hints_of(request: Any) -> Hints:
+    """Read the actions of vLLM's own offloading. A lease is a session, and what is malformed is left out."""
+    session = request.session_id if isinstance(request.session_id, str) else ""
+    envelope, keep, released = request.kv_hints, None, dict[str, None]()
+    is_known = envelope and envelope.protocol_version == _HINTS_PROTOCOL
+    for action in envelope.actions[:_MOST_ACTIONS] if is_known else ():
+        kind, payload = action.action_type, action.payload
+        lease, seconds = payload.get("lease_id"), payload.get("ttl_s")
+        lease, seconds = session if lease is None else lease, _RETAIN_SECONDS if seconds is None else seconds
+        if action.action_version.partition(".")[0] != "1" or not isinstance(lease, str):
+            continue
+        if kind == "cpu.retain" and type(seconds) in (int, float) and seconds > 0:
+            session, keep = session or lease, seconds
+            released.pop(lease, None)
+        elif kind == "cpu.invalidate" and payload.get("scope") == "request":
+            keep = 0
+        elif kind in ("cpu.release", "cpu.invalidate") and lease:
+            released[lease] = None
+    return Hints(session, 0 if session in released else keep, tuple(released.keys() - {session}))
+
+
+def finish_of(request: Any) -> str:
+    """Why it ended, or "" while it runs. Tool calls are parsed in another process, and look like a stop."""
+    if request.status == RequestStatus.FINISHED_STOPPED:
+        return stop_after(request.output_token_ids[-2:])
+    if request.status == RequestStatus.FINISHED_LENGTH_CAPPED:
+        return "length"
+    return "abort" if request.is_finished() else ""
 
 
 def check_request(request: Any) -> None:

@@ -15,6 +15,7 @@ import kvcairn
 from kvcairn.model.keys import Media
 from kvcairn_connectors.vllm.gates import log
 from kvcairn_connectors.vllm.internals.pool import VllmBlockPool
+from kvcairn_connectors.vllm.internals.requests import finish_of, hints_of
 from kvcairn_connectors.vllm.internals.tables import BlockTables
 from kvcairn_connectors.vllm.messages import Blocks, Rollback, WorkerJob
 
@@ -139,6 +140,11 @@ class Saves:
             after = run.loaded
         save.deadline = time.monotonic() + self._seconds
         try:
+            # One that is handed over has only paused, and goes on in the other engine.
+            finish = finish_of(run.request) if save is run.saves[-1] and not run.is_awaited else ""
+            hints = hints_of(run.request)
+            for session in hints.ended if finish else ():
+                self._cache.end_session(session)
             save.write = self._cache.prepare(
                 run.space,
                 run.tokens.first(save.length),
@@ -146,6 +152,9 @@ class Saves:
                 checkpoint=save.checkpoint,
                 run=run.request.request_id,
                 media=run.tokens.media,
+                finish=finish,
+                session=hints.session,
+                keep_seconds=hints.keep_seconds if finish else None,
             )
         except Exception:  # noqa: BLE001 - vLLM ends at any error from a connector.
             log.exception("kvcairn cannot save a request")
