@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kvcairn
+from kvcairn.model.signals import Signals, session_digest
 from kvcairn_engine.http.chat import chat_prompt
 from kvcairn_engine.model.sampling import Sample, Sampler, Sampling
 from tests.engine.models import END
@@ -186,3 +187,15 @@ def test_an_error_in_a_store_or_load_gives_the_cold_output_and_caching_resumes(
         generation = rig.generate(prompt, 8)
     assert (generation.tokens, generation.cached_tokens, rig.cache.stats()["loads_failed"]) == (cold, 0, 1)
     wait_for(lambda: rig.generate(prompt, 8).cached_tokens == 40)
+
+
+def test_the_last_capture_says_how_the_request_finished_and_each_names_its_session(rig, node, monkeypatch):
+    rig, recorder, finishes = rig("llama"), node.services.recorder, []
+    for seed, reply in enumerate([[5, 9, END], [6, 9, END], [5, 8, END], [5, 6, 7]]):
+        script(monkeypatch, reply)
+        with mock.patch.object(recorder, "stored") as stored:
+            rig.resumes_at(rig.generate(some_tokens(20, seed), 3, ignore_eos=False, session="chat").tokens)
+        *earlier, last = (call.args[1].signals for call in stored.mock_calls)
+        assert earlier == [Signals(session=session_digest("chat"))] and last.session == earlier[0].session
+        finishes.append(last.finish)
+    assert finishes[0] == finishes[1] != finishes[2] and finishes[3] == "length"

@@ -9,7 +9,7 @@ from kvcairn_node.observe.savings import SavingsCounter
 
 REASONS = ("complete", "not_stored", "no_state", "timeout", "unreachable")
 TIERS = ("device", "host", "disk", "redis", "s3")
-_OUTCOMES = "stored too_large no_room damaged abandoned draining purged"
+_OUTCOMES = "stored too_large no_room outranked damaged abandoned draining purged"
 _FAULTS = "checksum disk_read disk_write header device lease_expired protocol redis s3 unauthorized"
 _LIMITS = "connections open_files threads requests open_writes"
 _WAYS = "read written"

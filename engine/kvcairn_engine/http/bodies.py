@@ -69,7 +69,7 @@ class Body(BaseModel):
     top_k: int = 0
     ignore_eos: bool = False
     cache_salt: ShortText | None = None
-    session_id: str | None = None
+    session_id: ShortText | None = None
     return_token_ids: bool = False
 
     @model_validator(mode="before")

@@ -19,8 +19,8 @@ _REASONS = {
     "max_tokens": 3,
     "abort": 4,
 }
-REASONS = 1 + max(_REASONS.values())
-_KEEP, _QUANTITIES, REASON, _ENDING, TRAITS = 0, 7, 7, 8, 11
+_NAMED = 1 + max(_REASONS.values())
+_KEEP, _QUANTITIES, _ENDING, TRAITS = 0, 7, 8, 11
 _BAND_SECONDS = [4, 8, 16, 32, 64, 256, 1024]
 # A hint to keep is taken to make a return this much likelier, until the traffic shows what it is worth.
 _HINT_FACTOR = 4.0
@@ -69,8 +69,8 @@ def traits_of(
     """`new` is the prompt's new tokens, and `before` the ending of the turn before."""
     name, _, detail = signals.finish.partition(":")
     reason = _REASONS.get(name, 0)
-    others = TRAIT_VALUES - REASONS
-    ending = reason if reason and not detail else REASONS + zlib.crc32(signals.finish.encode()) % others
+    others = TRAIT_VALUES - _NAMED
+    ending = reason if reason and not detail else _NAMED + zlib.crc32(signals.finish.encode()) % others
     quantities = [
         1 + octaves(signals.keep_seconds) if signals.keep_seconds else 0,
         int(2 * math.log2(1 + generated)),

@@ -28,7 +28,7 @@ _FROM_AGE = np.triu(np.ones((len(_SPANS), len(_SPANS))))  # Row a sums from age 
 # as likely in any half octave, which ranks by recency.
 _TRAIT_PRIOR, _AGE_PRIOR, _PRIOR_RATE = 4.0, 2.0, 0.03
 _NEIGHBOURS = [0.25, 1, 0.25]  # Each age lends some evidence to the next.
-_LENT = 0.5  # And so does each band, and each value of a trait that is a quantity.
+_LENT = 0.5  # And so does each band, and each value of a trait that is a quantity: this much at each step.
 _MOST_EVIDENCE = 1e12
 
 
@@ -56,7 +56,8 @@ def _values(traits: bytes) -> list[int]:
 
 
 def _lending(size: int) -> Floats:
-    return np.eye(size) + _LENT * (np.eye(size, k=1) + np.eye(size, k=-1))
+    lending: Floats = _LENT ** np.abs(np.subtract.outer(range(size), range(size)))
+    return lending
 
 
 class Hazard:
@@ -75,7 +76,7 @@ class Hazard:
         edges = [0, *np.searchsorted(_AGES, band_seconds).tolist(), len(_SPANS)]
         self._bands, self._band_of = list(pairwise(edges)), np.repeat(range(len(edges) - 1), np.diff(edges))
         self._among_bands, self._among_values = _lending(len(self._bands)), _lending(TRAIT_VALUES)
-        self._among_values[0, 1] = self._among_values[1, 0] = 0
+        self._among_values[0, 1:] = self._among_values[1:, 0] = 0
         # The evidence is the returns that came, and what they are measured against: by age, and by trait.
         self._by_age = np.zeros((2, len(_SPANS)))
         self._by_trait = np.zeros((traits, 2, len(self._bands), TRAIT_VALUES))

@@ -28,9 +28,10 @@ _ANSWERED, _UNANSWERED, _FORK = _KINDS = range(3)
 _STEPS_AN_OCTAVE, _MOST_STEPS = 4, 40
 _STEP_ZERO = 1 + len(_KINDS) * _MOST_STEPS
 _PLAIN = _STEP_ZERO + _UNANSWERED
-# From here on, a grade stands for a class of finish and a step of first worth, and ages as its members do.
+# From here on, a grade stands for a step of first worth and one of lifetime, and ages as its members do.
 _FIRST_FORETOLD = 256
-_FORETOLD_STEPS, _FORETOLD_STEPS_AN_OCTAVE = 96, 3
+_WORTH_STEPS, _WORTH_STEPS_AN_OCTAVE, _LIFETIME_STEPS = 64, 3, 24
+_LIFETIME_OCTAVES = 3  # A lifetime ends when the worth has fallen by so many.
 _NEWEST_MEMBER = 0.25  # Its weight in the worths of its grade.
 # A store without an answer may be a prompt's first chunk, or on its way to a decoder: it needs no evidence.
 _FRESH_SECONDS = 1.0
@@ -188,8 +189,9 @@ class Learned(LeastRecentlyUsed):
         if prediction.worths is None:
             return _grade(prediction.own + octaves, _ANSWERED if prediction.is_answered else _UNANSWERED)
         worths: Floats = prediction.worths + octaves
-        step = max(0, min(_FORETOLD_STEPS - 1, round((4 - worths[0]) * _FORETOLD_STEPS_AN_OCTAVE)))
-        grade = _FIRST_FORETOLD + prediction.reason * _FORETOLD_STEPS + step
+        step = max(0, min(_WORTH_STEPS - 1, round((2 - worths[0]) * _WORTH_STEPS_AN_OCTAVE)))
+        lifetime = min(_LIFETIME_STEPS - 1, int((worths > worths[0] - _LIFETIME_OCTAVES).sum()) // 2)
+        grade = _FIRST_FORETOLD + lifetime * _WORTH_STEPS + step
         before = np.asarray(self._worths.get(grade, worths))
         self._worths[grade] = (before + _NEWEST_MEMBER * (worths - before)).tolist()
         return grade

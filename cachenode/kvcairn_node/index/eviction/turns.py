@@ -23,6 +23,7 @@ Fingerprints: TypeAlias = NDArray[np.uint64]
 
 _MARK_SLOTS = 1 << 20
 _TURN_TRAITS, _FORK_TRAITS = 5, 2
+_MOST_SUCCESSORS = 16
 
 
 def fingerprints_of(scope: bytes, keys: bytes) -> Fingerprints:
@@ -49,9 +50,7 @@ class Prediction(NamedTuple):
     shared: float
     own: float
     is_answered: bool = False
-    # With signals, these take the place of `own`: the class of its finish, and its worth at each age.
-    reason: int = 0
-    worths: Floats | None = None
+    worths: Floats | None = None  # At each age. With signals, these take the place of `own`.
 
 
 class _TrackedTurn(msgspec.Struct, gc=False):
@@ -67,7 +66,7 @@ class _TrackedTurn(msgspec.Struct, gc=False):
     shared_pages: int = 0
     shared: float = 0.0
     came_back: float | None = None
-    has_successor: bool = False
+    successor: "_TrackedTurn | None" = None
     row: int | None = None
     traits: bytes = b""
     finish_row: int | None = None
@@ -97,7 +96,13 @@ class Turns:
         known = np.flatnonzero((self._marked[slots] == fingerprints) & is_remembered)
         if not len(known):
             return None, present
-        return self._turns[int(serials[known[-1]]) % ROWS], max(int(known[-1]) + 1, present)
+        turn, depth = self._turns[int(serials[known[-1]]) % ROWS], max(int(known[-1]) + 1, present)
+        # An agent's turn adds little, so the next may part from it before its first mark.
+        for _ in range(_MOST_SUCCESSORS):
+            if not (turn.finish_traits and turn.successor and 2 * depth >= turn.successor.pages):
+                break
+            turn = turn.successor
+        return turn, depth
 
     def _add(self, is_fork: bool, now: float, pages: int) -> _TrackedTurn:
         self._serial += 1
@@ -153,8 +158,8 @@ class Turns:
         turn.first_new = depth
         if last:
             turn.shared_pages, turn.shared = min(depth, last.shared_pages), last.shared
-        if last and not last.is_fork and last.came_back is not None and not last.has_successor:
-            last.has_successor, pause = True, last.came_back - last.time
+        if last and not last.is_fork and last.came_back is not None and not last.successor:
+            last.successor, pause = turn, last.came_back - last.time
             turn.count, turn.pause = last.count + 1, 1 + octaves(pause)
             if last.finish_traits:
                 turn.ending_before = finishes.ending_in(last.finish_traits)
@@ -186,13 +191,10 @@ class Turns:
             self.of_finishes.begin(turn.finish_row, now, turn.finish_traits)
 
     def _predict(self, turn: _TrackedTurn, is_answered: bool) -> Prediction:
-        prediction = Prediction(
-            turn.shared_pages, turn.shared, self.of_turns.factor(turn.traits), is_answered
+        worths = self.of_finishes.worths(turn.finish_traits) if turn.finish_traits else None
+        return Prediction(
+            turn.shared_pages, turn.shared, self.of_turns.factor(turn.traits), is_answered, worths
         )
-        if not turn.finish_traits:
-            return prediction
-        reason = turn.finish_traits[finishes.REASON] % finishes.REASONS
-        return prediction._replace(reason=reason, worths=self.of_finishes.worths(turn.finish_traits))
 
     def standing(self, fingerprints: Fingerprints) -> Standing | None:
         """What is known of the turn that ends with these pages, if it has yet to be continued."""

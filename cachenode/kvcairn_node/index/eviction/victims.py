@@ -9,7 +9,7 @@ from functools import cached_property
 from kvcairn_node.index.eviction.policy import Policy
 from kvcairn_node.index.tree import NONE, Tree
 
-_ID_BITS, _GRADE_BITS = 32, 10
+_ID_BITS, _GRADE_BITS = 32, 11
 _STRIDE = 2654435761  # A prime, which scatters the probes.
 
 

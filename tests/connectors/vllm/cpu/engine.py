@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from vllm.lora.request import LoRARequest
 from vllm.renderers import online_renderer
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 _METRIC = "vllm:kvcairn_"
 
@@ -93,6 +94,15 @@ class Engine:
             mock.patch("kvcairn_connectors.vllm.scheduler.saves._DISK_SECONDS", no_wait),
         ):
             return self.generate(*arguments)
+
+    def generate_with_hints(self, prompt, count, session, actions, **sampling):
+        """`actions` are the types and payloads of its `kv_hints`."""
+        hints = [
+            KvHintAction(str(number), kind, "1.0", payload) for number, (kind, payload) in enumerate(actions)
+        ]
+        request = uuid.uuid4().hex, {"prompt_token_ids": prompt}, self._settings(count, **sampling)
+        self._engine.add_request(*request, session_id=session, kv_hints=KvHintsEnvelope("0.1", "m", hints))
+        return self.finish()[0]
 
     def look_up(self, prompt, count):
         """Leaves a request between its lookup and its blocks."""
