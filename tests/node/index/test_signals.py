@@ -82,7 +82,7 @@ def learnt():
     [("tool_calls", "stop"), ("stop", "tool_calls"), (stop_after([7, 2]), stop_after([13, 2]))],
 )
 def test_it_learns_what_each_finish_means_and_closes_half_the_distance_to_the_optimum(soon, late):
-    uses, capacity = agents(soon, late), 4 * PAGES * EXTENT_BYTES
+    uses, capacity = agents(soon, late, turns=40), 2 * PAGES * EXTENT_BYTES
     lru, ours = (
         offline.replay(uses, capacity, policy).hit_rate for policy in (Eviction.LRU, Eviction.LEARNED)
     )
@@ -92,7 +92,7 @@ def test_it_learns_what_each_finish_means_and_closes_half_the_distance_to_the_op
 
 
 def test_the_advice_for_other_capacities_holds_where_stores_are_outranked():
-    uses = agents(count=16)
+    uses = agents(count=16, turns=30)
     runs = {n: offline.replay(uses, int(2 * n * PAGES * EXTENT_BYTES), Eviction.LEARNED) for n in (1, 2, 4)}
     assert runs[4].hit_rate > runs[1].hit_rate + 0.2
     for times, run in runs.items():
