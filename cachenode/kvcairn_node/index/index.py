@@ -141,12 +141,16 @@ class Index:
             self.residency.reconsider(superseded)
             self.sizing.forget(int(self.fingerprint_of(superseded)[0]))
 
-    def end_session(self, tenant: str, session: bytes) -> int:
-        """Let what only this session has stored go first. Returns how many tokens that is."""
-        return self.note_given_up(self.sessions.end(scope_of(tenant) + session))
+    def end_session(self, tenant: str, session: bytes) -> list[int]:
+        """Let what only this session has stored go first. Call it until it returns no more entries."""
+        self.note_given_up(entries := self.sessions.end(scope_of(tenant) + session))
+        return entries
 
-    def note_given_up(self, entries: list[int]) -> int:
-        """Act on the new rank of entries that no conversation needs any more. Returns their tokens."""
+    def tokens_in(self, entries: list[int]) -> int:
+        return sum(self.tree.length[entry] - self.tree.length[self.tree.parent[entry]] for entry in entries)
+
+    def note_given_up(self, entries: list[int]) -> None:
+        """Act on the new rank of entries that no conversation needs any more."""
         tree = self.tree
         for entry in entries:
             self.residency.reconsider(entry)
@@ -154,7 +158,6 @@ class Index:
             keys = b"".join([tree.key[entry][SCOPE_BYTES:] for entry in entries])
             for name in fingerprints_of(tree.key[entries[0]][:SCOPE_BYTES], keys).tolist():
                 self.sizing.forget(name)
-        return sum(tree.length[entry] - tree.length[tree.parent[entry]] for entry in entries)
 
     def fingerprint_of(self, entry: int) -> Fingerprints:
         key = self.tree.key[entry]

@@ -77,8 +77,9 @@ class IndexWrite:
         self._prediction = prediction = self._predict(self.pages, length)
         # Part of a store is of no use with a state or from several ranks, and another tier may want it all.
         may_be_cut = request.part and not (request.space.recurrent or request.signals.keep_seconds)
+        has_guarantee = self.share.quota is not None
         is_last_tier = not (self._residency.disk or self._residency.device or index.outbox.policy)
-        if prediction and prediction.worths is not None and may_be_cut and is_last_tier:
+        if prediction and prediction.worths is not None and may_be_cut and is_last_tier and not has_guarantee:
             self._grade = index.policy.grade_for(prediction)
             self._rank = index.policy.rank_of(self._grade, index.policy.now_tick())
 
@@ -103,7 +104,7 @@ class IndexWrite:
         """Reserve room for up to `most` entries of one kind, from this one on."""
         residency, rank = self._residency, self._rank
         places = residency.reserve(self.size(position), self.share, most, self.request.arrival, rank)
-        self.is_outranked = bool(rank and not places and residency.outranks(rank, self.share))
+        self.is_outranked = bool(rank and not places and residency.outranks(rank))
         return places
 
     def stop(self, why: str) -> None:
@@ -225,6 +226,8 @@ class IndexWrite:
         if request.idle_seconds is None:
             if prediction := self._prediction or self._predict(pages, self._tree.length[self.tip]):
                 index.policy.stored(chain, request.space, prediction)
+            else:  # It may go on from a session that had ended.
+                index.policy.reinstate(chain)
         elif request.standing and pages and (new := chain[self.first_new :]):
             known = request.standing, index.now - request.idle_seconds
             if prediction := index.policy.arrived(self._fingerprints()[:pages], self.first_new, *known):

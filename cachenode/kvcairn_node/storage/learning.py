@@ -22,7 +22,7 @@ class LearntFile:
     def __init__(self, storage: Storage, folder: Path) -> None:
         self._storage, self._path = storage, folder / FILE_NAME
         self._lock = threading.Lock()
-        self._saved = b""
+        self._saved: bytes | None = None  # Until it has been read, the file is not replaced.
 
     def load(self) -> None:
         try:
@@ -41,7 +41,7 @@ class LearntFile:
         with self._lock:
             with self._storage.locked() as index:
                 body = index.policy.learnt()
-            if body == self._saved:
+            if self._saved in (None, body):
                 return
             fresh = self._path.with_name(f"{FILE_NAME}.new")
             try:

@@ -77,7 +77,8 @@ def replay(uses: list[Use], capacity_bytes: int, policy: Eviction) -> ReplayResu
         if isinstance(use, Wrote):
             store(index, use)
         elif isinstance(use, Ended):
-            index.end_session(use.tenant, use.session)
+            while index.end_session(use.tenant, use.session):
+                pass
         else:
             requests, asked, matched = requests + 1, asked + use.length, matched + look_up(index, use)
     return ReplayResult(requests, asked, matched, rates_of(index.sizing.recent_tokens()))

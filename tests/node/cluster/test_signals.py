@@ -45,6 +45,14 @@ def test_an_ended_session_is_evicted_before_an_older_one(local_node, connect, sp
     assert new.store(cache, space) == old.resumes_at(cache, space) == 165 > ended.resumes_at(cache, space)
 
 
+def test_a_session_too_large_to_end_at_once_is_ended_whole(node, connect, monkeypatch):
+    monkeypatch.setattr("kvcairn_node.index.eviction.sessions._ENDED_AT_ONCE", 1)
+    cache = connect(node)
+    for seed in range(3):
+        Run(32, seed).store(cache, ATTENTION, session="s")
+    assert [cache.end_session("s").result() for _ in range(2)] == [96, 0]
+
+
 def test_a_gateway_ends_a_session_through_any_node(local_node, connect):
     holder = local_node()
     other = local_node(peers=(holder.address,))

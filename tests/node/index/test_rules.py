@@ -1,5 +1,6 @@
 """Purge and delete rules: what they cover, when they end, and what they cost."""
 
+import gc
 import sys
 
 from kvcairn.model.identity import Origin
@@ -54,6 +55,7 @@ def test_a_rule_ends_when_a_later_one_covers_it_and_is_not_taught_again():
 def test_no_call_does_more_work_for_there_being_more_rules():
     def lines_run(count):
         purges, lines = adopted(*(Rule(0.0, origin=f"run {n}", order=n + 2) for n in range(count))), []
+        gc.collect()  # Or the finalizers of earlier tests may run in what is counted.
         sys.settrace(trace := lambda *_: lines.append(1) or trace)
         try:
             purges.cover("a", "m@1", origin(1))

@@ -49,8 +49,8 @@ def agents(soon="tool_calls", late="stop", count=12, turns=50, start=0):
     return sorted(uses, key=lambda use: use.time)
 
 
-def new_index(conversations):
-    return Index(Config(Address("", 0), None, conversations * PAGES * EXTENT_BYTES))
+def new_index(conversations, policy=Eviction.LEARNED):
+    return Index(Config(Address("", 0), None, conversations * PAGES * EXTENT_BYTES, policy=policy))
 
 
 def play(index, uses):
@@ -161,18 +161,20 @@ def test_an_ended_session_goes_first_but_not_what_it_shares_nor_another_tenants(
     index, (old, ended, namesake) = new_index(3), (pages_of(name, shared=4) for name in "abc")
     play(index, request(1, old, session="old") + request(2, namesake, "other", session="s"))
     play(index, request(3, ended[:-32], session="s") + request(4, ended, session="s"))
-    assert index.end_session("", session_digest("s")) == PAGES - 4
-    assert index.end_session("", session_digest("s")) == 0 and held(index, ended) == PAGES
+    assert len(index.end_session("", session_digest("s"))) == PAGES - 4
+    assert len(index.end_session("", session_digest("s"))) == 0 and held(index, ended) == PAGES
     play(index, request(5, pages_of("new")))
     assert [held(index, old), held(index, ended), held(index, namesake, "other")] == [PAGES, 4, PAGES]
 
 
-def test_a_session_can_be_ended_after_it_has_lost_its_tail_and_can_go_on_after_its_end():
-    index, chain = new_index(2), pages_of("a")
+@pytest.mark.parametrize("policy", Eviction)
+def test_a_session_can_be_ended_after_it_has_lost_its_tail_and_can_go_on_after_its_end(policy):
+    index, chain = new_index(2, policy), pages_of("a")
     play(index, request(1, chain, session="s") + request(2, pages_of("b")) + request(3, keys(1, 2, 3)))
-    assert index.end_session("", session_digest("s")) == held(index, chain) == PAGES - 3
+    assert len(index.end_session("", session_digest("s"))) == held(index, chain) == PAGES - 3
     play(index, request(10, chain, session="s") + request(11, keys(4, 5, 6)))
     assert held(index, chain) == PAGES
+    assert not any(map(index.policy.is_superseded, index.tree.chain(*index.sessions.by_end)))
 
 
 @pytest.mark.parametrize("session", [None, "s"])

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from kvcairn_node.index.eviction.policy import Policy
 from kvcairn_node.index.tree import PAGE, ROOT, Tree
 
+# Ending a session stops at the next sequence after so many entries, since the index is locked meanwhile.
+_ENDED_AT_ONCE = 1 << 14
+
 
 class Sessions:
     """The sessions that have something here. Each is named by its tenant's scope and its id's digest.
@@ -14,22 +17,22 @@ class Sessions:
 
     def __init__(self, tree: Tree, policy: Policy) -> None:
         self.by_end: dict[int, bytes] = {}
-        self._ends: dict[bytes, set[int]] = {}
+        self._ends: dict[bytes, dict[int, None]] = {}  # The latest last.
         self._tree, self._policy = tree, policy
 
     def add(self, session: bytes, chain: Sequence[int]) -> None:
-        for earlier in self._ends.get(session, set()).intersection(chain):
+        for earlier in self._ends.get(session, {}).keys() & chain:
             self.forget(earlier)
         self.forget(chain[-1])
         self._mark(session, chain[-1])
 
     def _mark(self, session: bytes, end: int) -> None:
         self.by_end[end] = session
-        self._ends.setdefault(session, set()).add(end)
+        self._ends.setdefault(session, {})[end] = None
 
     def forget(self, end: int) -> None:
         if session := self.by_end.pop(end, b""):
-            self._ends[session].remove(end)
+            del self._ends[session][end]
             if not self._ends[session]:
                 del self._ends[session]
 
@@ -45,11 +48,15 @@ class Sessions:
             self.forget(end)
 
     def end(self, session: bytes) -> list[int]:
-        """Give the lowest rank to the entries that only this session needs, and return them."""
-        ends = sorted(self._ends.get(session, ()))
-        for end in ends:
-            self.forget(end)
-        return [entry for end in ends for entry in self.give_up(end)]
+        """Give the lowest rank to the entries that only this session needs, and return them.
+
+        A very large session takes several calls, and has ended when one returns nothing.
+        """
+        given_up: list[int] = []
+        while session in self._ends and len(given_up) < _ENDED_AT_ONCE:
+            self.forget(end := next(reversed(self._ends[session])))
+            given_up += self.give_up(end)
+        return given_up
 
     def give_up(self, entry: int) -> list[int]:
         """Give the lowest rank to an entry and those before it, as far as nothing else goes on from them."""

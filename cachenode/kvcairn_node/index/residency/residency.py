@@ -258,16 +258,10 @@ class Residency:
             share.used -= (wanted - len(more)) * count
         return places
 
-    def outranks(self, rank: Rank, taker: Share) -> bool:
-        """Whether the host tier's next victim is worth more than a store of this rank.
-
-        It never is for a tenant that is within its guarantee.
-        """
+    def outranks(self, rank: Rank) -> bool:
+        """Whether the host tier's next victim is worth more than a store of this rank."""
         victim = self._host_victims.first_of_all(lambda entry: self._shares.of(entry).excess > 0)
-        return victim != NONE and self._is_worth_more(victim, rank, taker)
-
-    def _is_worth_more(self, victim: int, rank: Rank, taker: Share) -> bool:
-        return taker.excess > 0 and self._policy.rank(victim) > rank
+        return victim != NONE and self._policy.rank(victim) > rank
 
     def spare(self, entries: int = 1) -> int:
         """The extents that the node can take, in so many entries, without losing anything."""
@@ -354,7 +348,7 @@ class Residency:
             if self._goes_to_disk(victim):
                 self.save(victim)
             return False
-        elif rank and self._is_worth_more(victim, rank, taker):
+        elif rank and self._policy.rank(victim) > rank:
             return False
         else:
             tail = self._tail_up_to(victim, min(wanted - self.host.free, self._shares.of(victim).excess))

@@ -41,7 +41,12 @@ def unpin(client: Caller, request: wire.Unpin) -> None:
 
 
 def end_session(client: Caller, request: EndSession) -> None:
-    with client.node.storage.locked() as index:
-        tokens = index.end_session(client.tenant(request), request.session)
+    tokens = 0
+    while True:
+        with client.node.storage.locked() as index:
+            if not (entries := index.end_session(client.tenant(request), request.session)):
+                break
+            tokens += index.tokens_in(entries)
+        time.sleep(0)  # Python's locks are not fair.
     client.node.recorder.ended(client.tenant(request), request.session)
     client.reply(SessionEnded(min(tokens, 0xFFFFFFFF)))
