@@ -139,18 +139,17 @@ class Turns:
     def stored(self, request: StoreInfo, now: float) -> Prediction:
         fingerprints, pages = request.fingerprints, len(request.fingerprints)
         last, depth = self._deepest(fingerprints, request.present)
-        is_answered = request.generated > 1
         if last and not last.is_fork and last.came_back is None and depth >= last.pages:
             turn = last  # No lookup came between, so it is the same request, stored further.
             turn.time, turn.pages = now, pages
         elif not pages or (last and last.is_fork and pages <= last.pages):
             # It has no page by which it could be known again.
-            return Prediction(pages, last.shared if last else 0.0, 0.0, is_answered)
+            return Prediction(pages, last.shared if last else 0.0, 0.0, request.generated > 1)
         else:
             turn = self._follow(last, depth, pages, now)
         self._mark_end(turn, fingerprints, depth)
         self._watch(turn, request, now)
-        return self._predict(turn, is_answered)
+        return self._predict(turn)
 
     def _follow(self, last: _TrackedTurn | None, depth: int, pages: int, now: float) -> _TrackedTurn:
         """A new turn, with the history of the one that it continues."""
@@ -190,7 +189,8 @@ class Turns:
                 turn.finish_row = self.of_finishes.new_row(now)
             self.of_finishes.begin(turn.finish_row, now, turn.finish_traits)
 
-    def _predict(self, turn: _TrackedTurn, is_answered: bool) -> Prediction:
+    def _predict(self, turn: _TrackedTurn) -> Prediction:
+        is_answered = bool(turn.traits) and turn.traits[-1] > 1  # The octaves of its reply.
         worths = self.of_finishes.worths(turn.finish_traits) if turn.finish_traits else None
         return Prediction(
             turn.shared_pages, turn.shared, self.of_turns.factor(turn.traits), is_answered, worths
@@ -217,4 +217,4 @@ class Turns:
         if (len(standing.finish_traits), len(standing.paces)) == (finishes.TRAITS, len(turn.paces)):
             turn.finish_traits, turn.paces = standing.finish_traits, standing.paces
         self._mark_end(turn, fingerprints, present)
-        return self._predict(turn, is_answered=True)
+        return self._predict(turn)
