@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvcairn.model import hashing
 from kvcairn.model.identity import MAX_CANDIDATES, MAX_PAGES, SpaceInfo
+from kvcairn.model.signals import NO_SIGNALS
 from kvcairn.util.latest import remember
 from kvcairn.util.tensors import is_torch
 
@@ -48,6 +49,7 @@ class Keys:
         self._tokens = ids.astype("<u4", copy=False).tobytes()
         self._media = _checked(media)
         self.prompt_tokens = 0  # Of a store: the length of the lookup that it grew out of, if that is known.
+        self.signals = NO_SIGNALS  # Of a store.
 
     @property
     def tokens(self) -> NDArray[np.uint32]:
