@@ -15,6 +15,7 @@ from kvcairn.util.weights import content_digest, weight_files
 from kvcairn_connectors.gates import log
 
 _ID_LETTERS = 32
+_MARK = "lora"  # The start of a name, which has as many letters as an id.
 
 
 def _folder(path: str) -> Path:
@@ -45,7 +46,7 @@ class AdapterNames:
         except OSError as error:
             log.warning("kvcairn shares no KV of the adapter %s: %s", adapter.lora_name, error)
             content = secrets.token_hex(16)
-        name = blake3(f"{content} {adapter.lora_name}".encode()).hexdigest(_ID_LETTERS // 2)
+        name = (_MARK + blake3(f"{content} {adapter.lora_name}".encode()).hexdigest())[:_ID_LETTERS]
         self._names[adapter.lora_id], self._ids[name] = name, adapter.lora_id
 
     def with_name(self, extra_key: str) -> str:
@@ -53,6 +54,11 @@ class AdapterNames:
 
     def with_id(self, extra_key: str) -> str:
         return _with_ending(extra_key, self._ids)
+
+
+def without_name(extra_key: str) -> str:
+    """The key of a request with no adapter. Its client could have ended it with an adapter's name."""
+    return f"{extra_key}." if extra_key[-_ID_LETTERS:].startswith(_MARK) else extra_key
 
 
 def _with_ending(key: str, endings: dict[str, str]) -> str:

@@ -26,9 +26,10 @@ class RankClient:
         self._sequences: Sequences | None = None
         self._gate: Gate | None = None
         self._lock, self._started, self._closed = threading.Lock(), threading.Event(), threading.Event()
-        self._reports = False
+        self._reports, self.timeout = False, 0.0
         try:
             settings = read_settings(given)
+            self.timeout = settings.timeout
             config.check_running_engine(settings.checked_version)
             self._reports = config.place().is_first
             hooks.install(self.stop)  # Before anything that could fail on only some ranks.

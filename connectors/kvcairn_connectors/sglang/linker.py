@@ -1,5 +1,6 @@
 """The linker, which moves pages straight between the cache and SGLang's GPU pool. It needs no host pool."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -66,16 +67,19 @@ class KvcairnLinker(UnifiedCacheLinker):
         )
 
     def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
+        # Its pages stay locked on the GPU until it ends, so behind a slow cache it is dropped.
+        start_by = time.monotonic() + 2 * self._client.timeout
         self._stores.append(
-            self._storer.submit(self._store, self.path(), transfers, self.record_transfer_ready())
+            self._storer.submit(self._store, self.path(), transfers, self.record_transfer_ready(), start_by)
         )
         return True  # Every rank must give the same answer, and may not be ready at the same time.
 
-    def _store(self, path: TreePath, transfers: list[Any], ready: Any) -> bool:
+    def _store(self, path: TreePath, transfers: list[Any], ready: Any, start_by: float) -> bool:
         if not (sequences := self._client.sequences):
             return True
         ready.synchronize()
-        return sequences.store(path.hashes, pages_of(path.indices, len(path.hashes)), _slot(transfers))
+        blocks = pages_of(path.indices, len(path.hashes))
+        return sequences.store(path.hashes, blocks, _slot(transfers), start_by)
 
     def num_completed_offloads(self) -> int:
         return next((at for at, store in enumerate(self._stores) if not store.done()), len(self._stores))

@@ -5,6 +5,7 @@ does not pass the tokens on. So a sequence is given here as its pages' hashes fr
 hash takes the place of its page's tokens.
 """
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -109,14 +110,20 @@ class Sequences:
         self._end(held) if is_last else self._hold(request, held)
         return True
 
-    def store(self, hashes: Sequence[str], blocks: Sequence[int], slot: int | None = None) -> bool:
+    def store(
+        self,
+        hashes: Sequence[str],
+        blocks: Sequence[int],
+        slot: int | None = None,
+        start_by: float = math.inf,
+    ) -> bool:
         """Store the last pages of `hashes` from `blocks`, and the state after them from `slot`.
 
         It fails if the cache lacks a page before those.
         """
         if not self._stores:
             return True
-        result = self._write(hashes, blocks, slot)
+        result = self._write(hashes, blocks, slot) if time.monotonic() < start_by else "dropped"
         self._count("saves", 1, result)
         return result == "stored"
 

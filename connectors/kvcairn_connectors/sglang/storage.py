@@ -6,6 +6,7 @@ from typing import Any
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransferResult
 
 from kvcairn.util.latest import remember
+from kvcairn_connectors.gates import as_gate
 from kvcairn_connectors.sglang.client import RankClient
 from kvcairn_connectors.sglang.internals import config
 from kvcairn_connectors.sglang.internals.pools import host_pools, pages_of
@@ -50,18 +51,22 @@ class KvcairnStorage(HiCacheStorage):
         return PoolTransferResult(pages, states, restorable_prefix_pages=[pages] if pages else [])
 
     def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
-        return [self._load(keys, extra_info, pages_of(host_indices, len(keys)), None)] * len(keys)
+        return [self._load(keys, extra_info, host_indices, None)] * len(keys)
 
     def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
         return {
-            each.name: [self._load(each.keys, extra_info, [], int(each.host_indices))] for each in transfers
+            each.name: [self._load(each.keys, extra_info, None, int(each.host_indices))] for each in transfers
         }
 
-    def _load(self, keys: list[str], extra_info: Any, blocks: list[int], slot: int | None) -> bool:
-        sequences = self._client and self._client.sequences
-        return bool(
-            sequences and sequences.load(_request(extra_info), _hashes(keys, extra_info), blocks, slot)
-        )
+    def _load(self, keys: list[str], extra_info: Any, indices: Any, slot: int | None) -> bool:
+        if not (self._client and (sequences := self._client.sequences)):
+            return False
+        try:
+            blocks = [] if indices is None else pages_of(indices, len(keys))
+            return sequences.load(_request(extra_info), _hashes(keys, extra_info), blocks, slot)
+        except Exception as error:  # noqa: BLE001  # SGLang would end its scheduler.
+            self._client.stop(as_gate(error))
+            return False
 
     def batch_set_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
         if not (sequences := self._client and self._client.sequences):

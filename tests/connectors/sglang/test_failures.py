@@ -82,6 +82,24 @@ def test_damaged_bytes_are_computed_again(kind, settings, model, node, server):
 
 
 @pytest.mark.long
+def test_a_load_that_meets_an_unexpected_error_leaves_the_engine_serving(model, node, server):
+    one = server(model(LLAMA), labelled(node), **BUFFER)
+    cold = one.generate(prompt := prompt_of(340))
+    one.forget()
+    assert one.generate(prompt, rid="break-loads") == cold
+    assert "level uncached. error: TypeError" in one.process.log
+
+
+@pytest.mark.long
+def test_the_linker_drops_stores_that_would_keep_the_gpus_pages_locked(model, node, server):
+    one = server(model(LLAMA), labelled(node, **DIRECT, timeout=0.25))
+    for seed in range(12):
+        one.generate(prompt_of(340, seed), 1, rid=None if seed else "slow-stores")
+    one.forget()
+    assert one.counted("saves", result="dropped") > 0
+
+
+@pytest.mark.long
 def test_a_back_end_that_is_named_wrongly_serves_uncached_and_says_why(model, node, server):
     named = {"backend_name": "kvcairn", "module_path": "kvcairn_connectors.sglang"}
     named |= {"class_name": "KvcairnStorage", "address": str(node.address), "timeout": 30}

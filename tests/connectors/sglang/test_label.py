@@ -29,7 +29,7 @@ def flags_of(server):
 
 @pytest.mark.long
 def test_sglang_serve_with_the_label_alone_gets_a_buffer_that_fits(model, node, server):
-    variables = labelled(node) | {"SHIM_FREE_HOST_BYTES": str(7 * 10**9)}
+    variables = labelled(node) | {"SHIM_FREE_HOST_BYTES": str(11 * 10**9)}
     one = server(model(LLAMA), variables, program=("tests.connectors.sglang.cpu.command", "serve"))
     flags = flags_of(one)
     assert (flags["hicache_host_memory_mode"], flags["page_size"]) == ("buffer_only", 64)
@@ -37,6 +37,14 @@ def test_sglang_serve_with_the_label_alone_gets_a_buffer_that_fits(model, node, 
     one.generate(prompt := prompt_of(340))
     one.forget()
     assert one.generate(prompt).cached == 320
+
+
+@pytest.mark.long
+def test_an_image_in_which_sglang_cannot_build_its_page_hash_serves(model, node, server):
+    variables = labelled(node) | {"TORCH_EXTENSIONS_DIR": "/dev/null/read-only"}
+    one = server(model(LLAMA), variables, program=("tests.connectors.sglang.cpu.command", "serve"), **BUFFER)
+    assert len(one.generate(prompt_of(100)).tokens) == 8
+    assert "level uncached. page_hash: " in one.process.log
 
 
 @pytest.mark.long
@@ -60,6 +68,13 @@ def test_the_users_own_hicache_flags_stay(model, node, server):
         long(LLAMA, BUFFER | {"load_format": "dummy"}, {}, "weights"),
         long(LLAMA, {}, {"KVCAIRN_SGLANG_SETTINGS": '{"histories": "strict"}'}, "settings"),
         long(LLAMA, {}, {"SHIM_FREE_HOST_BYTES": str(4 << 30)}, "host_memory"),
+        long(
+            LLAMA,
+            {"enable_weights_cpu_backup": True},
+            {"SHIM_FREE_HOST_BYTES": str(11 * 10**9)},
+            "host_memory",
+        ),
+        long(LLAMA, BUFFER, {"SHIM_IS_A_CPU": "1"}, "device"),
         long(
             HYBRID, {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}, {}, "flags"
         ),
@@ -87,3 +102,20 @@ def test_the_self_check(kind, more, cache_is_up, host, model, node):
         assert check.answer() == (0 if cache_is_up else 1), check.log[-3000:]
     expected = r"Passed: 512 tokens were restored.* by 0, " if cache_is_up else "FAILED: nothing was restored"
     assert re.search(expected, check.log)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gate"),
+    [
+        (BUFFER | {"disaggregation_mode": "prefill"}, "page_size: .* both halves"),
+        long(
+            BUFFER | {"disaggregation_mode": "prefill", "page_size": 64, "enable_pd_role_switch": True},
+            "decode",
+        ),
+    ],
+    ids=name_of,
+)
+def test_no_flags_are_added_to_an_engine_that_they_would_stop(flags, gate, host, model, node):
+    arguments = [*as_arguments(model(LLAMA) | flags), "--cache", str(node.address)]
+    with contextlib.closing(host("module", "kvcairn_connectors.sglang", *arguments)) as check:
+        assert check.answer() == 1 and re.search(f"not cached. {gate}", check.log), check.log[-3000:]

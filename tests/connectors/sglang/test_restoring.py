@@ -22,7 +22,7 @@ from tests.support.clusters import cli
 
 pytestmark = pytest.mark.xdist_group("sglang")
 
-TWO_RANKS = {"tp_size": 2}
+TWO_RANKS, FP8 = {"tp_size": 2}, {"kv_cache_dtype": "fp8_e5m2"}
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,8 @@ TWO_RANKS = {"tp_size": 2}
         long(LLAMA, BUFFER | TWO_RANKS, {"shared_memory": False}),
         long(HYBRID, BUFFER | TWO_RANKS, {}),
         long(MLA, CACHE | TWO_RANKS, {}),
+        long(LLAMA, BUFFER | FP8, {}),
+        long(LLAMA, FP8, DIRECT),
         long(LLAMA, {}, DIRECT),
         long(HYBRID, {}, DIRECT),
         long(MLA, TWO_RANKS, DIRECT),
@@ -112,13 +114,18 @@ def test_a_system_prompt_that_the_cache_has_lost_is_stored_again(flags, settings
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "flags",
-    [BUFFER | {"pp_size": 2}, CACHE | {"pp_size": 2}, BUFFER | {"dp_size": 2, "nccl-port": None}],
+    ("kind", "flags"),
+    [
+        (LLAMA, BUFFER | {"pp_size": 2}),
+        (LLAMA, CACHE | {"pp_size": 2}),
+        (LLAMA, BUFFER | {"dp_size": 2, "nccl-port": None}),
+        (MLA, BUFFER | TWO_RANKS | {"attn_dp_size": 2}),
+    ],
     ids=name_of,
 )
-def test_pipeline_stages_and_data_parallel_replicas_restore(flags, model, node, server):
-    one = server(model(LLAMA), labelled(node), **flags)
-    first, last = ({"routed_dp_rank": rank} if "dp_size" in flags else {} for rank in (0, 1))
+def test_pipeline_stages_and_data_parallel_replicas_restore(kind, flags, model, node, server):
+    one = server(model(kind), labelled(node), **flags)
+    first, last = ({} if "pp_size" in flags else {"routed_dp_rank": rank} for rank in (0, 1))
     one.generate(prompt := prompt_of(340), **first)
     own = one.generate(prompt, **first)
     one.forget()

@@ -35,6 +35,8 @@ def stores_and_restores(server, **request):
         long(LLAMA, {"json_model_override_args": ROPE}),
         long(LLAMA, {"tp_size": 2}),
         long(LLAMA, {"hicache_mem_layout": "page_head"}),
+        long(LLAMA, {"kv_cache_dtype": "fp8_e5m2"}),
+        long(LLAMA, {"variables": {"SGLANG_SKIP_SOFTMAX_PREFILL_THRESHOLD_SCALE_FACTOR": "100"}}),
         long(HYBRID, {"mamba_ssm_dtype": "bfloat16"}),
     ],
     ids=name_of,
@@ -44,7 +46,7 @@ def test_an_engine_that_differs_misses_and_has_a_space_of_its_own(kind, change, 
     others = model(kind, change.pop("seed")) if "seed" in change else model(kind)
     servers = (
         launch(model(kind), labelled(node), **BUFFER),
-        launch(others, labelled(node), **BUFFER, **change),
+        launch(others, labelled(node) | change.pop("variables", {}), **BUFFER, **change),
     )
     for each in servers:
         stores_and_restores(each.wait_until_it_serves())
@@ -80,6 +82,8 @@ def test_an_adapter_is_known_by_its_content(host, model, node, server, tmp_path)
     once(host, "save_adapter", str(here), 1, TARGETS)
     shutil.copytree(here, there)
     one = server(model(LLAMA), labelled(node), **BUFFER, **LORA, lora_paths=f"style={here}")
+    # Anyone who has the adapter's files can work out its name, and give that as a key with no adapter.
+    stores_and_restores(one, extra_key=once(host, "name_adapter", "style", str(here)))
     plain, styled = stores_and_restores(one), stores_and_restores(one, lora_path="style")
     assert plain.logprobs != pytest.approx(styled.logprobs, abs=0.01)
 

@@ -16,7 +16,10 @@ from kvcairn_connectors.sglang.settings import read_settings
 _MODULE = "kvcairn_connectors.sglang"
 _PAGE_SIZE = 64
 _MOST_BUFFER_GB = 16
-_RANK_GB = 4  # What a rank's process may take of the host's memory besides.
+# What a rank may take of the host's memory besides. If it takes more than this and a buffer, SGLang ends.
+_RANK_GB = 8
+_WEIGHTS_IN_HOST_MEMORY = """cpu_offload_gb offload_group_size ple_offload_embedding kt_weight_path
+    enable_paged_experts enable_weights_cpu_backup"""
 _OTHER_CACHES = (
     "hicache_storage_backend",
     "enable_unified_cache_external_linker",
@@ -42,12 +45,15 @@ def flags_for(server_args: Any, resolve: Callable[[Any], None], given: dict[str,
             raise Gate(
                 "page_size", f"pages of {server_args.page_size} tokens are too small: use --page-size 64"
             )
+        if resolved["disaggregation_mode"] != "null":  # A pair whose pages differ serves no request.
+            raise Gate("page_size", "its pages are too small: give both halves of the pair --page-size 64")
         flags["page_size"] = _PAGE_SIZE
     try:
         (with_ours := _tried(server_args, flags, resolve)).check_server_args()
     except Exception as error:
         raise Gate("flags", f"SGLang does not take {', '.join(flags)} for this engine: {error}") from error
     check_engine(with_ours, settings.checked_version)
+    _build_page_hash()
     log.info("kvcairn adds to SGLang's flags: %s", flags)
     return flags
 
@@ -63,6 +69,21 @@ def _tried(server_args: Any, flags: dict[str, Any], resolve: Callable[[Any], Non
             del os.environ[name]
         os.environ.update(variables)
     return trial
+
+
+def _build_page_hash() -> None:
+    """SGLang compiles it when it first has a back end, and ends if it cannot. The ranks find this build."""
+    from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
+
+    try:
+        ensure_native_hash()
+    except RuntimeError as error:
+        needs = "a C++ compiler, ninja, OpenSSL's headers and a cache folder that it can write"
+        raise Gate("page_hash", f"SGLang needs {needs}: {str(error.__cause__ or error)[-300:]}") from error
+
+
+def has_host_pools(device: str) -> bool:
+    return device == "cuda"  # Which is also AMD's name.
 
 
 def _linker_flags(settings: dict[str, Any]) -> dict[str, Any]:
@@ -90,6 +111,8 @@ def _hicache_flags(server_args: Any, resolved: dict[str, Any], settings: dict[st
     }
     if server_args.enable_hierarchical_cache:  # Its host pool stays as the user has made it.
         return flags
+    if not has_host_pools(resolved["device"]):
+        raise Gate("device", f"HiCache may not start on {resolved['device']}: turn it on yourself to use it")
     flags |= {"enable_hierarchical_cache": True}
     flags |= {"hicache_host_memory_mode": server_args.hicache_host_memory_mode or "buffer_only"}
     if not (server_args.hicache_size or server_args.hicache_ratio):
@@ -110,6 +133,9 @@ def _buffer_gb(resolved: dict[str, Any]) -> int:
     """A size for each rank's host pool that leaves the pod well within its memory limit."""
     from sglang.srt.mem_cache.pool_host import base
 
+    if given := [name for name in _WEIGHTS_IN_HOST_MEMORY.split() if resolved[name] not in (None, 0, -1)]:
+        flag = given[0].replace("_", "-")
+        raise Gate("host_memory", f"with --{flag}, it is not known what will be free: set --hicache-size")
     replicas = resolved["dp_size"] if resolved["attn_dp_size"] == 1 else 1
     ranks = resolved["tp_size"] * resolved["pp_size"] * replicas
     free = (

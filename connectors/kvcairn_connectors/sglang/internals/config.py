@@ -28,7 +28,10 @@ _DECIDING = (
     exec_.ExecMamba,
     exec_.ExecMoe,
 )
-_ALSO_DECIDING = ("forward_hooks", "engram_config", "rl_on_policy_target", "enable_deterministic_inference")
+_ALSO_DECIDING = (
+    *("forward_hooks", "engram_config", "rl_on_policy_target"),
+    *("enable_deterministic_inference", "enable_quant_communications"),
+)
 # These reach the space by another way, or are secrets, or differ between replicas and change no KV.
 _PASSED_OVER = re.compile(
     "_.*|model_path|revision|download_dir|trust_remote_code|json_model_override_args|delete_ckpt_after_loading"
@@ -36,7 +39,10 @@ _PASSED_OVER = re.compile(
     "|max_(host|device)_loras|device_lora_eviction_policy|(sampling|grammar)_backend|allow(ed)?_.*media.*"
     "|media_url_.*|mm_.*_worker_num|mm_preprocess_cache_size_mb|mm_feature_transport|mamba_track_interval"
 )
-_DECIDING_VARIABLES = re.compile(r"SGLANG_(\w+_)?(KV_?CACHE|FP8|\w*FP4|INT4|QUANT\w*|ROPE|SIMULATE)(_\w+)?")
+_DECIDING_VARIABLES = re.compile(
+    r"SGLANG_(\w+_)?(KV_?CACHE|\w*FP[48]|INT[48]|[AW]\d+[AW]\d+|\w*QUANT\w*|ROPE|SIMULATE|SKIP_SOFTMAX|INEXACT"
+    r"|MINICPM|EXTERNAL_(MM_)?MODEL)(_\w+)?"
+)
 _NOT_OF_THE_MODEL = ("_name_or_path", "_commit_hash", "transformers_version")
 _PLAIN_KV = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 _SPARSE_ATTENTION = (
@@ -61,7 +67,11 @@ _GATED_FLAGS = {
         "the tokens or layers of a sequence are spread over ranks",
         "enable_prefill_cp enable_kv_cache_sharding enable_dsa_cache_layer_split",
     ),
-    "replayed_state": ("the recurrent state lags behind the tokens", "enable_linear_replayssm"),
+    "replayed_state": (
+        "the recurrent state lags behind the tokens",
+        "enable_linear_replayssm enable_linear_replayssm_spec",
+    ),
+    "decode": ("the engine is not always one that computes prompts", "enable_pd_role_switch encoder_only"),
     "routed_experts": (
         "what was chosen for restored tokens could not be returned",
         "enable_return_routed_experts enable_return_indexer_topk",
@@ -121,8 +131,13 @@ def check_engine(server_args: Any, checked_version: str) -> None:
 
 
 def check_running_engine(checked_version: str) -> None:
+    from sglang.srt.model_loader.utils import get_resolved_model_impl
+
     server_args = runtime_context.get_server_args()
     check_engine(server_args, checked_version)
+    of_model = model_config_of(server_args)
+    if of_model.is_multimodal and get_resolved_model_impl(of_model) == model_config.ModelImpl.TRANSFORMERS:
+        raise Gate("prefix_cache", "SGLang turns its own off for media in a model that Transformers runs")
     if not (server_args.hicache_storage_backend or server_args.enable_unified_cache_external_linker):
         raise Gate(
             "attached_late", "the weights may have been updated since the start: name the back end then"

@@ -13,7 +13,7 @@ from typing import Any
 from sglang.srt import runtime_context
 
 from kvcairn_connectors.gates import Gate
-from kvcairn_connectors.sglang.adapters import AdapterNames
+from kvcairn_connectors.sglang.adapters import AdapterNames, without_name
 from kvcairn_connectors.sglang.internals.pools import KV, STATE
 
 _CHANGE_WEIGHTS = """update_weights_from_disk update_weights_from_distributed update_weights_from_tensor
@@ -56,6 +56,7 @@ def _wrap_all() -> None:
         _tell_the_linker_its_paths()
     else:
         _complete_prefixes()
+        _pass_over_embeddings()
         _store_states_after_their_pages()
         _repair_prefixes()
 
@@ -98,8 +99,8 @@ def _name_adapters() -> None:
     @_around(Req, "__init__")
     def put_it_in_the_key(original: Any, request: Any, *arguments: Any, **options: Any) -> None:
         original(*arguments, **options)
-        if request.lora_id:
-            request.extra_key = names.with_name(request.extra_key)
+        if request.extra_key:
+            request.extra_key = (names.with_name if request.lora_id else without_name)(request.extra_key)
 
     @_around(LoRANameTable, "resolve")
     def keep_it_out_of_kv_events(original: Any, _: Any, extra_key: str | None) -> Any:
@@ -124,6 +125,15 @@ def _complete_prefixes() -> None:
         if len(more) > 2 and tree.cache_controller and _ours(tree.cache_controller):
             more = *more[:2], _hashes_through(tree, node), *more[3:]
         return original(request, node, *more, **options)
+
+
+def _pass_over_embeddings() -> None:
+    """A request with embeddings in the place of tokens skips SGLang's tree, but would take a staged hit."""
+    from sglang.srt.managers.scheduler import Scheduler
+
+    @_around(Scheduler, "_prefetch_kvcache")
+    def only_for_tokens(original: Any, _: Any, request: Any, *more: Any, **options: Any) -> Any:
+        return original(request, *more, **options) if request.positional_embed_overrides is None else None
 
 
 def _store_states_after_their_pages() -> None:

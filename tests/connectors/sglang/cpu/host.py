@@ -25,4 +25,4 @@ if __name__ == "__main__":
         importlib.import_module(f"sglang.srt.{module}")
     ensure_native_hash()
     inspection.install()
-    forking.serve(None, models)
+    forking.serve(None, models, inspection)

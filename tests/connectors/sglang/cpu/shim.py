@@ -69,17 +69,25 @@ torch.cpu.Stream.synchronize = lambda _: None
 
 from sglang.srt.arg_groups import mamba_hook
 from sglang.srt.layers.attention import hybrid_linear_attn_backend
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.mem_cache import kv_cache_dtype
 from sglang.srt.mem_cache.pool_host import base, common, mamba, mha, mla
 from sglang.srt.models import deepseek_v2
+
+from kvcairn_connectors.sglang.internals import adding
 
 common._cuda_host_register = common._cuda_host_unregister = base._cuda_host_unregister = lambda *_, **__: None
 base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # A small machine has not the 10 GiB that SGLang leaves free.
 for module in (mha, mla, mamba, hybrid_linear_attn_backend):  # They import these only for a GPU.
     vars(module).update(kernels.STAND_INS)
 mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True  # It is the default on a GPU.
+kv_cache_dtype.current_platform = types.SimpleNamespace(is_cpu=lambda: False)  # So that it takes E5M2.
 _free_bytes = base.available_host_memory_bytes
 base.available_host_memory_bytes = lambda **how: (
     int(os.environ.get("SHIM_FREE_HOST_BYTES", 0)) or _free_bytes(**how)
 )
+_has_host_pools = adding.has_host_pools
+adding.has_host_pools = lambda device: _has_host_pools(device if "SHIM_IS_A_CPU" in os.environ else "cuda")
+TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1  # For data-parallel attention.
 # PyTorch's attention takes MLA only in its absorbed form.
 deepseek_v2.DeepseekV2AttentionMLA.dispatch_attn_forward_method = lambda *_: deepseek_v2.AttnForwardMethod.MLA

@@ -152,6 +152,32 @@ def save_vision_model(folder):
     ).save_pretrained(folder)
 
 
+def save_qwen_with_vision(kind, folder):
+    """In its prompts `<|image_pad|>` stands for an image, and becomes a token for each 28 by 28 pixels."""
+    marks = {f"{name}_token_id": f"<|{name}|>" for name in ("vision_start", "vision_end")}
+    marks |= {f"{name}_token_id": f"<|{name}_pad|>" for name in ("image", "video")}
+    tokens, rope = _letters(marks.values(), pad_token="<end>"), {"rope_type": "default", "rope_theta": 1e4}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "patch_size": 14}
+    vision |= {"out_hidden_size": _COMMON["hidden_size"], "initializer_range": 0.1}
+    if kind == "qwen3_5":
+        rope |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+        text = _OWN["qwen3_5_text"] | {"full_attention_interval": 4}
+        vision["deepstack_visual_indexes"] = []
+        processor, videos = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor()
+    else:
+        rope["mrope_section"], text = [4, 6, 6], {}
+        processor, videos = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor()
+    config = transformers.AutoConfig.for_model(
+        kind,
+        text_config=_COMMON | text | {"rope_parameters": rope},
+        vision_config=vision,
+        **{name: tokens.convert_tokens_to_ids(mark) for name, mark in marks.items()},
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor(transformers.Qwen2VLImageProcessor(), tokens, videos).save_pretrained(folder)
+
+
 def save_gemma3_with_vision(folder):
     """In its prompts the token 1 stands for an image, and becomes 16 tokens and their frame."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
