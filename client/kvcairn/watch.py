@@ -66,14 +66,17 @@ class SequenceWatch(Generic[T]):
         self._added: deque[_Watched[T] | None] = deque()
         self._watched: dict[bytes, _Watched[T]] = {}  # The oldest first.
         self._tokens = 0
+        self._added_tokens = self._taken_tokens = 0  # Ever. One thread writes each.
         self._wake = threading.Event()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="kvcairn-poll", daemon=True)
         self._thread.start()
 
     def add(self, keys: Keys, label: T) -> None:
-        """Watch a sequence that has been stored, without waiting."""
-        if len(self._added) < MAX_SEQUENCES and keys.pages:
+        """Watch a sequence that has been stored, without waiting. It is passed over if too much waits."""
+        waiting = self._added_tokens - self._taken_tokens
+        if keys.pages and len(self._added) < MAX_SEQUENCES and waiting + keys.length <= MAX_TOKENS:
+            self._added_tokens += keys.length
             self._added.append(_Watched(keys, label))
             self._wake.set()
 
@@ -110,6 +113,7 @@ class SequenceWatch(Generic[T]):
                 self._drop(each)
             return
         self._tokens += new.keys.length
+        self._taken_tokens += new.keys.length
         self._list(new, new.keys.chain[-1])
         self._look_up(new)
         pages = new.keys.chain[: new.where.tokens // new.keys.space.page_tokens]

@@ -122,8 +122,31 @@ def test_past_its_limit_a_watch_reports_the_oldest_as_gone(node, connect, watche
     one = watcher(connect(node))
     for seed, label in enumerate("abc"):
         one.store(label, Run(100, seed), ATTENTION)
+        wait_for(lambda label=label: label in one.now)
     one.sees(b=(100, "host"), c=(100, "host"))
     one.watch.clear()
     one.sees()
     one.watch.close()
     assert "kvcairn-poll" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_what_waits_for_a_slow_watch_is_bounded_in_tokens(node, connect, stack, monkeypatch):
+    monkeypatch.setattr(watch, "MAX_TOKENS", 250)
+    cache, seen, go_on = connect(node), [], threading.Event()
+    slow = cache.watch(lambda label, _, now: (now.tokens and seen.append(label), go_on.wait(30)))
+    stack.callback(slow.close)
+
+    def add(seed):
+        run = Run(100, seed)
+        assert run.store(cache, ATTENTION)
+        slow.add(Keys(ATTENTION.info, run.tokens), seed)
+
+    add(0)
+    wait_for(lambda: seen)
+    for seed in range(1, 6):
+        add(seed)
+    go_on.set()
+    wait_for(lambda: 2 in seen)
+    add(6)
+    wait_for(lambda: 6 in seen)
+    assert seen == [0, 1, 2, 6]
