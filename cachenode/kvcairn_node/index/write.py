@@ -159,7 +159,7 @@ class IndexWrite:
         if self.request.idle_seconds is None:
             index.policy.touch(chain)
         else:  # Or the cold sequences that a leaving node sends last would evict the hot ones it sent first.
-            index.policy.backdate(chain[self.first_new :], index.now - self.request.idle_seconds)
+            index.policy.backdate(chain[self.first_new :], self._last_use())
             for entry in chain[self.first_new :]:
                 self._residency.reconsider(entry)
         if chain and not index.is_probe(tip):
@@ -183,6 +183,9 @@ class IndexWrite:
         self._residency.unhold(tip)
         return wire.Stored(length, self.cut, history, self._displaced, tip in index.copies.ends)
 
+    def _last_use(self) -> float:
+        return self._index.policy.now() - (self.request.idle_seconds or 0)
+
     def _find_room_to_arrive(self) -> None:
         index, request, copies = self._index, self.request, self._index.copies
         extents = sum(extents_for(self.size(position)) for position in range(self.next, self.end))
@@ -190,7 +193,7 @@ class IndexWrite:
         if request.arrival != "copy":
             copies.drop_given(extents, entries)
         if request.arrival == "displace":
-            last_use = math.inf if request.pinned_seconds else index.now - (request.idle_seconds or 0)
+            last_use = math.inf if request.pinned_seconds else self._last_use()
             self._displaced = copies.displace(self.share, extents, entries, last_use)
         is_at_limit = request.checkpoint and self.share.checkpoints >= index.config.max_checkpoints
         is_past_limit = is_at_limit and request.arrival != "displace"
@@ -229,7 +232,7 @@ class IndexWrite:
             else:  # It may go on from a session that had ended.
                 index.policy.reinstate(chain)
         elif request.standing and pages and (new := chain[self.first_new :]):
-            known = request.standing, index.now - request.idle_seconds
+            known = request.standing, self._last_use()
             if prediction := index.policy.arrived(self._fingerprints()[:pages], self.first_new, *known):
                 index.policy.stored(chain, request.space, prediction, self.first_new)
                 for entry in new:

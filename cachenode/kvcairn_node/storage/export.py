@@ -49,7 +49,7 @@ class Export:
         self.records: list[EntryRecord] = list(map(index.record, self._entries))
         self.origins = index.origins(self._entries)
         self.pinned_seconds = index.pins.seconds_left(end.entry, time.monotonic())
-        self.idle_seconds = max(0.0, index.now - index.policy.last_use(end.entry))
+        self.idle_seconds = max(0.0, index.policy.now() - index.policy.last_use(end.entry))
         self.is_superseded = index.copies.is_old_turn(end.entry)
         last = self.records[-1]
         self.length, self.pages = last.length, len(self.records) - last.is_checkpoint

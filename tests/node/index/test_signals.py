@@ -125,6 +125,14 @@ def test_an_ended_turn_takes_no_room_from_a_tool_call_but_any_other_store_does(l
     assert held(index, pages_of("c")) == PAGES
 
 
+def test_a_clock_that_is_set_back_does_not_let_old_turns_outrank_new_ones(learnt):
+    index = new_index(1)
+    index.policy.inherit(learnt)
+    play(index, request(100_000, pages_of("a"), finish="tool_calls"))
+    play(index, request(1, pages_of("b"), finish="stop") + request(3600, pages_of("c"), finish="stop"))
+    assert held(index, pages_of("c")) == PAGES
+
+
 @pytest.mark.parametrize("hint", [{}, {"keep_seconds": 3600}])
 def test_a_tenants_signals_take_nothing_from_anothers_guarantee(learnt, hint):
     index = new_index(4)

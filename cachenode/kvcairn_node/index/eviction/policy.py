@@ -50,10 +50,18 @@ class LeastRecentlyUsed:
         self.ticks, self.grades = tree.numbers("q"), tree.numbers("H")
         self._tick = 0
         self._tree, self._clock = tree, clock
+        self._read = self._stepped_back = 0.0
+
+    def now(self) -> float:
+        """The time that ages are measured in. It goes on when the clock is set back, or nothing would age."""
+        read = self._clock()
+        self._stepped_back += max(0.0, self._read - read)
+        self._read = read
+        return read + self._stepped_back
 
     def now_tick(self, count: int = 1) -> int:
         """The last of `count` ticks that are later than any before."""
-        self._tick = max(self._tick + count, int(self._clock() * _TICKS_A_SECOND))
+        self._tick = max(self._tick + count, int(self.now() * _TICKS_A_SECOND))
         return self._tick
 
     def add(self, entries: Sequence[int]) -> None:
@@ -160,11 +168,11 @@ class Learned(LeastRecentlyUsed):
         self._tails_offered = self._tails_taken = 0.0
 
     def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> None:
-        if (fork := self._turns.looked_up(fingerprints, present, self._clock())) and present:
+        if (fork := self._turns.looked_up(fingerprints, present, self.now())) and present:
             self._assign(self._tree.chain(last_page), _grade(fork.shared, _FORK))
 
     def predict(self, request: StoreInfo) -> Prediction:
-        return self._turns.stored(request, self._clock())
+        return self._turns.stored(request, self.now())
 
     def standing(self, fingerprints: Fingerprints) -> Standing | None:
         return self._turns.standing(fingerprints)
@@ -238,7 +246,7 @@ class Learned(LeastRecentlyUsed):
             grades[entry] = grade
 
     def rank_of(self, grade: int, tick: int) -> Rank:
-        age = max(0.0, self._clock() - tick / _TICKS_A_SECOND)
+        age = max(0.0, self.now() - tick / _TICKS_A_SECOND)
         if grade == _SUPERSEDED:
             return -math.inf, tick
         if grade >= _FIRST_FORETOLD:
