@@ -164,6 +164,10 @@ class IndexWrite:
                 self._residency.reconsider(entry)
         if chain and not index.is_probe(tip):
             self._learn(chain)
+        if self.request.signals.keep_seconds == 0:
+            self._give_up()
+        if self.cut == "outranked":  # So that a miss is put down to room, and not to the engine.
+            index.history.lost(self._next_entry()[1], "evicted", index.now)
         if chain and not self.cut and self.request.arrival:
             self._note_arrival(chain[self.first_new :])
         if chain and not index.is_probe(tip):
@@ -237,12 +241,15 @@ class IndexWrite:
                 index.policy.stored(chain, request.space, prediction, self.first_new)
                 for entry in new:
                     self._residency.reconsider(entry)
-        session = request.signals.session
-        if session:
-            index.sessions.add(self.share.scope + session, chain)
-        if request.signals.keep_seconds == 0 and session:
+        if request.signals.session:
+            index.sessions.add(self.share.scope + request.signals.session, chain)
+
+    def _give_up(self) -> None:
+        """Act on a conversation's last turn, however little of it was stored."""
+        index = self._index
+        if session := self.request.signals.session:
             index.end_session(self.share.tenant, session)
-        elif request.signals.keep_seconds == 0:
+        else:
             index.note_given_up(index.sessions.give_up(self.tip))
 
     def sample(self) -> None:

@@ -16,6 +16,7 @@ from kvcairn_node.node import Node
 from kvcairn_node.storage.export import ends, exporting
 from kvcairn_node.storage.learning import FILE_NAME
 from tests.node.index.test_signals import learnt as learnt
+from tests.node.observe.test_savings import saved
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
 
 
@@ -80,7 +81,7 @@ def test_bad_signals_are_refused_by_name_and_an_absent_cache_ends_nothing(client
     assert cache.end_session("s").result() == 0
 
 
-def test_an_outranked_store_is_cut_and_counted(local_node, connect, learnt):
+def test_an_outranked_store_is_counted_and_its_miss_is_put_down_to_eviction(local_node, connect, learnt):
     node, busy, idle = local_node(12 * PAGE_BYTES), Run(160, 0), Run(160, 1)
     teach(node, learnt)
     cache = connect(node)
@@ -88,6 +89,8 @@ def test_an_outranked_store_is_cut_and_counted(local_node, connect, learnt):
     assert idle.store(cache, ATTENTION, finish="stop") == 32
     assert busy.resumes_at(cache, ATTENTION) == 160
     assert cache.stats()["stores_cut_outranked"] == metric(node, "stores_total", outcome="outranked") == 1
+    assert idle.resumes_at(cache, ATTENTION) == 32
+    assert wait_for(lambda: saved(node).misses) == {"evicted": 1}
 
 
 def test_a_recording_has_the_signals_and_no_sessions_id(node, connect, tmp_path):

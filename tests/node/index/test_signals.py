@@ -193,6 +193,14 @@ def test_a_last_turn_goes_first(session):
     assert [held(index, pages_of(name)) for name in ("a", "last")] == [PAGES, 0]
 
 
+def test_a_last_turn_ends_its_session_even_if_none_of_it_is_stored(learnt):
+    index = new_index(1)
+    index.policy.inherit(learnt)
+    play(index, request(1, pages_of("a"), finish="tool_calls", session="s"))
+    play(index, request(2, pages_of("summary"), finish="stop", session="s", keep_seconds=0))
+    assert not held(index, pages_of("summary")) and not index.sessions.by_end
+
+
 def test_what_is_inherited_helps_from_the_first_request_and_damage_is_passed_over(learnt):
     def hit_rate(inherited):
         (index := new_index(4)).policy.inherit(inherited)
