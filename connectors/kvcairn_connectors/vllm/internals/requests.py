@@ -37,24 +37,34 @@ class Hints(NamedTuple):
 
 
 def hints_of(request: Any) -> Hints:
-    """Read the actions of vLLM's own offloading. A lease is a session, and what is malformed is left out."""
-    session = request.session_id if isinstance(request.session_id, str) else ""
-    envelope, keep, released = request.kv_hints, None, dict[str, None]()
+    """Read the actions of vLLM's own offloading. A lease is a session, and what is malformed is left out.
+
+    A release only takes back a hint to keep: routers send one when the next turn has come.
+    """
+    named = session = request.session_id if isinstance(request.session_id, str) else ""
+    envelope, kept, ended, is_disposable = request.kv_hints, dict[str, float](), dict[str, None](), False
     is_known = envelope and envelope.protocol_version == _HINTS_PROTOCOL
     for action in envelope.actions[:_MOST_ACTIONS] if is_known else ():
         kind, payload = action.action_type, action.payload
         lease, seconds = payload.get("lease_id"), payload.get("ttl_s")
-        lease, seconds = session if lease is None else lease, _RETAIN_SECONDS if seconds is None else seconds
-        if action.action_version.partition(".")[0] != "1" or not isinstance(lease, str):
+        lease = named if lease is None and kind != "cpu.invalidate" else lease
+        seconds = _RETAIN_SECONDS if seconds is None else seconds
+        if action.action_version.partition(".")[0] != "1":
             continue
-        if kind == "cpu.retain" and type(seconds) in (int, float) and seconds > 0:
-            session, keep = session or lease, seconds
-            released.pop(lease, None)
-        elif kind == "cpu.invalidate" and payload.get("scope") == "request":
-            keep = 0
-        elif kind in ("cpu.release", "cpu.invalidate") and lease:
-            released[lease] = None
-    return Hints(session, 0 if session in released else keep, tuple(released.keys() - {session}))
+        if kind == "cpu.invalidate" and "scope" in payload:
+            is_disposable |= payload["scope"] == "request" and "lease_id" not in payload
+        elif not (lease and isinstance(lease, str)):
+            continue
+        elif kind == "cpu.retain" and type(seconds) in (int, float) and seconds > 0:
+            session, kept[lease] = session or lease, max(seconds, kept.get(lease, 0))
+        elif kind in ("cpu.release", "cpu.invalidate"):
+            kept.pop(lease, None)
+            if kind == "cpu.invalidate":
+                ended[lease] = None
+    if is_disposable:  # Outside its session, which goes on.
+        return Hints("", 0, tuple(ended))
+    keep = max(kept.values(), default=0 if session in ended else None)
+    return Hints(session, keep, tuple(ended.keys() - {session}))
 
 
 def finish_of(request: Any) -> str:

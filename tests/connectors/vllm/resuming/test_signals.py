@@ -30,6 +30,13 @@ def test_saves_carry_the_finish_the_session_and_the_hints(model, engine, node):
     assert second.signals == Signals(stop_after(said), session_digest("b")) and said[-1] == reply[2]
     assert second.space == first.space and sessions() == {session_digest("a"), session_digest("b")}
 
-    third, _ = last_signals(1, "b", [("cpu.release", {}), ("cpu.release", {"lease_id": "a"})])
-    assert third.signals.keep_seconds == 0
+    harmless = [("cpu.release", {}), ("cpu.release", {"lease_id": "a"}), ("cpu.invalidate", {})]
+    third, _ = last_signals(1, "b", [("cpu.retain", {}), *harmless, ("cpu.invalidate", {"scope": "all"})])
+    assert third.signals == Signals("length", session_digest("b"))
+
+    aside, _ = last_signals(2, "b", [("cpu.invalidate", {"scope": "request"})])
+    assert aside.signals == Signals("length", keep_seconds=0) and len(sessions()) == 2
+
+    last, _ = last_signals(3, "b", [("cpu.invalidate", {"lease_id": name}) for name in "ab"])
+    assert last.signals.keep_seconds == 0
     wait_for(lambda: not sessions())
