@@ -91,6 +91,28 @@ def test_it_learns_what_each_finish_means_and_closes_half_the_distance_to_the_op
     assert best > ours > (lru + best) / 2 > blind
 
 
+def test_of_two_like_turns_the_one_that_is_due_sooner_stays():
+    uses = [use for time in range(0, 2000, 10) for use in request(time, pages_of(time % 30), finish="stop")]
+    play(index := new_index(1), uses)
+    play(index, request(3000, pages_of(0), finish="stop") + request(3010, pages_of(10), finish="stop"))
+    play(index, request(3020, pages_of(20), finish="stop"))
+    assert [held(index, pages_of(name)) for name in (0, 10, 20)] == [PAGES, 0, 0]
+
+
+@pytest.mark.parametrize("stores_its_prompt", [False, True])
+def test_a_conversation_that_is_running_makes_way_for_one_that_is_waiting(learnt, stores_its_prompt):
+    def turn(name, start, end):
+        return request(start, pages_of(name))[0], request(end, pages_of(name), finish="tool_calls")[1]
+
+    index = new_index(2)
+    index.policy.inherit(learnt)
+    play(index, [*turn("running", 0, 20), *turn("running", 25, 45)])
+    play(index, request(46, pages_of("waiting"), finish="tool_calls"))
+    play(index, request(58, pages_of("running"))[: 1 + stores_its_prompt])
+    play(index, request(60, pages_of("new")))
+    assert [held(index, pages_of(name)) for name in ("running", "waiting")] == [0, PAGES]
+
+
 def test_the_advice_for_other_capacities_holds_where_stores_are_outranked():
     uses = agents(count=16, turns=30)
     runs = {n: offline.replay(uses, int(2 * n * PAGES * EXTENT_BYTES), Eviction.LEARNED) for n in (1, 2, 4)}

@@ -56,6 +56,11 @@ def paces_after(paces: bytes, ending: int, pause: float) -> bytes:
     return bytes(changed)
 
 
+def run_seconds_after(mean: float, seconds: float) -> float:
+    """How long a conversation's requests run, once another has taken so many seconds."""
+    return mean + _PACE_WEIGHT * (seconds - mean) if mean else seconds
+
+
 def traits_of(
     signals: Signals,
     scope: bytes,

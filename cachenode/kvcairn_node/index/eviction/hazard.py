@@ -32,15 +32,18 @@ _LENT = 0.5  # And so does each band, and each value of a trait that is a quanti
 _MOST_EVIDENCE = 1e12
 
 
-def worths_of(rates: Floats) -> Floats:
+def worths_of(rates: Floats, may_rise: bool = False) -> Floats:
     """For each age, log2 of the most returns per second that holding it longer can give (Gittins' index).
 
-    It never rises: what was not worth keeping when it was younger is gone.
+    If it `may_rise`, it does so up to its peak, as the usual time to return draws near. Otherwise it never
+    rises: what was not worth keeping when it was younger is gone.
     """
     rates = np.clip(rates, 1e-12, 8)
     returns = np.exp(rates - np.cumsum(rates)) * -np.expm1(-rates)
     gains, costs = (np.cumsum(_FROM_AGE * x, 1) for x in (returns, returns / rates * _SPANS))
-    best = np.minimum.accumulate((gains / np.maximum(costs, 1e-300)).max(1))
+    best = (gains / np.maximum(costs, 1e-300)).max(1)
+    peak = best.argmax() if may_rise else 0
+    best[peak:] = np.minimum.accumulate(best[peak:])
     worths: Floats = np.log2(np.maximum(best, 1e-300))
     return worths
 
@@ -114,7 +117,7 @@ class Hazard:
     def worths(self, traits: bytes) -> Floats:
         """`worths_of` a subject with these traits."""
         factors = self._factors[np.arange(len(traits)), :, _values(traits)].prod(0)
-        return worths_of(self._rates * factors[self._band_of])
+        return worths_of(self._rates * factors[self._band_of], may_rise=True)
 
     def worth(self, age: float) -> float:
         """log2 of the returns per second held, for a subject whose factor is 1."""

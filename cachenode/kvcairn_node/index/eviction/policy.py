@@ -31,6 +31,7 @@ _PLAIN = _STEP_ZERO + _UNANSWERED
 # From here on, a grade stands for a step of first worth and one of lifetime, and ages as its members do.
 _FIRST_FORETOLD = 256
 _WORTH_STEPS, _WORTH_STEPS_AN_OCTAVE, _LIFETIME_STEPS = 64, 3, 24
+_FIRST_RUNNING = _FIRST_FORETOLD + _LIFETIME_STEPS * _WORTH_STEPS  # These have only a step of worth.
 _LIFETIME_OCTAVES = 3  # A lifetime ends when the worth has fallen by so many.
 _NEWEST_MEMBER = 0.25  # Its weight in the worths of its grade.
 # A store without an answer may be a prompt's first chunk, or on its way to a decoder: it needs no evidence.
@@ -168,8 +169,12 @@ class Learned(LeastRecentlyUsed):
         self._tails_offered = self._tails_taken = 0.0
 
     def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> None:
-        if (fork := self._turns.looked_up(fingerprints, present, self.now())) and present:
-            self._assign(self._tree.chain(last_page), _grade(fork.shared, _FORK))
+        if (prediction := self._turns.looked_up(fingerprints, present, self.now())) and present:
+            chain = self._tree.chain(last_page)
+            if prediction.is_running:
+                self._assign(chain[prediction.shared_pages :], self.grade_for(prediction))
+            else:
+                self._assign(chain, _grade(prediction.shared, _FORK))
 
     def predict(self, request: StoreInfo) -> Prediction:
         return self._turns.stored(request, self.now())
@@ -199,7 +204,9 @@ class Learned(LeastRecentlyUsed):
         worths: Floats = prediction.worths + octaves
         step = max(0, min(_WORTH_STEPS - 1, round((2 - worths[0]) * _WORTH_STEPS_AN_OCTAVE)))
         lifetime = min(_LIFETIME_STEPS - 1, int((worths > worths[0] - _LIFETIME_OCTAVES).sum()) // 2)
-        grade = _FIRST_FORETOLD + lifetime * _WORTH_STEPS + step
+        grade = step + (
+            _FIRST_RUNNING if prediction.is_running else _FIRST_FORETOLD + lifetime * _WORTH_STEPS
+        )
         before = np.asarray(self._worths.get(grade, worths))
         self._worths[grade] = (before + _NEWEST_MEMBER * (worths - before)).tolist()
         return grade
@@ -249,6 +256,8 @@ class Learned(LeastRecentlyUsed):
         age = max(0.0, self.now() - tick / _TICKS_A_SECOND)
         if grade == _SUPERSEDED:
             return -math.inf, tick
+        if grade >= _FIRST_RUNNING and age < _FRESH_SECONDS:
+            return math.inf, tick
         if grade >= _FIRST_FORETOLD:
             return worth_at(self._worths[grade], age), tick
         steps, kind = divmod(grade - _STEP_ZERO, len(_KINDS))

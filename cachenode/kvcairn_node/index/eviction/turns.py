@@ -24,6 +24,8 @@ Fingerprints: TypeAlias = NDArray[np.uint64]
 _MARK_SLOTS = 1 << 20
 _TURN_TRAITS, _FORK_TRAITS = 5, 2
 _MOST_SUCCESSORS = 16
+# What a running request loses is sent again when it finishes, which counts as a quarter of a miss.
+_RESEND_OCTAVES = 2
 
 
 def fingerprints_of(scope: bytes, keys: bytes) -> Fingerprints:
@@ -51,6 +53,7 @@ class Prediction(NamedTuple):
     own: float
     is_answered: bool = False
     worths: Floats | None = None  # At each age. With signals, these take the place of `own`.
+    is_running: bool = False  # Its request has yet to finish, so no other is due.
 
 
 class _TrackedTurn(msgspec.Struct, gc=False):
@@ -72,7 +75,9 @@ class _TrackedTurn(msgspec.Struct, gc=False):
     finish_row: int | None = None
     finish_traits: bytes = b""
     paces: bytes = finishes.NO_PACES
-    ending_before: int = 0
+    finish_before: bytes = b""  # The finish traits of the turn before.
+    asked: float | None = None  # The time of its lookup.
+    run_seconds: float = 0.0  # From a lookup to its finish: a running mean over its conversation.
 
 
 class Turns:
@@ -114,7 +119,7 @@ class Turns:
         self._marked[slots], self._serials[slots] = fingerprints, turn.serial
 
     def looked_up(self, fingerprints: Fingerprints, present: int, now: float) -> Prediction | None:
-        """The prediction of the fork that this lookup has come to, if it has."""
+        """The prediction of the fork that this lookup has come to, or of the turn that now runs."""
         last, depth = self._deepest(fingerprints, present)
         if not depth:
             return None
@@ -126,7 +131,7 @@ class Turns:
             if last.finish_row is not None:
                 self.of_finishes.came_back(last.finish_row, now)
             if not last.is_fork:
-                return None
+                return self._predict(last) if last.finish_traits and last.run_seconds else None
         fork = self._add(True, now, depth)
         fork.count = last.count + 1 if last and is_awaited else 0
         traits = bytes([octaves(fork.count), 1 + octaves(now - last.time) // 2 if last else 0])
@@ -161,8 +166,9 @@ class Turns:
             last.successor, pause = turn, last.came_back - last.time
             turn.count, turn.pause = last.count + 1, 1 + octaves(pause)
             if last.finish_traits:
-                turn.ending_before = finishes.ending_in(last.finish_traits)
-                turn.paces = finishes.paces_after(last.paces, turn.ending_before, pause)
+                turn.finish_before, turn.asked = last.finish_traits, last.came_back
+                turn.paces = finishes.paces_after(last.paces, finishes.ending_in(last.finish_traits), pause)
+                turn.run_seconds = last.run_seconds
         return turn
 
     def _mark_end(self, turn: _TrackedTurn, fingerprints: Fingerprints, depth: int) -> None:
@@ -181,20 +187,26 @@ class Turns:
             turn.row = self.of_turns.new_row(now)
         self.of_turns.begin(turn.row, now, turn.traits)
         if finishes.is_foretold(request.signals):
-            history = turn.count, turn.pause, turn.paces, turn.ending_before
+            history = turn.count, turn.pause, turn.paces, finishes.ending_in(turn.finish_before)
             turn.finish_traits = finishes.traits_of(
                 request.signals, request.scope, request.generated, new, *history
             )
             if turn.finish_row is None:
+                if turn.asked is not None:
+                    turn.run_seconds = finishes.run_seconds_after(turn.run_seconds, now - turn.asked)
                 turn.finish_row = self.of_finishes.new_row(now)
             self.of_finishes.begin(turn.finish_row, now, turn.finish_traits)
 
     def _predict(self, turn: _TrackedTurn) -> Prediction:
         is_answered = bool(turn.traits) and turn.traits[-1] > 1  # The octaves of its reply.
-        worths = self.of_finishes.worths(turn.finish_traits) if turn.finish_traits else None
-        return Prediction(
-            turn.shared_pages, turn.shared, self.of_turns.factor(turn.traits), is_answered, worths
-        )
+        plain = Prediction(turn.shared_pages, turn.shared, self.of_turns.factor(turn.traits), is_answered)
+        if turn.finish_traits and turn.came_back is None:
+            return plain._replace(worths=self.of_finishes.worths(turn.finish_traits))
+        if turn.run_seconds and (traits := turn.finish_traits or turn.finish_before):
+            # It is taken to end as its last turn did, but each return costs the time that it runs besides.
+            worths = -np.log2(2 ** -self.of_finishes.worths(traits) + turn.run_seconds)
+            return plain._replace(worths=worths - _RESEND_OCTAVES, is_running=True)
+        return plain
 
     def standing(self, fingerprints: Fingerprints) -> Standing | None:
         """What is known of the turn that ends with these pages, if it has yet to be continued."""

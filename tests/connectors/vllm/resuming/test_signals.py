@@ -4,7 +4,7 @@ from unittest import mock
 
 from kvcairn.model.signals import Signals, session_digest, stop_after
 from tests.connectors.vllm.conftest import transfer_config
-from tests.connectors.vllm.turns import prompt
+from tests.connectors.vllm.turns import prompt, resumes_at
 from tests.support import wait_for
 
 
@@ -40,3 +40,16 @@ def test_saves_carry_the_finish_the_session_and_the_hints(model, engine, node):
     last, _ = last_signals(3, "b", [("cpu.invalidate", {"lease_id": name}) for name in "ab"])
     assert last.signals.keep_seconds == 0
     wait_for(lambda: not sessions())
+
+
+def test_what_is_evicted_while_a_request_runs_is_sent_again_at_its_finish(model, engine, node):
+    vllm, tokens = engine(model("qwen3_5_text"), transfer_config(node.address)), prompt(300)
+    vllm.generate([tokens[:270]], 1)
+    vllm.forget()
+    vllm.start(tokens, 12)
+    with node.storage.locked() as index:
+        (first, *_) = index.tree.chain(index.live(range(100))[0])
+        index.residency.remove(first, "evicted")
+    (reply,) = vllm.finish()
+    vllm.forget()
+    assert reply["cached"] == 270 and resumes_at(vllm, tokens + reply["tokens"] + prompt(9)) == 311
