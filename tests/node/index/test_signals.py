@@ -37,14 +37,16 @@ def request(time, chain, tenant="", finish=None, session=None, keep_seconds=None
     return [Asked(*shape, length), Wrote(*shape, EXTENT_BYTES, None, b"", length, 50, signals)]
 
 
-def agents(soon="tool_calls", late="stop", count=12, turns=50, start=0):
+def agents(soon="tool_calls", late="stop", count=12, turns=50, start=0, run_seconds=0):
     """One ending is followed by a pause of seconds, and the other by one of a minute."""
     dice, uses = random.Random(start), []
     for agent in range(count):
         time, chain = start + 10 * dice.random(), pages_of((start, agent))
         for _ in range(turns):
             is_soon = dice.random() < 0.6
-            uses += request(time, chain, finish=soon if is_soon else late)
+            asked, wrote = request(time, chain, finish=soon if is_soon else late)
+            wrote.time = time = time + run_seconds
+            uses += [asked, wrote]
             time += dice.lognormvariate(0, 0.5) * (5 if is_soon else 60)
     return sorted(uses, key=lambda use: use.time)
 
@@ -113,12 +115,14 @@ def test_a_conversation_that_is_running_makes_way_for_one_that_is_waiting(learnt
     assert [held(index, pages_of(name)) for name in ("running", "waiting")] == [0, PAGES]
 
 
-def test_the_advice_for_other_capacities_holds_where_stores_are_outranked():
-    uses = agents(count=16, turns=30)
+@pytest.mark.parametrize("run_seconds", [0, 10])
+def test_the_advice_for_other_capacities_holds_where_stores_are_outranked(run_seconds):
+    uses = agents(count=16, turns=30, run_seconds=run_seconds)
     runs = {n: offline.replay(uses, int(2 * n * PAGES * EXTENT_BYTES), Eviction.LEARNED) for n in (1, 2, 4)}
     assert runs[4].hit_rate > runs[1].hit_rate + 0.2
     for times, run in runs.items():
         assert runs[1].estimates[times] == pytest.approx(run.hit_rate, abs=0.03)
+    assert runs[4].estimates[0.5] == pytest.approx(runs[2].hit_rate, abs=0.03)
 
 
 def test_the_optimum_is_the_best_of_all_choices():

@@ -96,8 +96,12 @@ class LeastRecentlyUsed:
         for entry in filter(self.is_superseded, entries):
             self.grades[entry] = _PLAIN
 
-    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> None:
-        """Learn from a lookup of these pages, of which some are present, down to the entry `last_page`."""
+    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> bool:
+        """Learn from a lookup of these pages, of which some are present, down to the entry `last_page`.
+
+        Returns whether they are expected to be stored again later, when their request finishes.
+        """
+        return False
 
     def predict(self, request: StoreInfo) -> Prediction | None:
         """Learn from an engine's store, and say what will become of it."""
@@ -168,13 +172,14 @@ class Learned(LeastRecentlyUsed):
         # Where chat templates rewrite the end of a turn, its unfinished last page is of no use.
         self._tails_offered = self._tails_taken = 0.0
 
-    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> None:
+    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> bool:
         if (prediction := self._turns.looked_up(fingerprints, present, self.now())) and present:
             chain = self._tree.chain(last_page)
             if prediction.is_running:
                 self._assign(chain[prediction.shared_pages :], self.grade_for(prediction))
             else:
                 self._assign(chain, _grade(prediction.shared, _FORK))
+        return bool(prediction and prediction.is_running)
 
     def predict(self, request: StoreInfo) -> Prediction:
         return self._turns.stored(request, self.now())

@@ -64,7 +64,8 @@ class SizingEstimator:
         self._fade()
         self._true += [asked, hit, hit if loaded is None else loaded]
 
-    def looked_up(self, fingerprints: Fingerprints, own_pages: int = 0) -> None:
+    def looked_up(self, fingerprints: Fingerprints, own_pages: int = 0, is_running: bool = False) -> None:
+        """What a smaller cache would miss enters it now, or with its store if its request `is_running`."""
         self._fade()
         by_segment, segment = [0.0] * len(CAPACITIES), len(CAPACITIES)
         own = set(fingerprints[:own_pages].tolist())
@@ -75,11 +76,12 @@ class SizingEstimator:
             segment = min(segment, sample.segment)  # A page outlives its descendants.
             by_segment[segment] += 0 if name in own else sample.tokens
             sample.tick = tick
-            if not sample.segment:
-                self._segments[0][sample.grade].move_to_end(name)
+            # What is truly gone may be stored again on another node, and must not count here a second time.
+            sample.tokens *= segment <= _TRUE_SEGMENT
+            if is_running or not sample.segment:
+                self._segments[sample.segment][sample.grade].move_to_end(name)
                 continue
             self.forget(name)
-            # What is truly gone may be stored again on another node, and must not count here a second time.
             if segment <= _TRUE_SEGMENT:
                 self._put(name, sample)
         hits = np.cumsum(by_segment)
