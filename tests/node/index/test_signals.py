@@ -37,14 +37,16 @@ def request(time, chain, tenant="", finish=None, session=None, keep_seconds=None
     return [Asked(*shape, length), Wrote(*shape, EXTENT_BYTES, None, b"", length, 50, signals)]
 
 
-def agents(soon="tool_calls", late="stop", count=12, turns=50, start=0):
+def agents(soon="tool_calls", late="stop", count=12, turns=50, start=0, run_seconds=0):
     """One ending is followed by a pause of seconds, and the other by one of a minute."""
     dice, uses = random.Random(start), []
     for agent in range(count):
         time, chain = start + 10 * dice.random(), pages_of((start, agent))
         for _ in range(turns):
             is_soon = dice.random() < 0.6
-            uses += request(time, chain, finish=soon if is_soon else late)
+            asked, wrote = request(time, chain, finish=soon if is_soon else late)
+            wrote.time = time = time + run_seconds
+            uses += [asked, wrote]
             time += dice.lognormvariate(0, 0.5) * (5 if is_soon else 60)
     return sorted(uses, key=lambda use: use.time)
 
@@ -91,12 +93,36 @@ def test_it_learns_what_each_finish_means_and_closes_half_the_distance_to_the_op
     assert best > ours > (lru + best) / 2 > blind
 
 
-def test_the_advice_for_other_capacities_holds_where_stores_are_outranked():
-    uses = agents(count=16, turns=30)
+def test_of_two_like_turns_the_one_that_is_due_sooner_stays():
+    uses = [use for time in range(0, 2000, 10) for use in request(time, pages_of(time % 30), finish="stop")]
+    play(index := new_index(1), uses)
+    play(index, request(3000, pages_of(0), finish="stop") + request(3010, pages_of(10), finish="stop"))
+    play(index, request(3020, pages_of(20), finish="stop"))
+    assert [held(index, pages_of(name)) for name in (0, 10, 20)] == [PAGES, 0, 0]
+
+
+@pytest.mark.parametrize("stores_its_prompt", [False, True])
+def test_a_conversation_that_is_running_makes_way_for_one_that_is_waiting(learnt, stores_its_prompt):
+    def turn(name, start, end):
+        return request(start, pages_of(name))[0], request(end, pages_of(name), finish="tool_calls")[1]
+
+    index = new_index(2)
+    index.policy.inherit(learnt)
+    play(index, [*turn("running", 0, 20), *turn("running", 25, 45)])
+    play(index, request(46, pages_of("waiting"), finish="tool_calls"))
+    play(index, request(58, pages_of("running"))[: 1 + stores_its_prompt])
+    play(index, request(60, pages_of("new")))
+    assert [held(index, pages_of(name)) for name in ("running", "waiting")] == [0, PAGES]
+
+
+@pytest.mark.parametrize("run_seconds", [0, 10])
+def test_the_advice_for_other_capacities_holds_where_stores_are_outranked(run_seconds):
+    uses = agents(count=16, turns=30, run_seconds=run_seconds)
     runs = {n: offline.replay(uses, int(2 * n * PAGES * EXTENT_BYTES), Eviction.LEARNED) for n in (1, 2, 4)}
     assert runs[4].hit_rate > runs[1].hit_rate + 0.2
     for times, run in runs.items():
         assert runs[1].estimates[times] == pytest.approx(run.hit_rate, abs=0.03)
+    assert runs[4].estimates[0.5] == pytest.approx(runs[2].hit_rate, abs=0.03)
 
 
 def test_the_optimum_is_the_best_of_all_choices():
@@ -122,6 +148,14 @@ def test_an_ended_turn_takes_no_room_from_a_tool_call_but_any_other_store_does(l
     play(index, request(1, pages_of("a"), finish="tool_calls") + request(2, pages_of("b"), finish="stop"))
     assert (held(index, pages_of("a")), held(index, pages_of("b"))) == (PAGES, 0)
     play(index, request(3, pages_of("c")))
+    assert held(index, pages_of("c")) == PAGES
+
+
+def test_a_clock_that_is_set_back_does_not_let_old_turns_outrank_new_ones(learnt):
+    index = new_index(1)
+    index.policy.inherit(learnt)
+    play(index, request(100_000, pages_of("a"), finish="tool_calls"))
+    play(index, request(1, pages_of("b"), finish="stop") + request(3600, pages_of("c"), finish="stop"))
     assert held(index, pages_of("c")) == PAGES
 
 
@@ -183,6 +217,14 @@ def test_a_last_turn_goes_first(session):
     play(index, request(1, pages_of("a")) + request(2, pages_of("last"), session=session, keep_seconds=0))
     play(index, request(3, pages_of("b")))
     assert [held(index, pages_of(name)) for name in ("a", "last")] == [PAGES, 0]
+
+
+def test_a_last_turn_ends_its_session_even_if_none_of_it_is_stored(learnt):
+    index = new_index(1)
+    index.policy.inherit(learnt)
+    play(index, request(1, pages_of("a"), finish="tool_calls", session="s"))
+    play(index, request(2, pages_of("summary"), finish="stop", session="s", keep_seconds=0))
+    assert not held(index, pages_of("summary")) and not index.sessions.by_end
 
 
 def test_what_is_inherited_helps_from_the_first_request_and_damage_is_passed_over(learnt):

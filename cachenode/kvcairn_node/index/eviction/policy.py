@@ -31,6 +31,7 @@ _PLAIN = _STEP_ZERO + _UNANSWERED
 # From here on, a grade stands for a step of first worth and one of lifetime, and ages as its members do.
 _FIRST_FORETOLD = 256
 _WORTH_STEPS, _WORTH_STEPS_AN_OCTAVE, _LIFETIME_STEPS = 64, 3, 24
+_FIRST_RUNNING = _FIRST_FORETOLD + _LIFETIME_STEPS * _WORTH_STEPS  # These have only a step of worth.
 _LIFETIME_OCTAVES = 3  # A lifetime ends when the worth has fallen by so many.
 _NEWEST_MEMBER = 0.25  # Its weight in the worths of its grade.
 # A store without an answer may be a prompt's first chunk, or on its way to a decoder: it needs no evidence.
@@ -50,10 +51,18 @@ class LeastRecentlyUsed:
         self.ticks, self.grades = tree.numbers("q"), tree.numbers("H")
         self._tick = 0
         self._tree, self._clock = tree, clock
+        self._read = self._stepped_back = 0.0
+
+    def now(self) -> float:
+        """The time that ages are measured in. It goes on when the clock is set back, or nothing would age."""
+        read = self._clock()
+        self._stepped_back += max(0.0, self._read - read)
+        self._read = read
+        return read + self._stepped_back
 
     def now_tick(self, count: int = 1) -> int:
         """The last of `count` ticks that are later than any before."""
-        self._tick = max(self._tick + count, int(self._clock() * _TICKS_A_SECOND))
+        self._tick = max(self._tick + count, int(self.now() * _TICKS_A_SECOND))
         return self._tick
 
     def add(self, entries: Sequence[int]) -> None:
@@ -87,8 +96,12 @@ class LeastRecentlyUsed:
         for entry in filter(self.is_superseded, entries):
             self.grades[entry] = _PLAIN
 
-    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> None:
-        """Learn from a lookup of these pages, of which some are present, down to the entry `last_page`."""
+    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> bool:
+        """Learn from a lookup of these pages, of which some are present, down to the entry `last_page`.
+
+        Returns whether they are expected to be stored again later, when their request finishes.
+        """
+        return False
 
     def predict(self, request: StoreInfo) -> Prediction | None:
         """Learn from an engine's store, and say what will become of it."""
@@ -159,12 +172,17 @@ class Learned(LeastRecentlyUsed):
         # Where chat templates rewrite the end of a turn, its unfinished last page is of no use.
         self._tails_offered = self._tails_taken = 0.0
 
-    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> None:
-        if (fork := self._turns.looked_up(fingerprints, present, self._clock())) and present:
-            self._assign(self._tree.chain(last_page), _grade(fork.shared, _FORK))
+    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> bool:
+        if (prediction := self._turns.looked_up(fingerprints, present, self.now())) and present:
+            chain = self._tree.chain(last_page)
+            if prediction.is_running:
+                self._assign(chain[prediction.shared_pages :], self.grade_for(prediction))
+            else:
+                self._assign(chain, _grade(prediction.shared, _FORK))
+        return bool(prediction and prediction.is_running)
 
     def predict(self, request: StoreInfo) -> Prediction:
-        return self._turns.stored(request, self._clock())
+        return self._turns.stored(request, self.now())
 
     def standing(self, fingerprints: Fingerprints) -> Standing | None:
         return self._turns.standing(fingerprints)
@@ -191,7 +209,9 @@ class Learned(LeastRecentlyUsed):
         worths: Floats = prediction.worths + octaves
         step = max(0, min(_WORTH_STEPS - 1, round((2 - worths[0]) * _WORTH_STEPS_AN_OCTAVE)))
         lifetime = min(_LIFETIME_STEPS - 1, int((worths > worths[0] - _LIFETIME_OCTAVES).sum()) // 2)
-        grade = _FIRST_FORETOLD + lifetime * _WORTH_STEPS + step
+        grade = step + (
+            _FIRST_RUNNING if prediction.is_running else _FIRST_FORETOLD + lifetime * _WORTH_STEPS
+        )
         before = np.asarray(self._worths.get(grade, worths))
         self._worths[grade] = (before + _NEWEST_MEMBER * (worths - before)).tolist()
         return grade
@@ -238,9 +258,11 @@ class Learned(LeastRecentlyUsed):
             grades[entry] = grade
 
     def rank_of(self, grade: int, tick: int) -> Rank:
-        age = max(0.0, self._clock() - tick / _TICKS_A_SECOND)
+        age = max(0.0, self.now() - tick / _TICKS_A_SECOND)
         if grade == _SUPERSEDED:
             return -math.inf, tick
+        if grade >= _FIRST_RUNNING and age < _FRESH_SECONDS:
+            return math.inf, tick
         if grade >= _FIRST_FORETOLD:
             return worth_at(self._worths[grade], age), tick
         steps, kind = divmod(grade - _STEP_ZERO, len(_KINDS))
