@@ -21,14 +21,14 @@ def _equip():
             path.append(entry)
     path.append(os.path.join(here, "site-packages"))  # Last, so that it hides nothing of the image's.
     sys.path[:] = path
-    for engine in ("VLLM", "SGLANG"):
-        allowed = os.environ.get(engine + "_PLUGINS")
-        if engine == "SGLANG" and not allowed:  # To SGLang an empty list allows all, and to vLLM none.
+    for switch, plugins in (("KVCAIRN_VLLM", "VLLM_PLUGINS"), ("KVCAIRN_SGLANG", "SGLANG_PLUGINS")):
+        allowed = os.environ.get(plugins)
+        if plugins == "SGLANG_PLUGINS" and not allowed:  # To SGLang an empty list allows all, to vLLM none.
             continue
         # As the plug-in reads it.
-        is_on = os.environ.get("KVCAIRN_" + engine, "").strip().lower() in ("1", "true", "yes", "on")
+        is_on = os.environ.get(switch, "").strip().lower() in ("1", "true", "yes", "on")
         if is_on and allowed is not None and "kvcairn" not in allowed.split(","):
-            os.environ[engine + "_PLUGINS"] = allowed + ",kvcairn" if allowed else "kvcairn"
+            os.environ[plugins] = allowed + ",kvcairn" if allowed else "kvcairn"
 
 
 def _run_the_images_own():
