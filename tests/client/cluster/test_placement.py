@@ -9,8 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.rig import free_port
+from kvcairn.cluster.placement import writable_peers
 from kvcairn.protocol import directory_sampling
 from tests.support import ATTENTION, HYBRID, Run, metric, wait_for
+
+
+def wait_until_writable(cache, nodes):
+    """A node that is pinged while it starts takes no writes until the next ping."""
+    wait_for(lambda: len(writable_peers(cache._cluster.peers())) == nodes)
 
 
 def requests_for(cache, run, expect):
@@ -61,7 +67,7 @@ def test_a_name_is_followed_as_nodes_come_and_go_and_a_newcomer_moves_nothing(
     held = [metric(node, "pages") for node in old]
     newcomer = node_process(listen=f"127.0.0.3:{port}")
     hosts.append("127.0.0.3")
-    wait_for(lambda: metric(newcomer, "engines"))
+    wait_until_writable(cache, 3)
     assert {run.resumes_at(cache, HYBRID) for run in runs} == {100}
     assert [metric(node, "pages") for node in [*old, newcomer]] == [*held, 0]
 
@@ -159,6 +165,6 @@ def test_a_node_that_returns_empty_gets_at_most_twice_its_share_and_no_store_is_
     cluster[0].kill()
     store(30)
     cluster.restart(0)
-    wait_for(lambda: metric(cluster[0], "engines"))
+    wait_until_writable(cache, 3)
     store(200)
     assert 200 / 6 < metric(cluster[0], "stores_total", outcome="stored") <= 2 * 200 / 3
