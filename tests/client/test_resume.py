@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import kvcairn
 from kvcairn.model import hashing
 from kvcairn.model.keys import Keys
 from kvcairn.protocol.channel import Channel
-from tests.support import ATTENTION, HYBRID, Run, metric, same
+from tests.support import ATTENTION, HYBRID, Run, metric, same, wait_for
 
 STORED_PAGE_BYTES = 16 * 2048 + 16 * 4
 
@@ -31,7 +32,7 @@ def test_the_arena_is_mapped_unless_either_side_says_no(local_node, connect):
         cache, run = connect(node, shared_memory=client_maps), Run(32)
         run.store(cache, ATTENTION)
         assert run.resumes_at(cache, ATTENTION) == 32
-        assert metric(node, "loaded_bytes_total", transport=path) == 2 * STORED_PAGE_BYTES
+        assert wait_for(partial(metric, node, "loaded_bytes_total", transport=path)) == 2 * STORED_PAGE_BYTES
         assert cache.stats()[f"bytes_loaded_{path}"] == 2 * STORED_PAGE_BYTES
 
 

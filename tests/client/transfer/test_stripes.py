@@ -268,7 +268,7 @@ def test_an_idle_stripe_is_kept_by_pings_and_in_the_end_given_back(start, moves,
     node, cache = start("plain", streams=8)
     fill(cache)
     (peer,), connections = cache._cluster.peers(), node.storage.shares.connections
-    (wide,) = peer._idle[4096]
+    (wide,) = wait_for(lambda: peer._idle.get(4096))
     wide.last_used = aged = wide.last_used - wire.IDLE_SECONDS / 3
     wait_for(lambda: wide.last_used > aged and wide in peer._idle[4096])
     assert connections.taken > 8

@@ -334,7 +334,7 @@ def test_nixl_carries_each_ranks_shard_over_its_tcp_back_end(node_process, conne
     cache = fill(connect(node, shared_memory=False))
     ranks = [rank_of(cache, rank=number, ranks=2, device=device) for number in range(2)]
     assert resume(cache, SPACE, ranks, SEQUENCE, by_layer=True) == 200
-    assert metric(node, "loaded_bytes_total", transport="nixl") == BY_TWO_RANKS
+    wait_for(lambda: metric(node, "loaded_bytes_total", transport="nixl") == BY_TWO_RANKS)
 
 
 @pytest.mark.parametrize("fault", ["_bindings", "NixlAgent._read"])
@@ -361,7 +361,7 @@ def test_each_rank_reads_its_own_shard_from_the_nodes_disk_through_nixl(on_disk,
     if device is not None and "so shared memory is used" in caplog.text:  # GPUDirect Storage is not here.
         assert cache.stats()["bytes_loaded_shm"] >= 200 * 4 * 2 * 4 * 256
     else:
-        assert metric(node, "loaded_bytes_total", transport="file") == BY_TWO_RANKS
+        wait_for(lambda: metric(node, "loaded_bytes_total", transport="file") == BY_TWO_RANKS)
         assert metric(node, "disk_bytes_total", direction="read") == 0
 
 

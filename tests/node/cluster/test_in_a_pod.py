@@ -64,9 +64,8 @@ def test_memory_is_shared_through_a_directory_also_after_a_kill(node_process, co
         node, "loaded_bytes_total", transport="shm"
     )
     monkeypatch.setenv("KVCAIRN_SHARED_MEMORY_DIR", sockets)
-    assert run.resumes_at(connect(node), HYBRID) == 100 and metric(
-        node, "loaded_bytes_total", transport="shm"
-    )
+    assert run.resumes_at(connect(node), HYBRID) == 100
+    wait_for(lambda: metric(node, "loaded_bytes_total", transport="shm"))
 
 
 def test_a_second_node_on_a_shared_memory_directory_is_refused_and_the_first_goes_on(
