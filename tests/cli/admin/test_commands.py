@@ -281,9 +281,14 @@ def test_an_engine_is_listed_and_its_prompts_are_explained(nodes, tmp_path):
         answers = [
             ask(engine.url, "/v1/chat/completions", {"messages": messages, "max_tokens": 2}) for _ in range(2)
         ]
-        (listed,) = wait_for(lambda: cli("status", "--cache", cluster.address, "--json")["engines"])
+
+        def status():
+            return cli("status", "--cache", cluster.address, "--json")
+
+        (listed,) = wait_for(lambda: [each for each in status()["engines"] if each["spaces"]])
+        wait_for(lambda: cluster.total("prompt_tokens_total"))
     assert (listed["level"], listed["spaces"][0]["recurrent"]) == ("exact", True)
-    savings = cli("status", "--cache", cluster.address, "--json")["savings"]
+    savings = status()["savings"]
     assert savings["prompt_tokens"] > savings["loaded_tokens"] == 0  # The second came from its own pool.
     by_id = cli("explain", answers[1].id, "--cache", cluster.address, "--json")
     by_text = cli(
