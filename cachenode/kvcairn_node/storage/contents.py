@@ -60,6 +60,9 @@ def preview_node(storage: Storage, rule: Rule) -> Previewed:
 
 def preview_shared(tier: SharedTier, rule: Rule) -> Previewed:
     """What a purge would remove from the shared tier. Raises TierFailed."""
-    covered, others = tier.split_by(_as_only_rule(rule))
-    amount = Amount(len(covered), sum(entry.header.size for entry in covered))
-    return Previewed(len(covered), {tier.name: amount}, sorted({e.header.model for e in covered + others}))
+    amount, models = Amount(), set[str]()
+    for entry, is_covered in tier.sifted(_as_only_rule(rule)):
+        models.add(entry.header.model)
+        if is_covered:
+            amount.add(entry.header.size)
+    return Previewed(amount.entries, {tier.name: amount}, sorted(models))

@@ -5,7 +5,8 @@ host.py      the arena: host memory that clients on this host may map
 locality.py  keeping that on the NUMA node of the GPU
 disk/        a file of extents, with its headers and metadata log
 shared.py    the interface of a tier outside the node, which all nodes use
-layered.py   several of those as one
+descent.py   which of its entries were computed on purged ones
+layered.py   several shared tiers as one
 redis/       the shared tier in Redis
 s3/          the shared tier in an S3 bucket
 """

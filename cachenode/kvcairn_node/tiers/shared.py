@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple, Self, TypeAli
 
 import msgspec
 
-from kvcairn.model.hashing import DIGEST_BYTES
+from kvcairn.model.hashing import DIGEST_BYTES, digest
 from kvcairn.model.identity import MAX_CANDIDATES, Digest, Origin
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.admin_messages import Rule
@@ -24,6 +24,7 @@ from kvcairn_node.index.allocation.ranges import Ranges
 from kvcairn_node.index.index import Index
 from kvcairn_node.index.rules.purges import Purges
 from kvcairn_node.observe.metrics import NodeMetrics
+from kvcairn_node.tiers.descent import Descendant, deepest_first
 
 if TYPE_CHECKING:
     from kvcairn_node.tiers.redis.link import RedisLink
@@ -273,25 +274,35 @@ class SharedTier(ABC):
             entry = pages.get(entry.header.parent_version)
         return entries[::-1]
 
-    def split_by(self, purges: Purges) -> tuple[list[Entry], list[Entry]]:
-        """The entries that these rules cover or that were computed on such, parents first; and the others."""
-        covered: dict[tuple[str, bytes], Entry] = {}
-        others = []
-        for entry in sorted(self.scan(), key=lambda entry: (entry.header.length, entry.header.is_checkpoint)):
-            if (
-                purges.cover(*entry.for_rules)
-                or (entry.header.tenant, entry.header.parent_version) in covered
-            ):
-                covered[entry.header.tenant, entry.version] = entry
-            else:
-                others.append(entry)
-        return list(covered.values()), others
+    def sifted(self, purges: Purges) -> Iterator[tuple[Entry, bool]]:
+        """Each entry, children first, with whether these rules cover it or what it was computed on."""
+        encode, decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Entry).decode
+
+        def described(entry: Entry) -> Descendant:
+            header, tenant = entry.header, entry.header.tenant.encode()
+            name, parent = digest(entry.version + tenant), digest(header.parent_version + tenant)
+            depth = 2 * header.length + header.is_checkpoint
+            return Descendant(name, parent, depth, purges.cover(*entry.for_rules), encode(entry))
+
+        try:
+            for packed, is_covered in deepest_first(map(described, self.scan())):
+                yield decode(packed), is_covered
+        except OSError as error:
+            raise TierFailed(f"the node cannot list its entries: {error}") from error
 
     def sweep(self) -> int:
-        """Remove what the node's rules cover. Returns how many entries that were."""
-        covered, others = self.split_by(self.purges)
-        self.oldest = min((entry.header.origin.order for entry in others), default=self.purges.highest)
-        covered.reverse()  # So that a sweep that is cut short still finds the rest.
-        return sum(
-            self.remove(covered[at : at + KEYS_AT_ONCE]) for at in range(0, len(covered), KEYS_AT_ONCE)
-        )
+        """Remove what the node's rules cover. Returns how many entries that were.
+
+        Children go first, so that a sweep that is cut short still finds the rest.
+        """
+        batch, removed, oldest = list[Entry](), 0, self.purges.highest
+        for entry, is_covered in self.sifted(self.purges):
+            if is_covered:
+                batch.append(entry)
+            else:
+                oldest = min(oldest, entry.header.origin.order)
+            if len(batch) == KEYS_AT_ONCE:
+                removed, batch = removed + self.remove(batch), []
+        removed += self.remove(batch) if batch else 0
+        self.oldest = oldest
+        return removed
