@@ -1,7 +1,7 @@
 """Hit rates of both policies and the optimum at doubling capacities, and the error of the sizing advice.
 
 python -m benchmarks.hits TRACE [--least-tokens N] [--sizes N] [--state-tokens N] [--plot FILE]
-                                [--no-signals] [--stores-wait]
+                                [--no-signals] [--as-vllm]
 """
 
 import argparse
@@ -11,7 +11,7 @@ import msgspec
 
 from kvcairn.model import hashing
 from kvcairn.model.identity import MAX_CANDIDATES
-from kvcairn.model.signals import NO_SIGNALS
+from kvcairn.model.signals import NO_SIGNALS, Signals
 from kvcairn.protocol import messages as wire
 from kvcairn.protocol.admin_messages import Asked, Ended, Wrote
 from kvcairn_cli.replay import plot
@@ -42,6 +42,19 @@ def as_hybrid(uses: list[Use], state_tokens: int) -> list[Use]:
     return changed
 
 
+def with_prompts_stored(uses: list[Use]) -> list[Use]:
+    """Each prompt is also stored as soon as it comes, while its request runs."""
+    changed: list[Use] = []
+    token_bytes = bytes_a_token(uses)
+    for use in uses:
+        changed.append(use)
+        if isinstance(use, Asked):
+            shape = use.time, use.tenant, use.chain, use.page_tokens, use.recurrent
+            size, signals = round(use.page_tokens * token_bytes), Signals(running=True)
+            changed.append(Wrote(*shape, size, prompt_tokens=use.length, signals=signals))
+    return changed
+
+
 def without_signals(uses: list[Use]) -> list[Use]:
     return [
         msgspec.structs.replace(use, signals=NO_SIGNALS) if isinstance(use, Wrote) else use
@@ -60,17 +73,19 @@ def main() -> None:
     )
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--no-signals", action="store_true", help="Leave out finish reasons and sessions.")
-    parser.add_argument("--stores-wait", action="store_true", help="Agents store when each reply has ended.")
+    parser.add_argument("--as-vllm", action="store_true", help="Agents store as vLLM's connector does.")
     flags = parser.parse_args()
-    uses = read_trace(flags.trace, stores_wait=flags.stores_wait)
+    uses = read_trace(flags.trace, stores_wait=flags.as_vllm)
+    uses = with_prompts_stored(uses) if flags.as_vllm else uses
     uses = without_signals(uses) if flags.no_signals else uses
     uses = as_hybrid(uses, flags.state_tokens) if flags.state_tokens else uses
     sizes = [flags.least_tokens << doubling for doubling in range(flags.sizes)]
-    runs = {p: {size: replay(uses, round(size * bytes_a_token(uses)), p) for size in sizes} for p in Eviction}
+    capacities = {size: round(size * bytes_a_token(uses)) for size in sizes}
+    runs = {p: {size: replay(uses, capacities[size], p, flags.as_vllm) for size in sizes} for p in Eviction}
     rates = {str(policy): [outcome.hit_rate for outcome in runs[policy].values()] for policy in Eviction}
     if not any(use.recurrent for use in uses if not isinstance(use, Ended)):
         optimum = Optimum(uses)
-        rates["optimum"] = [optimum.hit_rate(round(size * bytes_a_token(uses))) for size in sizes]
+        rates["optimum"] = [optimum.hit_rate(capacities[size]) for size in sizes]
 
     print("    Tokens    LRU  Learned  Ratio  Optimum  Closed   Advice for 0.5x, 2x and 4x, in points off")
     for row, (size, outcome) in enumerate(runs[Eviction.LEARNED].items()):

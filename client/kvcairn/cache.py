@@ -169,14 +169,16 @@ class Cache:
         finish: str | None = None,
         session: str | None = None,
         keep_seconds: float | None = None,
+        running: bool = False,
     ) -> Write:
         """Open a store of `tokens` for ranks to fill in, without waiting.
 
         `after` is the hit that every rank loaded and computed on, or the write of this run's earlier tokens.
-        With `checkpoint=False` only whole pages are stored. The last three are as for `store`.
+        With `checkpoint=False` only whole pages are stored. The signals are as for `store`, and `running`
+        says that a later write will offer these tokens again.
         """
         keys = self._keys(space, tokens, media)
-        keys.signals = signals_of(finish, session, keep_seconds)
+        keys.signals = signals_of(finish, session, keep_seconds, running)
         write = Write(space, keys, checkpoint, after, self._origin(run))
         with self._writes_lock:
             admitted = not self._closed and len(self._writes) < MAX_WRITES

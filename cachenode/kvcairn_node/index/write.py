@@ -55,10 +55,13 @@ class IndexWrite:
         self._prediction: Prediction | None = None
         self._grade: int | None = None
         self._rank: Rank | None = None
-        if request.signals.finish and request.idle_seconds is None and not request.space.objects:
+        has_signals = request.signals.finish or request.signals.running
+        if has_signals and request.idle_seconds is None and not request.space.objects:
             self._weigh()
         if self.next < self.end:
             self._fit()
+        if self._rank and not request.part:
+            self._settle_rank(self._rank)
         if self.next < self.end and request.arrival:
             self._find_room_to_arrive()
         if self.next < self.end:
@@ -71,17 +74,25 @@ class IndexWrite:
             index.history.stored(self.share.scope + request.opening, index.spaces[root].space)
 
     def _weigh(self) -> None:
-        """Predict a finished request's return before it takes room, so that it evicts nothing worth more."""
+        """Predict a request's return before it takes room, so that it evicts nothing worth more."""
         index, request = self._index, self.request
         length = request.checkpoint.length if request.checkpoint else self.pages * request.space.page_tokens
         self._prediction = prediction = self._predict(self.pages, length)
-        # Part of a store is of no use with a state or from several ranks, and another tier may want it all.
-        may_be_cut = request.part and not (request.space.recurrent or request.signals.keep_seconds)
+        # Part of a store is of no use with a state, and another tier may want it all.
+        may_be_cut = not (request.space.recurrent or request.signals.keep_seconds)
         has_guarantee = self.share.quota is not None
         is_last_tier = not (self._residency.disk or self._residency.device or index.outbox.policy)
         if prediction and prediction.worths is not None and may_be_cut and is_last_tier and not has_guarantee:
             self._grade = index.policy.grade_for(prediction)
             self._rank = index.policy.rank_of(self._grade, index.policy.now_tick())
+
+    def _settle_rank(self, rank: Rank) -> None:
+        """Ranks are told what to send before anything is evicted, so the next victim decides for all."""
+        self._rank, free = None, self._residency.host.free
+        wanted = sum(extents_for(self.size(position)) for position in range(self.next, self.end))
+        if wanted > free and self._residency.outranks(rank):
+            self.end = min(self.end - 1, self.next + free // extents_for(self.request.page_bytes))
+            self.cut, self.is_outranked = "outranked", True
 
     def _ordered(self, origin: Origin) -> Origin:
         purges = self._index.purges
@@ -104,7 +115,8 @@ class IndexWrite:
         """Reserve room for up to `most` entries of one kind, from this one on."""
         residency, rank = self._residency, self._rank
         places = residency.reserve(self.size(position), self.share, most, self.request.arrival, rank)
-        self.is_outranked = bool(rank and not places and residency.outranks(rank))
+        if rank:
+            self.is_outranked = not places and residency.outranks(rank)
         return places
 
     def stop(self, why: str) -> None:

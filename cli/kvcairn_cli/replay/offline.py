@@ -45,7 +45,7 @@ def look_up(index: Index, use: Asked) -> int:
     return leased.length
 
 
-def store(index: Index, use: Wrote) -> None:
+def store(index: Index, use: Wrote, by_ranks: bool = False) -> None:
     request = wire.Prepare(
         space=SpaceInfo(use.chain[:DIGEST_BYTES], "trace", use.page_tokens, use.recurrent),
         chain=use.chain,
@@ -56,7 +56,7 @@ def store(index: Index, use: Wrote) -> None:
         prompt_tokens=use.prompt_tokens,
         generated=use.generated,
         signals=use.signals,
-        part=(wire.Slices(), wire.Slices()),
+        part=None if by_ranks else (wire.Slices(), wire.Slices()),
     )
     write = IndexWrite(index, use.tenant, request)
     while write.next < write.end:
@@ -68,14 +68,14 @@ def store(index: Index, use: Wrote) -> None:
     write.sample()
 
 
-def replay(uses: list[Use], capacity_bytes: int, policy: Eviction) -> ReplayResult:
+def replay(uses: list[Use], capacity_bytes: int, policy: Eviction, by_ranks: bool = False) -> ReplayResult:
     index = Index(Config(Address("", 0), None, capacity_bytes, policy=policy))
     index.sizing.half_life = math.inf
     requests = asked = matched = 0
     for use in uses:
         index.now = use.time
         if isinstance(use, Wrote):
-            store(index, use)
+            store(index, use, by_ranks)
         elif isinstance(use, Ended):
             while index.end_session(use.tenant, use.session):
                 pass

@@ -19,6 +19,7 @@ class Signals(msgspec.Struct, frozen=True, omit_defaults=True):
     session: Annotated[bytes, msgspec.Meta(max_length=hashing.DIGEST_BYTES)] = b""  # A digest of its id.
     # For how long its client expects to come back. With 0, this is the conversation's last turn.
     keep_seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_KEEP_SECONDS)] | None = None
+    running: bool = False  # Nobody waits for this store, and the request's last one will offer it again.
 
 
 NO_SIGNALS = Signals()
@@ -39,7 +40,9 @@ def stop_after(reply: Sequence[int]) -> str:
     return f"stop:{hashing.digest(repr([int(token) for token in reply[-2:]]).encode())[0]:02x}"
 
 
-def signals_of(finish: str | None, session: str | None, keep_seconds: float | None) -> Signals:
+def signals_of(
+    finish: str | None, session: str | None, keep_seconds: float | None, running: bool = False
+) -> Signals:
     """Check what a caller has given. None and empty text stand for what it does not know."""
     if finish is not None and not (
         isinstance(finish, str) and finish.isascii() and len(finish) <= MAX_FINISH_CHARS
@@ -52,8 +55,10 @@ def signals_of(finish: str | None, session: str | None, keep_seconds: float | No
         if not (is_number and keep_seconds >= 0):
             raise ValueError(f"keep_seconds must be a number from 0 up, not {keep_seconds!r:.80}")
         keep_seconds = float(min(keep_seconds, MAX_KEEP_SECONDS))
+    if running and finish:
+        raise ValueError(f"a request that is running has no finish yet, but {finish!r} was given")
     digest = b"" if session is None or session == "" else session_digest(session)
-    return Signals(str(finish or ""), digest, keep_seconds)
+    return Signals(str(finish or ""), digest, keep_seconds, bool(running))
 
 
 class Standing(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -25,6 +25,7 @@ class Write:
 
     ticket: for the ranks; None if they have nothing to send.
     stored: the tokens now stored, once every rank's part is in; 0 if the write was dropped.
+    is_outranked: once it has ended, whether the node cut it because all else was worth more.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Write:
         self.stored: Future[int] = fails_after_fork(Future())
         for future in (self.ticket, self.stored):
             future.set_running_or_notify_cancel()
-        self._space, self.keys = space, keys
+        self._space, self.keys, self.is_outranked = space, keys, False
         self._has_checkpoint = checkpoint and page_format.has_checkpoint(space, keys.length, 0)
         self.origins: wire.Origins = [(keys.length, origin)]
         self.history = wire.History()  # Of the pages that it continues, and in the end of its own.
@@ -84,7 +85,7 @@ class Write:
             if self._cancelled or self.ticket.done():  # The ranks cannot be sent to another node.
                 return wire.Stored(0, "abandoned")
             raise
-        self.history = stored.history or self.history
+        self.history, self.is_outranked = stored.history or self.history, stored.cut == "outranked"
         return stored
 
     def _hold_open(self, peer: Peer, connection: Connection, request: wire.Prepare) -> wire.Stored:

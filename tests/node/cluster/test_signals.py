@@ -15,6 +15,7 @@ from kvcairn_node.config import Config, OnStop
 from kvcairn_node.node import Node
 from kvcairn_node.storage.export import ends, exporting
 from kvcairn_node.storage.learning import FILE_NAME
+from tests.client.transfer.reference import Rank, Sequence, Shape, resume, store
 from tests.node.index.test_signals import learnt as learnt
 from tests.node.observe.test_savings import saved
 from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
@@ -76,6 +77,8 @@ def test_bad_signals_are_refused_by_name_and_an_absent_cache_ends_nothing(client
                 run.store(cache, ATTENTION, **{name: value})
             with pytest.raises(ValueError, match=name):
                 cache.prepare(ATTENTION, run.tokens, **{name: value})
+    with pytest.raises(ValueError, match="running has no finish"):
+        cache.prepare(ATTENTION, run.tokens, finish="stop", running=True)
     with pytest.raises(ValueError, match="session"):
         cache.end_session("")
     assert cache.end_session("s").result() == 0
@@ -91,6 +94,21 @@ def test_an_outranked_store_is_counted_and_its_miss_is_put_down_to_eviction(loca
     assert cache.stats()["stores_cut_outranked"] == metric(node, "stores_total", outcome="outranked") == 1
     assert idle.resumes_at(cache, ATTENTION) == 32
     assert wait_for(lambda: saved(node).misses) == {"evicted": 1}
+
+
+def test_ranks_are_asked_for_only_what_fits_the_free_room_when_outranked(local_node, connect, learnt):
+    node = local_node(12 * PAGE_BYTES)
+    teach(node, learnt)
+    cache = connect(node)
+    ranks = [Rank(cache, ATTENTION, [Shape("split", 16)], 80, rank, 2) for rank in range(2)]
+    sequences = [Sequence(ATTENTION.layout, 80, seed) for seed in range(3)]
+    writes = []
+    for sequence, finish in zip(sequences, ("tool_calls", "tool_calls", "stop"), strict=True):
+        for rank in ranks:
+            rank.compute(sequence)
+        writes.append(store(cache, ATTENTION, ranks, sequence.tokens, finish=finish))
+    assert [write.is_outranked for write in writes] == [False, False, True]
+    assert [resume(cache, ATTENTION, ranks, sequence) for sequence in sequences] == [80, 80, 32]
 
 
 def test_a_recording_has_the_signals_and_no_sessions_id(node, connect, tmp_path):

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from benchmarks.hits import without_signals
-from kvcairn.model.signals import session_digest, signals_of, stop_after
+from benchmarks.hits import with_prompts_stored, without_signals
+from kvcairn.model.signals import Signals, session_digest, signals_of, stop_after
 from kvcairn.protocol.admin_messages import Asked, Ended, Wrote
 from kvcairn.util.address import Address
 from kvcairn_cli.replay import offline
@@ -55,7 +55,7 @@ def new_index(conversations, policy=Eviction.LEARNED):
     return Index(Config(Address("", 0), None, conversations * PAGES * EXTENT_BYTES, policy=policy))
 
 
-def play(index, uses):
+def play(index, uses, by_ranks=False):
     """Returns the hit rate."""
     hits = []
     for use in uses:
@@ -63,7 +63,7 @@ def play(index, uses):
         if isinstance(use, Asked):
             hits.append(offline.look_up(index, use) / use.length)
         else:
-            offline.store(index, use)
+            offline.store(index, use, by_ranks)
     check_invariants(index)
     return np.mean(hits)
 
@@ -113,6 +113,28 @@ def test_a_conversation_that_is_running_makes_way_for_one_that_is_waiting(learnt
     play(index, request(58, pages_of("running"))[: 1 + stores_its_prompt])
     play(index, request(60, pages_of("new")))
     assert [held(index, pages_of(name)) for name in ("running", "waiting")] == [0, PAGES]
+
+
+@pytest.mark.parametrize("says_it_runs", [True, False])
+def test_a_running_prompt_takes_no_room_from_a_tool_call_unless_it_may_be_awaited(learnt, says_it_runs):
+    index, chain = new_index(1), pages_of("running")
+    index.policy.inherit(learnt)
+    for start in (0, 25):
+        play(index, [request(start, chain)[0], request(start + 20, chain, finish="tool_calls")[1]])
+    play(index, request(46, pages_of("waiting")) + request(57, pages_of("waiting"), finish="tool_calls")[1:])
+    asked, wrote = request(58, chain)
+    wrote.signals = Signals(running=says_it_runs)
+    play(index, [asked, wrote], by_ranks=True)
+    assert (held(index, pages_of("waiting")), held(index, chain)) == (
+        (PAGES, 0) if says_it_runs else (0, PAGES)
+    )
+
+
+def test_the_advice_for_twice_the_capacity_holds_where_running_prompts_are_outranked():
+    uses = with_prompts_stored(agents(count=16, turns=30, run_seconds=10))
+    small, large = (offline.replay(uses, n * PAGES * EXTENT_BYTES, Eviction.LEARNED, True) for n in (2, 4))
+    assert large.hit_rate > small.hit_rate + 0.1
+    assert small.estimates[2] == pytest.approx(large.hit_rate, abs=0.03)
 
 
 @pytest.mark.parametrize("run_seconds", [0, 10])

@@ -32,6 +32,7 @@ _PLAIN = _STEP_ZERO + _UNANSWERED
 _FIRST_FORETOLD = 256
 _WORTH_STEPS, _WORTH_STEPS_AN_OCTAVE, _LIFETIME_STEPS = 64, 3, 24
 _FIRST_RUNNING = _FIRST_FORETOLD + _LIFETIME_STEPS * _WORTH_STEPS  # These have only a step of worth.
+_FIRST_AWAITED = _FIRST_RUNNING + _WORTH_STEPS  # So have these, which are kept while they are fresh.
 _LIFETIME_OCTAVES = 3  # A lifetime ends when the worth has fallen by so many.
 _NEWEST_MEMBER = 0.25  # Its weight in the worths of its grade.
 # A store without an answer may be a prompt's first chunk, or on its way to a decoder: it needs no evidence.
@@ -209,9 +210,10 @@ class Learned(LeastRecentlyUsed):
         worths: Floats = prediction.worths + octaves
         step = max(0, min(_WORTH_STEPS - 1, round((2 - worths[0]) * _WORTH_STEPS_AN_OCTAVE)))
         lifetime = min(_LIFETIME_STEPS - 1, int((worths > worths[0] - _LIFETIME_OCTAVES).sum()) // 2)
-        grade = step + (
-            _FIRST_RUNNING if prediction.is_running else _FIRST_FORETOLD + lifetime * _WORTH_STEPS
-        )
+        if prediction.is_running:
+            grade = step + (_FIRST_AWAITED if prediction.may_be_awaited else _FIRST_RUNNING)
+        else:
+            grade = step + _FIRST_FORETOLD + lifetime * _WORTH_STEPS
         before = np.asarray(self._worths.get(grade, worths))
         self._worths[grade] = (before + _NEWEST_MEMBER * (worths - before)).tolist()
         return grade
@@ -261,7 +263,7 @@ class Learned(LeastRecentlyUsed):
         age = max(0.0, self.now() - tick / _TICKS_A_SECOND)
         if grade == _SUPERSEDED:
             return -math.inf, tick
-        if grade >= _FIRST_RUNNING and age < _FRESH_SECONDS:
+        if grade >= _FIRST_AWAITED and age < _FRESH_SECONDS:
             return math.inf, tick
         if grade >= _FIRST_FORETOLD:
             return worth_at(self._worths[grade], age), tick

@@ -54,6 +54,7 @@ class Prediction(NamedTuple):
     is_answered: bool = False
     worths: Floats | None = None  # At each age. With signals, these take the place of `own`.
     is_running: bool = False  # Its request has yet to finish, so no other is due.
+    may_be_awaited: bool = True  # As by a decoder, unless its engine has said that it goes on itself.
 
 
 class _TrackedTurn(msgspec.Struct, gc=False):
@@ -154,7 +155,7 @@ class Turns:
             turn = self._follow(last, depth, pages, now)
         self._mark_end(turn, fingerprints, depth)
         self._watch(turn, request, now)
-        return self._predict(turn)
+        return self._predict(turn)._replace(may_be_awaited=not request.signals.running)
 
     def _follow(self, last: _TrackedTurn | None, depth: int, pages: int, now: float) -> _TrackedTurn:
         """A new turn, with the history of the one that it continues."""

@@ -154,6 +154,7 @@ class Saves:
                 finish=finish,
                 session=hints.session,
                 keep_seconds=hints.keep_seconds if finish else None,
+                running=not (finish or run.is_awaited or save.checkpoint),
             )
         except Exception:  # noqa: BLE001 - vLLM ends at any error from a connector.
             log.exception("kvcairn cannot save a request")
@@ -192,7 +193,10 @@ class Saves:
         run.saves.popleft()
         self._release(save)
         stored = write.stored.result()
-        self._counts["saves:stored" if stored else "saves:failed"] += 1
+        result = "outranked" if write.is_outranked else "stored" if stored else "failed"
+        self._counts[f"saves:{result}"] += 1
+        if write.is_outranked and not run.saves:  # Or an abort would find nothing left to save.
+            run.paged = stored
         if stored:
             run.earlier = save.length, write
             if save.checkpoint or not run.space.layout.recurrent:

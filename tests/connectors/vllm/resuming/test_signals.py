@@ -1,11 +1,13 @@
 """What vLLM knows of a conversation's future reaches the node."""
 
+import itertools
 from unittest import mock
 
 from kvcairn.model.signals import Signals, session_digest, stop_after
+from kvcairn_node.index.residency.residency import Residency
 from tests.connectors.vllm.conftest import transfer_config
 from tests.connectors.vllm.turns import prompt, resumes_at
-from tests.support import wait_for
+from tests.support import ATTENTION, PAGE_BYTES, Run, wait_for
 
 
 def test_saves_carry_the_finish_the_session_and_the_hints(model, engine, node):
@@ -15,7 +17,8 @@ def test_saves_carry_the_finish_the_session_and_the_hints(model, engine, node):
         with mock.patch.object(node.services.recorder, "stored") as stored:
             reply = vllm.generate_with_hints(prompt(150, seed), 4, session, actions, **sampling)
         *earlier, last = (call.args[1] for call in stored.mock_calls)
-        assert all(save.signals == Signals(session=last.signals.session) for save in earlier)
+        for save in earlier:  # A state is not offered again.
+            assert save.signals == Signals(session=last.signals.session, running=not save.checkpoint)
         return last, reply["tokens"]
 
     def sessions():
@@ -53,3 +56,37 @@ def test_what_is_evicted_while_a_request_runs_is_sent_again_at_its_finish(model,
     (reply,) = vllm.finish()
     vllm.forget()
     assert reply["cached"] == 270 and resumes_at(vllm, tokens + reply["tokens"] + prompt(9)) == 311
+
+
+def test_an_outranked_prompt_is_sent_at_its_finish_and_one_for_a_decoder_at_once(
+    model, engine, local_node, connect, monkeypatch
+):
+    monkeypatch.setattr(Residency, "outranks", outranks := mock.Mock(return_value=False))
+    node = local_node(100 * PAGE_BYTES)
+    vllm = engine(model("llama"), transfer_config(node.address, hand_over=True))
+    filler, tokens = connect(node), prompt(640)
+
+    def crowded(seed):
+        """After this the node is full of other pages, and has none of the conversation's."""
+        vllm.forget()
+        with node.storage.locked() as index:
+            while live := index.live(range(1000)):
+                index.residency.remove(index.tree.chain(live[0])[0], "evicted")
+        assert Run(1600, seed).store(filler, ATTENTION) == 1600
+
+    for length in (400, 500):  # The node learns how long its requests run.
+        vllm.generate([tokens[:length]], 2)
+
+    crowded(0)
+    outranks.side_effect = itertools.chain([True], itertools.repeat(False))
+    vllm.abort_when("RUNNING", tokens, 10)  # The prompt ends with a page, so the reply adds none.
+    vllm.forget()
+    assert resumes_at(vllm, tokens + prompt(9)) == 640
+
+    vllm.generate([tokens := tokens + prompt(64)], 2)
+    crowded(1)
+    outranks.side_effect = itertools.repeat(True)
+    vllm.generate([tokens + prompt(30)], 1, extra_args={"kv_transfer_params": {"do_remote_decode": True}})
+    assert (vllm.counts()["saves:outranked"], vllm.counts()["saves:failed"]) == (1, 0)
+    vllm.forget()
+    assert resumes_at(vllm, tokens + prompt(30) + prompt(9)) == 733  # All but the last token.
