@@ -115,19 +115,24 @@ def test_a_conversation_that_is_running_makes_way_for_one_that_is_waiting(learnt
     assert [held(index, pages_of(name)) for name in ("running", "waiting")] == [0, PAGES]
 
 
-@pytest.mark.parametrize("says_it_runs", [True, False])
-def test_a_running_prompt_takes_no_room_from_a_tool_call_unless_it_may_be_awaited(learnt, says_it_runs):
+@pytest.mark.parametrize(
+    ("says_it_runs", "are_shared", "stays"),
+    [(True, False, "waiting"), (False, False, "running"), (True, True, "running")],
+)
+def test_a_running_prompt_takes_room_only_if_it_may_be_asked_for_meanwhile(says_it_runs, are_shared, stays):
+    uses = with_prompts_stored(agents(run_seconds=10))
+    asks = [use for use in uses if isinstance(use, Asked)]
+    uses += [msgspec.structs.replace(use, time=use.time + 1) for use in asks[::2] if are_shared]
+    play(teacher := new_index(3), sorted(uses, key=lambda use: use.time))
     index, chain = new_index(1), pages_of("running")
-    index.policy.inherit(learnt)
+    index.policy.inherit(teacher.policy.learnt())
     for start in (0, 25):
         play(index, [request(start, chain)[0], request(start + 20, chain, finish="tool_calls")[1]])
     play(index, request(46, pages_of("waiting")) + request(57, pages_of("waiting"), finish="tool_calls")[1:])
     asked, wrote = request(58, chain)
     wrote.signals = Signals(running=says_it_runs)
     play(index, [asked, wrote], by_ranks=True)
-    assert (held(index, pages_of("waiting")), held(index, chain)) == (
-        (PAGES, 0) if says_it_runs else (0, PAGES)
-    )
+    assert [name for name in ("waiting", "running") if held(index, pages_of(name))] == [stays]
 
 
 def test_the_advice_for_twice_the_capacity_holds_where_running_prompts_are_outranked():

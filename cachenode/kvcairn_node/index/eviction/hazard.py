@@ -110,6 +110,10 @@ class Hazard:
     def came_back(self, row: int, now: float) -> None:
         self._end[row], self._returned[row] = now, 1
 
+    def stop(self, row: int, now: float) -> None:
+        """Stop watching a subject that has not come back."""
+        self._end[row] = now
+
     def factor(self, traits: bytes) -> float:
         """log2 of a subject's factor, in a model with one band."""
         return math.log2(self._factors[np.arange(len(traits)), 0, _values(traits)].prod())

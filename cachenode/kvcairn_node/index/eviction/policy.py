@@ -225,7 +225,12 @@ class Learned(LeastRecentlyUsed):
     def _models(self) -> dict[str, Hazard]:
         """By name. A model whose traits come to mean something else needs a new one."""
         turns = self._turns
-        return {"turns": turns.of_turns, "forks": turns.of_forks, "finishes": turns.of_finishes}
+        return {
+            "turns": turns.of_turns,
+            "forks": turns.of_forks,
+            "finishes": turns.of_finishes,
+            "runs": turns.of_runs,
+        }
 
     def learnt(self) -> bytes:
         evidence = {name: model.evidence() for name, model in self._models().items()}

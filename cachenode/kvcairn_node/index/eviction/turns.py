@@ -3,7 +3,7 @@
 A **turn** is what one request stored. It is continued by the first lookup that reaches at least half of it.
 Any other lookup that parts from known pages makes a **fork**: a prefix that several branches share. Turns and
 forks come back differently, so each kind has a model of its own. A third learns from the turns whose engine
-said how they finished.
+said how they finished, and a fourth how often a prompt is asked for again while its request still runs.
 
 Sequences are given as fingerprints, one integer for each page.
 """
@@ -23,6 +23,7 @@ Fingerprints: TypeAlias = NDArray[np.uint64]
 
 _MARK_SLOTS = 1 << 20
 _TURN_TRAITS, _FORK_TRAITS = 5, 2
+_NEW_TOKENS = slice(1, 2)  # Among a turn's traits.
 _MOST_SUCCESSORS = 16
 # What a running request loses is sent again when it finishes, which counts as a quarter of a miss.
 _RESEND_OCTAVES = 2
@@ -53,7 +54,7 @@ class Prediction(NamedTuple):
     own: float
     is_answered: bool = False
     worths: Floats | None = None  # At each age. With signals, these take the place of `own`.
-    is_running: bool = False  # Its request has yet to finish, so no other is due.
+    is_running: bool = False  # Its request has yet to finish, so no next turn is due.
     may_be_awaited: bool = True  # As by a decoder, unless its engine has said that it goes on itself.
 
 
@@ -75,6 +76,7 @@ class _TrackedTurn(msgspec.Struct, gc=False):
     traits: bytes = b""
     finish_row: int | None = None
     finish_traits: bytes = b""
+    run_row: int | None = None
     paces: bytes = finishes.NO_PACES
     finish_before: bytes = b""  # The finish traits of the turn before.
     asked: float | None = None  # The time of its lookup.
@@ -86,7 +88,7 @@ class Turns:
 
     def __init__(self) -> None:
         self.of_turns, self.of_forks = Hazard(_TURN_TRAITS), Hazard(_FORK_TRAITS)
-        self.of_finishes = finishes.new_model()
+        self.of_finishes, self.of_runs = finishes.new_model(), Hazard(1)
         self._turns: dict[int, _TrackedTurn] = {}  # By serial, modulo `ROWS`.
         self._serial = 0
         # A few of each turn's pages point to it. A newer mark just takes the slot of an older one.
@@ -131,6 +133,8 @@ class Turns:
                 (self.of_forks if last.is_fork else self.of_turns).came_back(last.row, now)
             if last.finish_row is not None:
                 self.of_finishes.came_back(last.finish_row, now)
+            elif last.run_row is not None:  # By a request that shares it, or after a preemption.
+                self.of_runs.came_back(last.run_row, now)
             if not last.is_fork:
                 return self._predict(last) if last.finish_traits and last.run_seconds else None
         fork = self._add(True, now, depth)
@@ -195,8 +199,14 @@ class Turns:
             if turn.finish_row is None:
                 if turn.asked is not None:
                     turn.run_seconds = finishes.run_seconds_after(turn.run_seconds, now - turn.asked)
+                if turn.run_row is not None:
+                    self.of_runs.stop(turn.run_row, now)
                 turn.finish_row = self.of_finishes.new_row(now)
             self.of_finishes.begin(turn.finish_row, now, turn.finish_traits)
+        elif turn.finish_before and turn.finish_row is None:
+            if turn.run_row is None:
+                turn.run_row = self.of_runs.new_row(now)
+            self.of_runs.begin(turn.run_row, now, turn.traits[_NEW_TOKENS])
 
     def _predict(self, turn: _TrackedTurn) -> Prediction:
         is_answered = bool(turn.traits) and turn.traits[-1] > 1  # The octaves of its reply.
@@ -205,8 +215,10 @@ class Turns:
             return plain._replace(worths=self.of_finishes.worths(turn.finish_traits))
         if turn.run_seconds and (traits := turn.finish_traits or turn.finish_before):
             # It is taken to end as its last turn did, but each return costs the time that it runs besides.
-            worths = -np.log2(2 ** -self.of_finishes.worths(traits) + turn.run_seconds)
-            return plain._replace(worths=worths - _RESEND_OCTAVES, is_running=True)
+            worths = -np.log2(2 ** -self.of_finishes.worths(traits) + turn.run_seconds) - _RESEND_OCTAVES
+            if turn.run_row is not None and turn.finish_row is None:
+                worths = np.logaddexp2(worths, self.of_runs.worths(turn.traits[_NEW_TOKENS]))
+            return plain._replace(worths=worths, is_running=True)
         return plain
 
     def standing(self, fingerprints: Fingerprints) -> Standing | None:

@@ -110,7 +110,9 @@ class Saves:
         """
         page = run.space.page_tokens
         length -= 0 if checkpoint else length % page
-        if length <= (0 if checkpoint else run.paged):
+        # The node may have declined what was offered while the request ran.
+        offers_again = run.request.is_finished() and not run.space.layout.recurrent
+        if length <= (0 if checkpoint or offers_again else run.paged):
             return True
         if (blocks := self._tables.at(run.request, length, checkpoint, states)) is None:
             return False
@@ -195,8 +197,6 @@ class Saves:
         stored = write.stored.result()
         result = "outranked" if write.is_outranked else "stored" if stored else "failed"
         self._counts[f"saves:{result}"] += 1
-        if write.is_outranked and not run.saves:  # Or an abort would find nothing left to save.
-            run.paged = stored
         if stored:
             run.earlier = save.length, write
             if save.checkpoint or not run.space.layout.recurrent:

@@ -77,16 +77,18 @@ def test_an_outranked_prompt_is_sent_at_its_finish_and_one_for_a_decoder_at_once
     for length in (400, 500):  # The node learns how long its requests run.
         vllm.generate([tokens[:length]], 2)
 
-    crowded(0)
-    outranks.side_effect = itertools.chain([True], itertools.repeat(False))
-    vllm.abort_when("RUNNING", tokens, 10)  # The prompt ends with a page, so the reply adds none.
-    vllm.forget()
-    assert resumes_at(vllm, tokens + prompt(9)) == 640
+    # The prompt ends with a page, so the reply adds none. The first abort comes before the node's answer.
+    for replied in (2, 10):
+        crowded(replied)
+        outranks.side_effect = itertools.chain([True], itertools.repeat(False))
+        vllm.abort_when("RUNNING", tokens, replied)
+        vllm.forget()
+        assert resumes_at(vllm, tokens + prompt(9)) == 640
 
     vllm.generate([tokens := tokens + prompt(64)], 2)
     crowded(1)
     outranks.side_effect = itertools.repeat(True)
     vllm.generate([tokens + prompt(30)], 1, extra_args={"kv_transfer_params": {"do_remote_decode": True}})
-    assert (vllm.counts()["saves:outranked"], vllm.counts()["saves:failed"]) == (1, 0)
+    assert (vllm.counts()["saves:outranked"], vllm.counts()["saves:failed"]) == (2, 0)
     vllm.forget()
     assert resumes_at(vllm, tokens + prompt(30) + prompt(9)) == 733  # All but the last token.
