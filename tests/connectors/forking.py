@@ -43,7 +43,9 @@ def serve(engine_class, *modules):
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with Listener(sys.argv[1]) as listener:
+    with Listener(f"{sys.argv[1]}.0") as listener:
+        # Tests wait for this name, and a socket has its own before it listens.
+        os.symlink(listener.address, sys.argv[1])
         while True:
             with listener.accept() as connection:
                 if not os.fork():

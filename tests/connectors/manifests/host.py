@@ -110,7 +110,9 @@ def main(socket, model):
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with Listener(socket) as listener:
+    with Listener(f"{socket}.0") as listener:
+        # Tests wait for this name, and a socket has its own before it listens.
+        os.symlink(listener.address, socket)
         while True:
             with listener.accept() as caller:
                 if not os.fork():
