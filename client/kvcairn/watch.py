@@ -29,6 +29,7 @@ MAX_SEQUENCES = 8192
 MAX_TOKENS = 1 << 24
 # Lookups take the engine's GIL, so a round makes few, and fewer for sequences that gave no sign of a change.
 _LOOKUPS, _IDLE_LOOKUPS = 128, 8
+_ATTEMPTS = 3
 # A node that restarts with its disks, or hands over, has the sequence again within this time.
 _RETURN_SECONDS = 600.0
 _LONGEST_PAUSE_SECONDS = 120.0
@@ -180,7 +181,11 @@ class SequenceWatch(Generic[T]):
 
     def _look_up(self, sequence: _Watched[T]) -> None:
         keys, now = sequence.keys, time.monotonic()
-        lookup = Lookup(self._cluster, keys, now + self._cluster.timeout, peek=True).run()
+        for _ in range(_ATTEMPTS):
+            lookup = Lookup(self._cluster, keys, now + self._cluster.timeout, peek=True).run()
+            # An eviction between a lookup's two requests hides the pages that are left.
+            if lookup.reason != "not_stored" or lookup.leased.length >= lookup.paged_tokens:
+                break
         pages = lookup.leased.length // keys.space.page_tokens
         node = lookup.peer if pages and not lookup.redis_chain else None
         where = Whereabouts(lookup.leased.length, lookup.leased.tier, bool(node and node.is_on_this_host))

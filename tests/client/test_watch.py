@@ -62,6 +62,20 @@ def test_a_turn_stands_for_the_one_before_and_being_watched_keeps_nothing_from_e
     assert metric(node, "lookups_total") <= 1
 
 
+def test_an_eviction_in_the_middle_of_a_lookup_does_not_end_the_watch(node, connect, watcher):
+    one = watcher(connect(node))
+
+    def evict_first(checkpoints, last_page, *rest):
+        del index.acquire
+        index.residency.remove(index.tree.newest(last_page), "evicted")
+        return index.acquire(checkpoints, last_page, *rest)
+
+    with node.storage.locked() as index:
+        index.acquire = evict_first
+    one.store("run", Run(16 * 12), ATTENTION)
+    one.sees(run=(176, "host"))
+
+
 def test_what_an_eviction_leaves_is_still_watched(local_node, connect, watcher):
     node, run = local_node(20 * PAGE_BYTES, policy="lru"), Run(16 * 12)
     one = watcher(connect(node, shared_memory=False))
