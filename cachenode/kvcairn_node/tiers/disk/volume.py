@@ -253,7 +253,8 @@ def _intact(records: list[EntryRecord], extents: int) -> list[EntryRecord]:
     taken = bytearray(extents)
     kept = []
     for record in reversed(records):
-        if record.packed_size and not record.packed_size < record.size <= MOST_PACKED_BYTES:
+        frees_an_extent = extents_for(record.packed_size) < extents_for(record.size)
+        if record.packed_size and not (frees_an_extent and record.size <= MOST_PACKED_BYTES):
             continue
         runs = list(RUN.iter_unpack(record.runs))
         # One more extent lists many runs.
