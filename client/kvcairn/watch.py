@@ -29,10 +29,10 @@ MAX_SEQUENCES = 8192
 MAX_TOKENS = 1 << 24
 # Lookups take the engine's GIL, so a round makes few, and fewer for sequences that gave no sign of a change.
 _LOOKUPS, _IDLE_LOOKUPS = 128, 8
-_ATTEMPTS = 3
 # A node that restarts with its disks, or hands over, has the sequence again within this time.
 _RETURN_SECONDS = 600.0
 _LONGEST_PAUSE_SECONDS = 120.0
+_ATTEMPTS = 3  # At a lookup that an eviction overtakes.
 
 
 class Whereabouts(NamedTuple):

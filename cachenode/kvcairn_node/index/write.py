@@ -89,8 +89,7 @@ class IndexWrite:
     def _settle_rank(self, rank: Rank) -> None:
         """Ranks are told what to send before anything is evicted, so the next victim decides for all."""
         self._rank, free = None, self._residency.host.free
-        wanted = sum(extents_for(self.size(position)) for position in range(self.next, self.end))
-        if wanted > free and self._residency.outranks(rank):
+        if self._extents_wanted() > free and self._residency.outranks(rank):
             self.end = min(self.end - 1, self.next + free // extents_for(self.request.page_bytes))
             self.cut, self.is_outranked = "outranked", True
 
@@ -110,6 +109,12 @@ class IndexWrite:
     def alike(self, position: int) -> int:
         """How many entries from this one on are of its kind."""
         return max(1, min(self.pages, self.end) - position)
+
+    def _extents_wanted(self) -> int:
+        if self.next >= self.end:
+            return 0
+        page, last = extents_for(self.request.page_bytes), extents_for(self.size(self.end - 1))
+        return (self.end - 1 - self.next) * page + last
 
     def reserve(self, position: int, most: int) -> list[Runs]:
         """Reserve room for up to `most` entries of one kind, from this one on."""
@@ -204,8 +209,7 @@ class IndexWrite:
 
     def _find_room_to_arrive(self) -> None:
         index, request, copies = self._index, self.request, self._index.copies
-        extents = sum(extents_for(self.size(position)) for position in range(self.next, self.end))
-        entries = self.end - self.next
+        extents, entries = self._extents_wanted(), self.end - self.next
         if request.arrival != "copy":
             copies.drop_given(extents, entries)
         if request.arrival == "displace":
