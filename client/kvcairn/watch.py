@@ -32,7 +32,6 @@ _LOOKUPS, _IDLE_LOOKUPS = 128, 8
 # A node that restarts with its disks, or hands over, has the sequence again within this time.
 _RETURN_SECONDS = 600.0
 _LONGEST_PAUSE_SECONDS = 120.0
-_ATTEMPTS = 3  # At a lookup that an eviction overtakes.
 
 
 class Whereabouts(NamedTuple):
@@ -181,11 +180,7 @@ class SequenceWatch(Generic[T]):
 
     def _look_up(self, sequence: _Watched[T]) -> None:
         keys, now = sequence.keys, time.monotonic()
-        for _ in range(_ATTEMPTS):
-            lookup = Lookup(self._cluster, keys, now + self._cluster.timeout, peek=True).run()
-            # An eviction between a lookup's two requests hides the pages that are left.
-            if lookup.reason != "not_stored" or lookup.leased.length >= lookup.paged_tokens:
-                break
+        lookup = Lookup(self._cluster, keys, now + self._cluster.timeout, peek=True).run()
         pages = lookup.leased.length // keys.space.page_tokens
         node = lookup.peer if pages and not lookup.redis_chain else None
         where = Whereabouts(lookup.leased.length, lookup.leased.tier, bool(node and node.is_on_this_host))

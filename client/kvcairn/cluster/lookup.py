@@ -14,6 +14,7 @@ from kvcairn.model.keys import Keys
 from kvcairn.protocol import messages as wire
 
 MAX_LEASE_ATTEMPTS = 3
+_REPEATED_SEARCHES = 2  # Of one node, in one lookup.
 _GONE_REPORTED = 64
 
 
@@ -51,7 +52,7 @@ class Lookup:
             reverse=True,
         )
         for peer, found in ranked[:MAX_LEASE_ATTEMPTS]:
-            self._try(peer, found, redis=False)
+            self._try_node(peer, found)
         self._answers = list(search.answers.values())
         if (in_redis := search.ask_redis(self.leased.length)) and search.locator:
             self._answers.append(in_redis)
@@ -63,10 +64,25 @@ class Lookup:
         self.reporting_peer = self.peer or next(iter(search.answers), search.locator)
         return self
 
-    def _try(self, peer: Peer, found: wire.Found, redis: bool) -> None:
+    def _try_node(self, peer: Peer, found: wire.Found) -> None:
+        """Lease what the node offered, or what is left if it has evicted the end of that since."""
+        search = self._search
+        leased = self._try(peer, found, redis=False)
+        for _ in range(_REPEATED_SEARCHES):
+            offered = search.certain_hit(found)
+            if leased is None or leased.length >= offered:
+                return
+            left = search.ask_again(peer)
+            # A node that still offers as much has refused the lease, and would again.
+            if left is None or search.certain_hit(left) == offered:
+                return
+            found, leased = left, self._try(peer, left, redis=False)
+
+    def _try(self, peer: Peer, found: wire.Found, redis: bool) -> wire.Leased | None:
+        """Ask for a lease if it could be the longest, and keep it if it is. Returns the answer, if any."""
         search, keys = self._search, self._keys
         if search.longest_hit(found) <= self.leased.length:
-            return
+            return None
         request = wire.Acquire(
             keys.checkpoints(found.lengths),
             keys.chain[found.pages],
@@ -78,7 +94,7 @@ class Lookup:
         leased = search.request([peer], request, wire.Leased, 0.9 * search.seconds_left(), redis).get(peer)
         search.note_answer(peer, leased)
         if leased is None:
-            return
+            return None
         loser, lease = peer, leased.lease
         # Checksums cover only what is sent, so a tail or a state must not simply be left out.
         is_whole = leased.checkpoint_bytes or not (
@@ -90,6 +106,7 @@ class Lookup:
             peer.last_useful = time.monotonic()
         if lease:
             loser.tell(wire.Release(lease), search.seconds_left())
+        return leased
 
     @property
     def could_be_on_this_host(self) -> bool:

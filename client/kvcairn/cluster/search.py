@@ -119,15 +119,31 @@ class Search:
         paged = 0 if self.sequence.space.recurrent else found.pages * self.sequence.space.page_tokens
         return max([paged, *(length for length in found.lengths if length <= self.sequence.length)])
 
+    def certain_hit(self, found: wire.Found) -> int:
+        """The hit that this answer promises. A checkpoint with a tail may be another conversation's."""
+        whole = [length for length in found.lengths if not length % self.sequence.space.page_tokens]
+        return self.longest_hit(wire.Found(found.pages, whole))
+
     def _was_asked(self, peer: Peer) -> bool:
         return peer in self.answers or peer in self._failed
 
     def ask(self, peers: list[Peer]) -> None:
         peers = [peer for peer in dict.fromkeys(peers) if not self._was_asked(peer)]
-        share = 0.9 if len(self.peers) == 1 else 0.5
-        answers = self._match(peers, share * self.seconds_left(), redis=False)
+        answers = self._match(peers, self._seconds_to_ask(), redis=False, is_use=self._is_use)
         self.answers |= answers
         self._failed += [peer for peer in peers if peer not in answers]
+
+    def ask_again(self, peer: Peer) -> wire.Found | None:
+        """Replace a node's answer with a new one. That is no use, since the node has counted the first."""
+        found = self._match([peer], self._seconds_to_ask(), redis=False, is_use=False).get(peer)
+        self.note_answer(peer, found)
+        if found is not None:
+            found.recorded = self.answers[peer].recorded  # Only a use is told these.
+            self.answers[peer] = found
+        return found
+
+    def _seconds_to_ask(self) -> float:
+        return (0.9 if len(self.peers) == 1 else 0.5) * self.seconds_left()
 
     def note_answer(self, peer: Peer, answer: wire.Found | wire.Leased | None) -> None:
         if answer is None:
@@ -135,12 +151,12 @@ class Search:
         else:
             self._redis_timed_out |= answer.timed_out
 
-    def _match(self, peers: list[Peer], seconds: float, redis: bool) -> dict[Peer, wire.Found]:
+    def _match(self, peers: list[Peer], seconds: float, redis: bool, is_use: bool) -> dict[Peer, wire.Found]:
         request = wire.Match(
             self._chain,
             self.sequence.space.recurrent,
             redis,
-            self._is_use,
+            is_use,
             own_pages=self._own_pages,
             tenant=self.tenant,
         )
@@ -155,7 +171,8 @@ class Search:
             candidate.hint.in_redis and self._reach(candidate) > beyond for candidate in self._candidates
         ):
             return None
-        found = self._match([self.locator], 0.9 * self.seconds_left(), redis=True).get(self.locator)
+        seconds = 0.9 * self.seconds_left()
+        found = self._match([self.locator], seconds, redis=True, is_use=self._is_use).get(self.locator)
         self.note_answer(self.locator, found)
         return found
 
