@@ -31,6 +31,7 @@ from kvcairn_node.index.residency.copies import Copies, is_shared
 from kvcairn_node.index.residency.outbox import Outbox
 from kvcairn_node.index.residency.pins import Pins
 from kvcairn_node.index.residency.residency import Residency
+from kvcairn_node.index.residency.room import HostRoom
 from kvcairn_node.index.residency.saves import DiskSaves
 from kvcairn_node.index.residency.swaps import Swaps
 from kvcairn_node.index.rules.purges import Purges
@@ -82,15 +83,15 @@ class Index:
             disk = DiskSpace(contents.disks, contents.extents, contents.slots, used)
         device = Extents(config.device_bytes // EXTENT_BYTES) if config.device_bytes else None
         self.residency = Residency(
+            tree, self.policy, host, disk, device, config.write_policy, self.shares, self._on_remove
+        )
+        self.room = HostRoom(
             tree,
             self.policy,
-            host,
-            disk,
-            device,
-            config.write_policy,
             self.shares,
+            self.residency,
             self.outbox,
-            self._on_remove,
+            config.write_policy,
             self._revoke_lease,
         )
         self.saves = disk and DiskSaves(

@@ -32,6 +32,7 @@ class IndexWrite:
         self.request = request
         self.share = index.shares.named(tenant)
         self._index, self._tree, self._residency = index, index.tree, index.residency
+        self._room = index.room
         self._keys = scoped(self.share.scope, request.chain)
         self._began = now
         self._has_retention = index.purges.retention.of(tenant) < math.inf
@@ -89,7 +90,7 @@ class IndexWrite:
     def _settle_rank(self, rank: Rank) -> None:
         """Ranks are told what to send before anything is evicted, so the next victim decides for all."""
         self._rank, free = None, self._residency.host.free
-        if self._extents_wanted() > free and self._residency.outranks(rank):
+        if self._extents_wanted() > free and self._room.outranks(rank):
             self.end = min(self.end - 1, self.next + free // extents_for(self.request.page_bytes))
             self.cut, self.is_outranked = "outranked", True
 
@@ -118,10 +119,9 @@ class IndexWrite:
 
     def reserve(self, position: int, most: int) -> list[Runs]:
         """Reserve room for up to `most` entries of one kind, from this one on."""
-        residency, rank = self._residency, self._rank
-        places = residency.reserve(self.size(position), self.share, most, self.request.arrival, rank)
-        if rank:
-            self.is_outranked = not places and residency.outranks(rank)
+        places = self._room.reserve(self.size(position), self.share, most, self.request.arrival, self._rank)
+        if self._rank:
+            self.is_outranked = not places and self._room.outranks(self._rank)
         return places
 
     def stop(self, why: str) -> None:
@@ -137,7 +137,7 @@ class IndexWrite:
         while self.next < min(last, self.end):
             at, most = self.next - first, self._index.config.max_checkpoints
             if (entry := self._existing(self.tip, content_hashes[at])) != NONE:  # Another writer was faster.
-                self._residency.unreserve(reserved[at], self.size(self.next), self.share)
+                self._room.unreserve(reserved[at], self.size(self.next), self.share)
                 self._advance(entry)
                 self.next += 1
             elif self.next == self.pages and not self._residency.make_room_for_checkpoint(self.share, most):
@@ -146,7 +146,7 @@ class IndexWrite:
                 alike = slice(at, at + self.alike(self.next))
                 self._add(reserved[alike], content_hashes[alike])
         for position in range(self.next, last):
-            self._residency.unreserve(reserved[position - first], self.size(position), self.share)
+            self._room.unreserve(reserved[position - first], self.size(position), self.share)
         if self._to_disk and self.next > first:
             self._residency.save(self.tip)
 

@@ -29,6 +29,7 @@ class DeviceIO:
         self._device, self._locked = device, context.locked
         self._arrivals, self._metrics = context.arrivals, context.metrics
         self._tree, self._residency = context.index.tree, context.index.residency
+        self._room = context.index.room
         self._work, self._closed = threading.Condition(context.lock), threading.Event()
         self._fetches: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._fetching = 0
@@ -57,7 +58,7 @@ class DeviceIO:
 
     def load(self, entry: int) -> bool:
         """Start to copy it to the host tier, if that has room."""
-        if not self._residency.begin_load(entry):
+        if not self._room.begin_load(entry):
             return False
         self._arrivals[entry] = threading.Event()
         self._fetching += 1

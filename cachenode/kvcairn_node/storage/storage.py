@@ -52,7 +52,7 @@ class Storage:
                 disk.extents, disk.slots, disk.recovered, disk.metadata.spaces, len(disk.volumes)
             )
         self._index = Index(config, contents, time.time())
-        self._residency = self._index.residency
+        self._residency, self._room = self._index.residency, self._index.room
         self.purges, self.shares = self._index.purges, self._index.shares
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)
@@ -119,7 +119,7 @@ class Storage:
 
     def with_room(self, attempt: Callable[[], list[T]], deadline: float) -> list[T]:
         """Try until something is had, for as long as room may yet come. Waiters hold no room themselves."""
-        while not (had := attempt()) and self._residency.in_motion() and time.monotonic() < deadline:
+        while not (had := attempt()) and self._room.in_motion() and time.monotonic() < deadline:
             self.pause(deadline - time.monotonic())
         return had
 

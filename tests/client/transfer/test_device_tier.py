@@ -21,7 +21,7 @@ def at_rest(node):
     def still():
         with node.storage.locked() as index:
             residency = index.residency
-            return not (residency.swap_queue or residency.in_motion() or index.leases)
+            return not (residency.swap_queue or index.room.in_motion() or index.leases)
 
     wait_for(still)
     return tuple(metric(node, "tier_used_bytes", tier=tier) / RUN_BYTES for tier in ("device", "host"))

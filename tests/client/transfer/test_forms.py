@@ -45,8 +45,8 @@ def shape_of(draw, group):
 def leave_only_on_disk(node):
     def done():
         with node.storage.locked() as index:
-            index.residency.give_back(
-                index.residency.borrow(node.storage.host_bytes, index.shares.named("default")) or b""
+            index.room.give_back(
+                index.room.borrow(node.storage.host_bytes, index.shares.named("default")) or b""
             )
             return all(state in (states.FREE, states.ROOT, states.DISK) for state in index.residency.state)
 

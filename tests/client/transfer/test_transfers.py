@@ -203,14 +203,14 @@ def test_a_store_gives_its_blocks_back_before_the_node_has_answered(cache, devic
 def test_pages_that_lie_in_many_pieces_of_the_arena(local_node, connect, device):
     node = local_node(8 << 20)
     with node.storage.locked() as index:
-        rooms = [index.residency.borrow(3 * 4096, index.shares.named("default")) for _ in range(682)]
+        rooms = [index.room.borrow(3 * 4096, index.shares.named("default")) for _ in range(682)]
         for room in rooms[::2]:
-            index.residency.give_back(room)
+            index.room.give_back(room)
     cache = fill(connect(node))
     assert resume(cache, SPACE, [rank_of(cache, device=device)], SEQUENCE) == 200
     with node.storage.locked() as index:
         for room in rooms[1::2]:
-            index.residency.give_back(room)
+            index.room.give_back(room)
 
 
 @pytest.mark.parametrize("offset", [PAGE * 5 // 8, PAGE - 1], ids=["in layer 2", "in the checksums"])

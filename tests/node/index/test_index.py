@@ -50,7 +50,7 @@ def end_key(name):
 def store(index, name, checkpoint_bytes=0, tenant="a"):
     write = IndexWrite(index, tenant, offer(name, checkpoint_bytes))
     while write.next < write.end:
-        write.publish(index.residency.reserve(write.size(write.next), write.share), [CONTENT_HASH])
+        write.publish(index.room.reserve(write.size(write.next), write.share), [CONTENT_HASH])
     write.finish()
 
 
@@ -107,7 +107,7 @@ def test_room_for_many_entries_at_once_costs_just_what_it_does_one_by_one(policy
         lease(index, names[0][:-2], 0)
         index.residency.attach(index.tree.newest(scope_of("a") + offer(names[1][:-1]).chain[-16:]))
         for _ in range(80 // most):
-            assert len(index.residency.reserve(4096, index.shares.named("a"), most)) == most
+            assert len(index.room.reserve(4096, index.shares.named("a"), most)) == most
         return [pages(index, name) for name in names], index.residency.evictions["host"]
 
     kept, evictions = survivors(1)
@@ -122,7 +122,7 @@ def test_a_write_that_has_some_room_revokes_no_lease_while_the_disk_works():
     held = lease(index, "b" * 8, 0, "b")
     save_all(index, saved=False)
     index.residency.failed_saves.update(index.live(range(99)))
-    assert len(index.residency.reserve(4096, index.shares.named("a"), 8)) == 4
+    assert len(index.room.reserve(4096, index.shares.named("a"), 8)) == 4
     assert held in index.leases and pages(index, "b" * 8, "b") == 8
 
 
@@ -190,7 +190,7 @@ class Traffic:
         write = IndexWrite(self.index, self.random.choice("aab"), request)
         while write.next < write.end and self.random.random() > 0.03:
             most = self.random.randint(1, write.alike(write.next))
-            places = self.residency.reserve(write.size(write.next), write.share, most)
+            places = self.index.room.reserve(write.size(write.next), write.share, most)
             yield
             write.publish(places, [CONTENT_HASH] * len(places))
         write.finish()
@@ -202,7 +202,7 @@ class Traffic:
                 entry = self.index.renew(None, held, self.now)[position]
             except (Gone, IndexError):
                 break
-            if self.residency.state[entry] == states.DISK and self.residency.begin_load(entry):
+            if self.residency.state[entry] == states.DISK and self.index.room.begin_load(entry):
                 yield
                 self.residency.end_load(entry, self.random.random() > 0.02)
             elif self.residency.state[entry] in states.READABLE:
@@ -264,7 +264,7 @@ def test_random_traffic_keeps_the_books_and_leaks_nothing(seed, policy):
     # Every entry can still be evicted: none has dropped out of the queue of victims.
     residency.disk_works = False
     index.set_quotas({})
-    assert residency.reserve(24 * 4096, index.shares.named("a"))
+    assert index.room.reserve(24 * 4096, index.shares.named("a"))
 
 
 def test_victims_that_are_never_asked_for_stay_few_and_in_order():

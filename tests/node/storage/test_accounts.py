@@ -232,10 +232,10 @@ def test_write_back_sends_a_batch_of_victims_down_and_then_frees_them_without_a_
     names, residency = [chr(0x100 + number) for number in range(160)], index.residency
     for name in names:
         store(index, name)
-    assert not residency.reserve(4096, index.shares.named("a"))
+    assert not index.room.reserve(4096, index.shares.named("a"))
     assert len(residency.save_queue) == 10
     save_all(index)
-    assert len(residency.reserve(4096, index.shares.named("a"), 10)) == 10
+    assert len(index.room.reserve(4096, index.shares.named("a"), 10)) == 10
     assert list(residency.state).count(states.DISK) == 10 and all(pages(index, name) for name in names)
 
 
@@ -251,9 +251,9 @@ def test_write_back_frees_room_also_when_its_batch_is_worth_less_than_all_on_a_f
     write_what_is_queued()
     for number in range(56):
         store(index, chr(0x100 + number))
-    assert len(residency.reserve(4096, share, 9)) == 8 and len(residency.save_queue) > 1
+    assert len(index.room.reserve(4096, share, 9)) == 8 and len(residency.save_queue) > 1
     write_what_is_queued()
-    assert residency.reserve(4096, share)
+    assert index.room.reserve(4096, share)
 
 
 def test_guarantees_go_to_the_smaller_quotas_first():

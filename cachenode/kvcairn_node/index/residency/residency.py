@@ -1,4 +1,4 @@
-"""Which tier holds each entry, and what leaves to make room.
+"""Which tier holds each entry, and whether it may leave.
 
 Two rules keep everything that can be found resumable: an entry exists only while its parent does, and it is
 on disk only while its parent is. So a lease need hold only its last entry.
@@ -7,15 +7,13 @@ on disk only while its parent is. So a lease need hold only its last entry.
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 
-from kvcairn.protocol.messages import Arrival
 from kvcairn_node.config import WritePolicy
 from kvcairn_node.index.allocation.disk_space import DiskSpace
 from kvcairn_node.index.allocation.extents import Extents, Runs, extents_for
-from kvcairn_node.index.eviction.policy import Policy, Rank
+from kvcairn_node.index.eviction.policy import Policy
 from kvcairn_node.index.eviction.victims import Victims
 from kvcairn_node.index.quotas.shares import Share, Shares
 from kvcairn_node.index.residency.budgets import Budgets
-from kvcairn_node.index.residency.outbox import Outbox
 from kvcairn_node.index.residency.states import (
     BOTH,
     BOUND_FOR_DISK,
@@ -35,12 +33,11 @@ from kvcairn_node.index.residency.states import (
 )
 from kvcairn_node.index.tree import CHECKPOINT, NONE, PAGE, Tree
 
-# Under write-back, this part of the host tier is sent down at a time, up to so many extents and sequences.
-_BATCH_PART, _BATCH_EXTENTS, _BATCH_SEQUENCES = 16, 1 << 16, 256
+_SHRINK_EXTENTS = 1 << 16  # The most that a tenant gives up in one call of `shrink`.
 
 
 class Residency:
-    """Each entry's state and extents in the device, host and disk tiers, and the eviction that makes room."""
+    """Each entry's state and extents in the device, host and disk tiers, and each tier's victims."""
 
     def __init__(
         self,
@@ -51,12 +48,8 @@ class Residency:
         device: Extents | None,
         write_policy: WritePolicy,
         shares: Shares,
-        outbox: Outbox,
         on_remove: Callable[[list[int], str], None],
-        revoke_lease: Callable[[], bool],
     ) -> None:
-        """`revoke_lease` ends one lease of a tenant that is past its guarantee, if there is one."""
-        self._revoke_lease = revoke_lease
         self.host = host
         self.disk = disk
         self.device = device
@@ -79,8 +72,6 @@ class Residency:
         self.swap_queue: OrderedDict[int, bool] = OrderedDict()  # With whether the host tier backs it up.
         self.device_victims = Victims(tree, policy, shares.owner, self._may_leave_device)
         self._tree = tree
-        self._policy = policy
-        self._write_back = write_policy == WritePolicy.BACK
         self._tiers_add_up = write_policy != WritePolicy.THROUGH
         self.capacity = (disk.extents.capacity if disk else 0) + host.capacity * (
             not disk or self._tiers_add_up
@@ -89,9 +80,8 @@ class Residency:
         self._disk_children = tree.numbers("i")
         self._host_only = tree.numbers("b")
         self._shares = shares
-        self._outbox = outbox
-        self._passed_over: set[int] = set()  # Victims that are hidden for a look at the next ones.
-        self._host_victims = Victims(tree, policy, shares.owner, self._may_leave_host)
+        self.passed_over: set[int] = set()  # Host victims that are hidden for a look at the next ones.
+        self.host_victims = Victims(tree, policy, shares.owner, self._may_leave_host)
         self.disk_victims = Victims(tree, policy, shares.owner, self._may_leave_disk)
         self.budgets = Budgets(tree, policy, shares, self._may_go, self._evict_for)
 
@@ -143,7 +133,7 @@ class Residency:
             self.free_device(entry)
         self._tree.recycle(deleting)
 
-    def _free_host(self, entry: int) -> None:
+    def free_host(self, entry: int) -> None:
         self.host.give_back(self.host_runs[entry])
         self.host_runs[entry] = b""
 
@@ -182,7 +172,7 @@ class Residency:
         is_end = self._tree.first_child[entry] == NONE
         # Any other entry has only the one copy, which must stay.
         if is_end or self.state[entry] == BOTH or self.device:
-            self._host_victims.offer(entry)
+            self.host_victims.offer(entry)
             self.disk_victims.offer(entry)
         if is_end:
             self.budgets.offer(entry)
@@ -207,7 +197,7 @@ class Residency:
         if self.state[entry] == DELETING:
             self._free([entry])
         else:
-            self._host_victims.offer(entry)
+            self.host_victims.offer(entry)
             self.device_victims.offer(entry)
 
     def attach_all(self, entries: Sequence[int]) -> None:
@@ -227,41 +217,7 @@ class Residency:
             else:
                 self.detach(entry)
 
-    # Room in the host tier
-
-    def reserve(
-        self, size: int, share: Share, most: int = 1, arrival: Arrival = "", rank: Rank | None = None
-    ) -> list[Runs]:
-        """Reserve host extents for up to `most` entries of this size, until `add_to_host` or `unreserve`.
-
-        If they are fewer, waiting helps if `in_motion`. Nothing leaves the node for a copy or a move, and
-        with a `rank` nothing that `outranks` it.
-        """
-        count = extents_for(size)
-        most = min(most, self.host.capacity // count)
-        # What displaces has made its room, and evicts again only if an engine's store has taken that.
-        if spare_only := arrival in ("copy", "move"):
-            most = min(most, self.spare() // count)
-        # A tenant past its quota makes room among its own first, so it never takes another's, even briefly.
-        elif share.quota is not None and not arrival:
-            # One whose quota was lowered only stops growing.
-            limit = max(share.quota, share.limit, share.used)
-            self.budgets.shrink_to(share, limit - most * count)
-            most = min(most, (limit - share.used) // count)
-        places: list[Runs] = []
-        # The first goes alone: once a write has some room, it waits for the disk and revokes no lease.
-        for wanted in filter(None, (min(1, most), max(0, most - 1))):
-            share.used += wanted * count
-            self._make_room(wanted * count, share, spare_only, rank)
-            places += (more := self.host.take_each(count, wanted))
-            self.incoming += len(more) * count
-            share.used -= (wanted - len(more)) * count
-        return places
-
-    def outranks(self, rank: Rank) -> bool:
-        """Whether the host tier's next victim is worth more than a store of this rank."""
-        victim = self._host_victims.first_of_all(lambda entry: self._shares.of(entry).excess > 0)
-        return victim != NONE and self._policy.rank(victim) > rank
+    # What is spare, and what may leave the host tier
 
     def spare(self, entries: int = 1) -> int:
         """The extents that the node can take, in so many entries, without losing anything."""
@@ -272,150 +228,25 @@ class Residency:
         used = sum(share.used for share in self._shares.by_tenant.values()) - self.extents_gained
         return max(0, min(self.capacity - used, self.disk.extents.free + self.host.free * self._tiers_add_up))
 
-    def reach(self, share: Share) -> int:
-        """The most host extents that a tenant can get. Without a disk, what is guaranteed or pinned stays."""
-        others = [] if self.disk or self.device else self._shares.by_tenant.values()
-        kept = (o.pinned if o is share else max(o.pinned, o.used - o.excess) for o in others)
-        return self.host.capacity - sum(kept)
-
-    def unreserve(self, reserved: Runs, size: int, share: Share) -> None:
-        self.incoming -= extents_for(size)
-        share.used -= extents_for(size)
-        self.host.give_back(reserved)
-
-    def borrow(self, size: int, share: Share) -> Runs | None:
-        """Take host extents that bytes only pass through, until `give_back`."""
-        runs = self._take_from_host(extents_for(size), share)
-        self.incoming += extents_for(size) if runs else 0
-        return runs
-
-    def give_back(self, borrowed: Runs) -> None:
-        free = self.host.free
-        self.host.give_back(borrowed)
-        self.incoming -= self.host.free - free
-
-    def in_motion(self) -> bool:
-        return bool(self.incoming or self.is_making_room())
-
-    def is_making_room(self) -> bool:
-        return bool(self.attached or (self.disk_works and self.save_queue) or self._outbox.busy())
-
-    def _take_from_host(self, count: int, share: Share) -> Runs | None:
-        self._make_room(count, share)
-        return self.host.take(count)
-
-    def _make_room(
-        self, count: int, taker: Share, spare_only: bool = False, rank: Rank | None = None
-    ) -> None:
-        while self.host.free < count <= self.host.capacity and self._evict_from_host(
-            count, taker, spare_only, rank
-        ):
-            pass
-
-    def _evict_from_host(self, wanted: int, taker: Share, spare_only: bool, rank: Rank | None) -> bool:
-        def spare(entry: int) -> bool:
-            stays = self.state[entry] == BOTH or self._device_suffices(entry) or self._can_be_saved(entry)
-            return stays or self._shares.of(entry).excess > 0
-
-        victim = self._host_victims.first_of_all(spare)
-        if victim == NONE:
-            # All that is left is in use or guaranteed. What is in use can stay findable by going down a tier.
-            for entry in self.held:
-                if self._can_be_saved(entry):
-                    self.save(entry)
-            if spare_only or (self.disk_works and self.in_motion()):
-                return False
-            if not taker.excess and self._revoke_lease():
-                return True
-            # Only a disk that fails to keep its part of a guarantee makes a tenant lose its own.
-            victim = self._host_victims.first(taker.number) if self.disk else NONE
-            if victim == NONE:
-                return False
-        state, is_new = self.state[victim], self.state[victim] == HOST and not self._outbox.has(victim)
-        bound_for_redis = self._outbox.wants_before_eviction(victim)
-        if state == BOTH:
-            self._free_host(victim)
-            self.move(victim, DISK)
-        elif self._device_suffices(victim):
-            self.leave_to_device(victim)
-        elif spare_only:
-            if state == HOST and self._can_be_saved(victim) and self.fits_on_disk(victim):
-                self.save(victim)
-            return False
-        elif self._goes_to_disk(victim) or bound_for_redis:
-            if is_new:
-                self._send_down(wanted - self.host.free, spare)
-            if self._goes_to_disk(victim):
-                self.save(victim)
-            return False
-        elif rank and self._policy.rank(victim) > rank:
-            return False
-        else:
-            tail = self._tail_up_to(victim, min(wanted - self.host.free, self._shares.of(victim).excess))
-            self.remove(tail[-1], "evicted")
-            self.evictions["host"] += len(tail) - 1
-        self.evictions["host"] += 1
-        return True
-
-    def _goes_to_disk(self, victim: int) -> bool:
-        kept = self._write_back or not self._shares.of(victim).excess or self.on_device[victim]
-        return self._can_be_saved(victim) and bool(kept or self.state[victim] != HOST)
-
-    def _send_down(self, wanted: int, spare: Callable[[int], bool]) -> None:
-        """Queue the next victims too, or a store would wait for the lower tier once for each."""
-        wanted = max(wanted, min(self.host.capacity // _BATCH_PART, _BATCH_EXTENTS))
-        while wanted > 0 and len(self._passed_over) < _BATCH_SEQUENCES:
-            if (victim := self._host_victims.first_of_all(spare)) == NONE:
-                break
-            self._passed_over.add(victim)
-            self._outbox.wants_before_eviction(victim)
-            goes = self.state[victim] == HOST and self._goes_to_disk(victim)
-            line = self.save(victim) if goes else self._tail_up_to(victim, wanted)
-            wanted -= sum(extents_for(self._tree.size[entry]) for entry in line)
-        while self._passed_over:
-            self._host_victims.offer(self._passed_over.pop())
-
-    def _tail_up_to(self, victim: int, extents: int) -> list[int]:
-        """The victim, and the pages before it that would go next, until they free so many extents."""
-        tree, tail, alike = self._tree, [victim], self._can_be_saved(victim)
-        while not self.device and (extents := extents - extents_for(tree.size[tail[-1]])) > 0:
-            page = tree.parent[tail[-1]]
-            if (
-                self.state[page] != HOST
-                or page in self.held
-                or page in self.attached
-                or tree.has_siblings(tail[-1])
-                or not self._policy.goes_right_after(tail[-1], page)
-                or self._can_be_saved(page) != alike
-            ):
-                break
-            tail.append(page)
-        return tail
-
-    def _can_be_saved(self, entry: int) -> bool:
-        return self.disk_works and not (
-            entry in self.failed_saves or (self._host_only[entry] and self.state[entry] == HOST)
-        )
-
     def is_loose_end(self, entry: int) -> bool:
         return self._tree.first_child[entry] == NONE and entry not in self.held
 
     def _may_leave_host(self, entry: int) -> bool:
         state = self.state[entry]
-        if entry in self._passed_over:
+        if entry in self.passed_over:
             return False
         if state == SAVING:  # Worth a wait: the next in line is more valuable.
             return self.disk_works and self.is_loose_end(entry)
         if entry in self.attached:
             return False
-        stays = state == BOTH or self._device_suffices(entry)
+        stays = state == BOTH or self.device_suffices(entry)
         return stays or (state in (HOST, QUEUED) and self.is_loose_end(entry))
 
     # Between host and device
 
     def leave_to_device(self, entry: int) -> None:
-        if self._device_suffices(entry) and entry not in self.attached:
-            self._free_host(entry)
+        if self.device_suffices(entry) and entry not in self.attached:
+            self.free_host(entry)
             self.move(entry, DEVICE)
 
     def free_device(self, entry: int) -> None:
@@ -423,7 +254,7 @@ class Residency:
             self.device.give_back(self.device_runs[entry])
             self.device_runs[entry], self.on_device[entry] = b"", False
 
-    def _device_suffices(self, entry: int) -> bool:
+    def device_suffices(self, entry: int) -> bool:
         """Whether the device's copy lets the host's go.
 
         With a disk it never does: a save starts from the host tier, and needs all ancestors there.
@@ -449,6 +280,11 @@ class Residency:
             self.move(entry, QUEUED)
         return missing
 
+    def can_be_saved(self, entry: int) -> bool:
+        return self.disk_works and not (
+            entry in self.failed_saves or (self._host_only[entry] and self.state[entry] == HOST)
+        )
+
     def fits_on_disk(self, entry: int, more: int = 0) -> bool:
         """Whether it, what is queued and so many more extents could be saved without an eviction."""
         waiting = list(self.save_queue)
@@ -464,19 +300,9 @@ class Residency:
             return not self._disk_children[entry] and entry not in self.held
         return state == DISK and self.is_loose_end(entry)
 
-    def begin_load(self, entry: int) -> bool:
-        """Give an entry that is on disk or on the device room in the host tier."""
-        runs = self._take_from_host(extents_for(self._tree.size[entry]), self._shares.of(entry))
-        if runs is None:
-            return False
-        self.host_runs[entry] = runs
-        self.attach(entry)
-        self.move(entry, LOADING if self.state[entry] == DISK else FETCHING)
-        return True
-
     def cancel_load(self, entry: int) -> None:
         if self.state[entry] == LOADING:
-            self._free_host(entry)
+            self.free_host(entry)
             self.move(entry, DISK)
         self.detach(entry)
 
@@ -491,7 +317,7 @@ class Residency:
     # A tenant's budgets, over all tiers
 
     def shrink(self, share: Share, extents: int) -> None:
-        self.budgets.shrink_to(share, share.used - min(extents, _BATCH_EXTENTS))
+        self.budgets.shrink_to(share, share.used - min(extents, _SHRINK_EXTENTS))
 
     def make_room_for_checkpoint(self, share: Share, budget: int) -> bool:
         # A budget that was lowered only stops the growth, as a quota does.

@@ -75,6 +75,7 @@ class DiskReads:
     def __init__(self, disk: Disk, arena: Arena, context: MoverContext) -> None:
         self._disk, self._arena, self._context = disk, arena, context
         self._tree, self._residency = context.index.tree, context.index.residency
+        self._room = context.index.room
         self._bytes_read = context.metrics.disk_bytes.labels("read")
         self._by_volume = {volume: _VolumeReads() for volume in disk.volumes}
         self._open: tuple[Volume, _JointRead] | None = None  # It grows until the lock is let go.
@@ -89,7 +90,7 @@ class DiskReads:
     def load(self, entry: int) -> bool:
         """Start to load it, if the host tier has room."""
         residency = self._residency
-        if not residency.begin_load(entry):
+        if not self._room.begin_load(entry):
             return False
         size, packed_size = self._tree.size[entry], residency.packed_size[entry]
         source = list(spans(residency.disk_runs[entry], padded(packed_size or size)))

@@ -206,7 +206,7 @@ class Reading:
         if batch.source != "staging":
             return True
         extents, _, size = batch.portion.widened
-        if (room := residency.borrow(size, index.shares.of(entry))) is None:
+        if (room := index.room.borrow(size, index.shares.of(entry))) is None:
             return False
         assert storage.disk_io
         runs = residency.disk_runs[entry]
@@ -269,5 +269,5 @@ class Reading:
         if not batch.users:
             index.shares.in_transfer.add(batch.holder, -batch.counted)
             for room in batch.staging:
-                index.residency.give_back(room)
+                index.room.give_back(room)
             index.residency.detach_all(batch.entries + batch.ahead)

@@ -55,7 +55,7 @@ class Writing:
         most = storage.host_bytes // 2 if whole else min(wire.BATCH_BYTES, storage.host_bytes // 4)
         deadline, first = time.monotonic() + write.patience, extents_for(write.size(write.next))
         with storage.locked() as index:
-            most = max(first, min(most // EXTENT_BYTES, index.residency.reach(share)))
+            most = max(first, min(most // EXTENT_BYTES, index.room.reach(share)))
             count, extents = _fitting(write, write.next, write.end, most)
             if whole:
                 capacity = index.residency.host.capacity
@@ -74,7 +74,7 @@ class Writing:
                 share.promised -= extents * whole
                 index.shares.in_transfer.add((share.tenant, "write"), -pending.in_transfer)
                 for position, runs in enumerate(pending.places, pending.first + pending.published):
-                    index.residency.unreserve(runs, write.size(position), share)
+                    index.room.unreserve(runs, write.size(position), share)
 
     def _wait(
         self, has_room: Callable[[], bool], is_in_the_way: Callable[[PendingWrite], bool], deadline: float
@@ -121,7 +121,7 @@ class Writing:
         """Fill its `places`. Without `whole`, that ends early where the rest would have to be waited for."""
         write, places = pending.write, pending.places
         with self._storage.locked() as index:
-            residency, end = index.residency, self._admit(index, pending, whole, deadline)
+            end = self._admit(index, pending, whole, deadline)
             while (position := pending.first + len(places)) < end:
                 most = min(write.alike(position), end - position)
                 count = min(most, _STORED_AT_ONCE - len(places) % _STORED_AT_ONCE)
@@ -134,7 +134,7 @@ class Writing:
                     self._storage.pause(_TURN_SECONDS)
                     continue
                 # One that holds room must not wait for others who do.
-                coming = whole and residency.is_making_room() if places else residency.in_motion()
+                coming = whole and index.room.is_making_room() if places else index.room.in_motion()
                 if write.is_outranked or not coming or (left := deadline - time.monotonic()) <= 0:
                     break
                 self._storage.pause(left)

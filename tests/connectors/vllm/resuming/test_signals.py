@@ -4,7 +4,7 @@ import itertools
 from unittest import mock
 
 from kvcairn.model.signals import Signals, session_digest, stop_after
-from kvcairn_node.index.residency.residency import Residency
+from kvcairn_node.index.residency.room import HostRoom
 from tests.connectors.vllm.conftest import transfer_config
 from tests.connectors.vllm.turns import prompt, resumes_at
 from tests.support import ATTENTION, PAGE_BYTES, Run, wait_for
@@ -61,7 +61,7 @@ def test_what_is_evicted_while_a_request_runs_is_sent_again_at_its_finish(model,
 def test_an_outranked_prompt_is_sent_at_its_finish_and_one_for_a_decoder_at_once(
     model, engine, local_node, connect, monkeypatch
 ):
-    monkeypatch.setattr(Residency, "outranks", outranks := mock.Mock(return_value=False))
+    monkeypatch.setattr(HostRoom, "outranks", outranks := mock.Mock(return_value=False))
     node = local_node(100 * PAGE_BYTES)
     vllm = engine(model("llama"), transfer_config(node.address, hand_over=True))
     filler, tokens = connect(node), prompt(640)
