@@ -17,6 +17,7 @@ from kvcairn_cli.replay.optimum import Optimum
 from kvcairn_cli.replay.traces import read_trace
 from kvcairn_node.config import Config, Eviction
 from kvcairn_node.index.allocation.extents import EXTENT_BYTES
+from kvcairn_node.index.eviction.hazard import Hazard
 from kvcairn_node.index.index import Index
 from tests.support import check_invariants
 
@@ -93,6 +94,30 @@ def test_it_learns_what_each_finish_means_and_closes_half_the_distance_to_the_op
     assert best > ours > (lru + best) / 2 > blind
 
 
+def test_a_load_test_does_not_count_against_the_conversations_that_follow_it():
+    others, chat, index = agents("stop", "stop", count=8, turns=30), pages_of("chat"), new_index(3)
+    flood = [use for n in range(4000) for use in request(n / 20, pages_of(n), finish="length")]
+    turns = [use for time in range(210, 400, 5) for use in request(time, chat, finish="length")]
+    hits = []
+    for use in sorted(others + flood + turns, key=lambda use: use.time):
+        index.now = use.time
+        if isinstance(use, Wrote):
+            offline.store(index, use, False)
+        elif offline.look_up(index, use) == PAGES and use.chain == chat:
+            hits.append(use.time)
+    assert set(hits) >= set(range(270, 400, 5))
+
+
+def test_light_traffic_after_a_flood_is_learnt_from_within_a_minute_or_two():
+    model = Hazard(1)
+    for _ in range(20_000):
+        model.begin(model.new_row(0), 0, bytes([1]))
+    for time in range(100, 220, 10):
+        model.begin(row := model.new_row(time), time, bytes([2]))
+        model.came_back(row, time + 5)
+    assert model.factor(bytes([2])) > 1
+
+
 def test_of_two_like_turns_the_one_that_is_due_sooner_stays():
     uses = [use for time in range(0, 2000, 10) for use in request(time, pages_of(time % 30), finish="stop")]
     play(index := new_index(1), uses)
@@ -109,7 +134,7 @@ def test_a_conversation_that_is_running_makes_way_for_one_that_is_waiting(learnt
     index = new_index(2)
     index.policy.inherit(learnt)
     play(index, [*turn("running", 0, 20), *turn("running", 25, 45)])
-    play(index, request(46, pages_of("waiting"), finish="tool_calls"))
+    play(index, [*turn("waiting", 45, 45), *turn("waiting", 50, 50)])
     play(index, request(58, pages_of("running"))[: 1 + stores_its_prompt])
     play(index, request(60, pages_of("new")))
     assert [held(index, pages_of(name)) for name in ("running", "waiting")] == [0, PAGES]

@@ -20,7 +20,7 @@ _REASONS = {
     "abort": 4,
 }
 _NAMED = 1 + max(_REASONS.values())
-_KEEP, _QUANTITIES, _ENDING, TRAITS = 0, 7, 8, 11
+_KEEP, _QUANTITIES, _FIRST_ENDING, _ENDING, TRAITS = 0, 7, 8, 9, 12
 _BAND_SECONDS = [4, 8, 16, 32, 64, 256, 1024]
 # A hint to keep is taken to make a return this much likelier, until the traffic shows what it is worth.
 _HINT_FACTOR = 4.0
@@ -45,7 +45,7 @@ def octaves(value: float) -> int:
 
 
 def ending_in(finish_traits: bytes) -> int:
-    return finish_traits[_ENDING] % TRAIT_VALUES if finish_traits else 0
+    return max(finish_traits[_FIRST_ENDING : _ENDING + 1], default=0) % TRAIT_VALUES
 
 
 def paces_after(paces: bytes, ending: int, pause: float) -> bytes:
@@ -84,5 +84,7 @@ def traits_of(
         pause,
         *(-(-2 * pace // _PACE_STEPS) for pace in (paces[ending], paces[0])),
     ]
+    # A load test's requests are all first turns, and must not speak for a conversation that has come back.
+    endings = (reason, 0, ending) if turns else (_NAMED + reason, ending, 0)
     # With the tenant among them, signals that do not come true count against whoever sends them.
-    return bytes([*quantities, reason, ending, before, scope[0] % TRAIT_VALUES])
+    return bytes([*quantities, *endings, before, scope[0] % TRAIT_VALUES])

@@ -30,6 +30,8 @@ _TRAIT_PRIOR, _AGE_PRIOR, _PRIOR_RATE = 4.0, 2.0, 0.03
 _NEIGHBOURS = [0.25, 1, 0.25]  # Each age lends some evidence to the next.
 _LENT = 0.5  # And so does each band, and each value of a trait that is a quantity: this much at each step.
 _MOST_EVIDENCE = 1e12
+# All bands are fitted again once the subjects have grown by this part, or after so long if traffic is light.
+_FIT_PART, _FIT_SECONDS = 32, 60
 
 
 def worths_of(rates: Floats, may_rise: bool = False) -> Floats:
@@ -87,6 +89,7 @@ class Hazard:
         self._factors = np.ones((traits, len(self._bands), TRAIT_VALUES))
         self._believed = np.ones((traits, TRAIT_VALUES))
         self._count = self._next_fit = self._fits = self._inherited_at = 0
+        self._fitted = -math.inf
         self._derive_rates()
 
     def believe(self, trait: int, factor: float) -> None:
@@ -95,10 +98,11 @@ class Hazard:
         self._derive_factors(trait)
 
     def new_row(self, now: float) -> int:
-        if self._count >= self._next_fit:
-            self._fit(now, self._fits % len(self._bands))
-            self._fits += 1
-            self._next_fit = self._count + max(8, min(self._count, ROWS) // 32) // len(self._bands)
+        bands = len(self._bands)
+        if self._count >= self._next_fit or now >= self._fitted + _FIT_SECONDS / bands:
+            self._fit(now, self._fits % bands)
+            self._fits, self._fitted = self._fits + 1, now
+            self._next_fit = self._count + max(8, min(self._count, ROWS) // _FIT_PART) // bands
         self._count += 1
         return (self._count - 1) % ROWS
 
