@@ -84,7 +84,7 @@ def traits_of(
         pause,
         *(-(-2 * pace // _PACE_STEPS) for pace in (paces[ending], paces[0])),
     ]
-    # A load test's requests are all first turns, and must not speak for a conversation that has come back.
+    # A load test's requests are mostly first turns, and must not speak for a conversation that has come back.
     endings = (reason, 0, ending) if turns else (_NAMED + reason, ending, 0)
     # With the tenant among them, signals that do not come true count against whoever sends them.
     return bytes([*quantities, *endings, before, scope[0] % TRAIT_VALUES])

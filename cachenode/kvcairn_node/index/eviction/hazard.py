@@ -176,12 +176,13 @@ class Hazard:
         (first, end), count = self._bands[band], min(self._count, ROWS)
         ages = np.clip(np.minimum(self._end[:count], now) - self._start[:count], 0, _AGES[-1] - 1)
         rows = np.flatnonzero(ages >= _AGES[first])
-        ages, traits = ages[rows], self._traits[:, rows].astype(np.intp)
+        ages, traits = ages[rows], self._traits.take(rows, 1)
         returned = self._returned[rows] * (ages < _AGES[end])
         spans = np.minimum(np.searchsorted(_AGES, ages, "right"), end) - 1
         lived = np.minimum(1, (ages - _AGES[spans]) / _SPANS[spans])  # Of its last span.
-        factors = [table[values] for table, values in zip(self._factors[:, band], traits, strict=True)]
-        weight = np.prod(factors, 0)
+        factors, weight = self._factors[:, band], np.ones(len(rows))
+        for table, values in zip(factors, traits, strict=True):
+            weight *= table.take(values)
 
         ending = np.bincount(spans, weight, end)
         watched = np.cumsum(ending[::-1])[::-1] - ending + np.bincount(spans, weight * lived, end)
@@ -191,9 +192,10 @@ class Hazard:
         rates = self._rates
         expected = weight * (np.cumsum(rates)[spans] - rates[:first].sum() - rates[spans] * (1 - lived))
         expected = np.maximum(expected, 0)
-        for trait, (values, factor) in enumerate(zip(traits, factors, strict=True)):
-            expected /= factor
-            self._by_trait[trait, 0, band] = np.bincount(values, returned, TRAIT_VALUES)
-            self._by_trait[trait, 1, band] = np.bincount(values, expected, TRAIT_VALUES)
+        returns = np.flatnonzero(returned)
+        for trait, small in enumerate(traits):
+            values, before = small.astype(np.intp), factors[trait].copy()
+            self._by_trait[trait, 0, band] = np.bincount(values.take(returns), minlength=TRAIT_VALUES)
+            self._by_trait[trait, 1, band] = np.bincount(values, expected, TRAIT_VALUES) / before
             self._derive_factors(trait, slice(band, band + 1))
-            expected *= self._factors[trait, band, values]
+            expected *= (factors[trait] / before).take(values)
