@@ -217,8 +217,8 @@ class Index:
     def _learn_from_lookup(self, chain: list[bytes], digests: bytes, own_pages: int) -> None:
         pages = max(self.tree.count_present(chain) - 1, 0)
         fingerprints = fingerprints_of(chain[0][:SCOPE_BYTES], digests)[1:]
-        is_running = self.policy.looked_up(fingerprints, pages, self.tree.newest(chain[pages]))
-        self.sizing.looked_up(fingerprints, own_pages, is_running)
+        running_grade = self.policy.looked_up(fingerprints, pages, self.tree.newest(chain[pages]))
+        self.sizing.looked_up(fingerprints, own_pages, running_grade)
 
     def acquire(
         self, checkpoints: list[bytes], last_page: bytes, recurrent: bool, now: float | None

@@ -33,6 +33,11 @@ class LossLog:
         table[start + _LOSS.size : dropped + _LOSS.size] = table[start:dropped]
         _LOSS.pack_into(table, start, hash(key), self._causes.setdefault(cause, len(self._causes)), now)
 
+    def outranked(self, key: bytes, now: float) -> None:
+        """Note a key that got no room. An earlier eviction keeps its time, to explain the misses since."""
+        last = self._last_loss(key)
+        self.lost(key, "evicted", last.time if last and last.cause == "evicted" else now)
+
     def lost_checkpoint(self, page_key: bytes, length: int) -> None:
         others = [other for other in self._lost_lengths.get(page_key, ()) if other != length]
         remember(self._lost_lengths, page_key, (length, *others)[:_PER_KEY], MAX_OPENINGS)

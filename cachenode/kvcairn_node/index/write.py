@@ -184,7 +184,7 @@ class IndexWrite:
         if self.request.signals.keep_seconds == 0:
             self._give_up()
         if self.cut == "outranked":  # So that a miss is put down to room, and not to the engine.
-            index.history.lost(self._next_entry()[1], "evicted", index.now)
+            index.history.outranked(self._next_entry()[1], index.now)
         if chain and not self.cut and self.request.arrival:
             self._note_arrival(chain[self.first_new :])
         if chain and not index.is_probe(tip):
@@ -282,7 +282,8 @@ class IndexWrite:
         if self.cut not in ("too_large", "no_room", "outranked"):
             fingerprints = fingerprints[: len(chain)]
         sizes = extents_for(request.page_bytes), request.space.page_tokens
-        index.sizing.stored(fingerprints, chain, *sizes, self._grade)
+        rank = None if self._grade is None else index.policy.rank_of(self._grade, index.policy.now_tick())
+        index.sizing.stored(fingerprints, chain, *sizes, self._grade, rank)
 
     def _is_revoked(self, key: bytes) -> bool:
         """Whether it was computed on something purged, or is an object that has been deleted."""

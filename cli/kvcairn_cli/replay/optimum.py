@@ -4,6 +4,7 @@ It may keep any part of a store, or none. With pages of one size, no policy does
 """
 
 import heapq
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -28,12 +29,17 @@ class _Visit(NamedTuple):
     runs: list[tuple[int, int, int]]  # Spans of the ids, each with the visit that needs it next.
 
 
-def _checkpoints(use: Asked | Wrote) -> dict[int, bytes]:
-    """Those that go beyond its whole pages."""
-    if isinstance(use, Wrote):
-        return {use.checkpoint.length: use.checkpoint.key} if use.checkpoint else {}
-    paged = use.length - use.length % use.page_tokens
-    return {length: key for length, key in use.checkpoints.items() if paged < length <= use.length}
+def _checkpoints(visits: list[Asked | Wrote]) -> Iterator[dict[int, bytes]]:
+    """For each store its own, and for each lookup the longest that has been stored by then."""
+    stored: set[bytes] = set()
+    for use in visits:
+        if isinstance(use, Wrote):
+            own = {use.checkpoint.length: use.checkpoint.key} if use.checkpoint else {}
+            stored.update(own.values())
+            yield own
+        else:
+            fitting = [(n, key) for n, key in use.checkpoints.items() if n <= use.length and key in stored]
+            yield dict(sorted(fitting)[-1:])
 
 
 class Optimum:
@@ -41,11 +47,10 @@ class Optimum:
 
     def __init__(self, uses: list[Use]) -> None:
         visits = [use for use in uses if not isinstance(use, Ended)]
+        checkpoints = list(_checkpoints(visits))
         names = [
-            fingerprints_of(
-                scope_of(use.tenant), b"".join([use.chain[DIGEST_BYTES:], *_checkpoints(use).values()])
-            )
-            for use in visits
+            fingerprints_of(scope_of(use.tenant), b"".join([use.chain[DIGEST_BYTES:], *own.values()]))
+            for use, own in zip(visits, checkpoints, strict=True)
         ]
         known = np.unique(np.concatenate(names))
         self._sizes, self._never = np.zeros(len(known), np.int64), len(visits)
@@ -55,7 +60,7 @@ class Optimum:
             use, ids = visits[number], np.searchsorted(known, names.pop())
             edges = [0, *(np.flatnonzero(np.diff(needed[ids])) + 1).tolist(), len(ids)] if len(ids) else []
             runs = [(first, end, int(needed[ids[first]])) for first, end in pairwise(edges)]
-            self._visits.append(_Visit(use, ids, list(_checkpoints(use)), runs))
+            self._visits.append(_Visit(use, ids, list(checkpoints[number]), runs))
             # What is stored again before it is asked for need not be kept until then.
             needed[ids] = number if isinstance(use, Asked) else self._never
             if isinstance(use, Wrote):
@@ -91,8 +96,6 @@ class Optimum:
 
 def _matched(use: Asked, is_here: NDArray[np.bool_], lengths: list[int]) -> int:
     pages = len(is_here) - len(lengths)
-    if len(missing := np.flatnonzero(~is_here[:pages])):
-        return int(missing[0]) * use.page_tokens
-    return max(
-        [pages * use.page_tokens, *(n for n, here in zip(lengths, is_here[pages:], strict=True) if here)]
-    )
+    paged = int(min(np.flatnonzero(~is_here[:pages])[:1], default=pages)) * use.page_tokens
+    tails = [n for n, here in zip(lengths, is_here[pages:], strict=True) if here]
+    return max([paged, *(length for length in tails if length < paged + use.page_tokens)])

@@ -13,6 +13,15 @@ def test_a_key_s_newest_loss_is_told_unless_it_came_later():
     assert history.losses([a, never, b], 2.5) == [Loss("purged", 2)]
 
 
+def test_a_store_that_is_outranked_does_not_hide_the_eviction_before_its_lookup():
+    history, (evicted, purged, new) = LossLog(), (os.urandom(24) for _ in range(3))
+    history.lost(evicted, "evicted", 1)
+    history.lost(purged, "purged", 1)
+    for key in (evicted, purged, new):
+        history.outranked(key, 3)
+    assert history.losses([evicted, purged, new], 3) == [Loss("evicted", time) for time in (1, 3, 3)]
+
+
 def test_old_losses_make_way_for_new_ones():
     history, keys = LossLog(), [number.to_bytes(24) for number in range(4 * MAX_LOSSES)]
     for number, key in enumerate(keys):

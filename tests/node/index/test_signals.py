@@ -11,6 +11,7 @@ import pytest
 from benchmarks.hits import with_prompts_stored, without_signals
 from kvcairn.model.signals import Signals, session_digest, signals_of, stop_after
 from kvcairn.protocol.admin_messages import Asked, Ended, Wrote
+from kvcairn.protocol.messages import Checkpoint
 from kvcairn.util.address import Address
 from kvcairn_cli.replay import offline
 from kvcairn_cli.replay.optimum import Optimum
@@ -165,6 +166,25 @@ def test_the_advice_for_twice_the_capacity_holds_where_running_prompts_are_outra
     small, large = (offline.replay(uses, n * PAGES * EXTENT_BYTES, Eviction.LEARNED, True) for n in (2, 4))
     assert large.hit_rate > small.hit_rate + 0.1
     assert small.estimates[2] == pytest.approx(large.hit_rate, abs=0.03)
+
+
+def test_the_advice_holds_for_agents_that_take_turns_at_a_steady_pace():
+    dice, uses = random.Random(0), []
+    for agent in range(12):
+        time = 15 * dice.random()
+        for talk, turn in itertools.product(range(6), range(1, 9)):
+            uses += request(time, keys(*[(agent, talk)] * 5 * turn), finish="tool_calls")
+            time += 15 * dice.lognormvariate(0, 0.05)
+    uses.sort(key=lambda use: use.time)
+    runs = {n: offline.replay(uses, int(n * 100 * EXTENT_BYTES), Eviction.LEARNED) for n in (0.5, 1, 2, 4)}
+    assert runs[1].estimates == pytest.approx({n: run.hit_rate for n, run in runs.items()}, abs=0.03)
+
+
+def test_the_optimum_goes_on_from_the_tail_of_a_much_shorter_turn():
+    tail = Checkpoint(b"t" * 16, 6, EXTENT_BYTES, bytes(16))
+    wrote = Wrote(0, "", keys(1), 4, False, EXTENT_BYTES, tail, b"", 6, 1, Signals())
+    asked = Asked(1, "", keys(1, 2, 3), 4, False, 12, {6: tail.key})
+    assert [Optimum([wrote, asked]).hit_rate(n * EXTENT_BYTES) for n in (0, 1, 2)] == [0, 4 / 12, 6 / 12]
 
 
 @pytest.mark.parametrize("run_seconds", [0, 10])

@@ -97,12 +97,11 @@ class LeastRecentlyUsed:
         for entry in filter(self.is_superseded, entries):
             self.grades[entry] = _PLAIN
 
-    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> bool:
+    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> int | None:
         """Learn from a lookup of these pages, of which some are present, down to the entry `last_page`.
 
-        Returns whether they are expected to be stored again later, when their request finishes.
+        If their request will store them again when it finishes, returns its own pages' grade until then.
         """
-        return False
 
     def predict(self, request: StoreInfo) -> Prediction | None:
         """Learn from an engine's store, and say what will become of it."""
@@ -150,6 +149,11 @@ class LeastRecentlyUsed:
         return -math.inf if grade == _SUPERSEDED else 0.0, tick
 
 
+def is_foretold(grade: int) -> bool:
+    """Whether it is that of a conversation whose engine says how its requests finish."""
+    return grade >= _FIRST_FORETOLD
+
+
 def _grade(octaves: float, kind: int) -> int:
     steps = max(-_MOST_STEPS, min(_MOST_STEPS, round(octaves * _STEPS_AN_OCTAVE)))
     return _STEP_ZERO + len(_KINDS) * steps + kind
@@ -173,14 +177,15 @@ class Learned(LeastRecentlyUsed):
         # Where chat templates rewrite the end of a turn, its unfinished last page is of no use.
         self._tails_offered = self._tails_taken = 0.0
 
-    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> bool:
-        if (prediction := self._turns.looked_up(fingerprints, present, self.now())) and present:
-            chain = self._tree.chain(last_page)
-            if prediction.is_running:
-                self._assign(chain[prediction.shared_pages :], self.grade_for(prediction))
-            else:
-                self._assign(chain, _grade(prediction.shared, _FORK))
-        return bool(prediction and prediction.is_running)
+    def looked_up(self, fingerprints: Fingerprints, present: int, last_page: int) -> int | None:
+        if not (prediction := self._turns.looked_up(fingerprints, present, self.now())):
+            return None
+        chain = self._tree.chain(last_page) if present else []
+        if prediction.is_running:
+            self._assign(chain[prediction.shared_pages :], grade := self.grade_for(prediction))
+            return grade
+        self._assign(chain, _grade(prediction.shared, _FORK))
+        return None
 
     def predict(self, request: StoreInfo) -> Prediction:
         return self._turns.stored(request, self.now())

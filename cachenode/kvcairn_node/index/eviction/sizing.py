@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from kvcairn.protocol.admin_messages import CAPACITIES
-from kvcairn_node.index.eviction.policy import Policy
+from kvcairn_node.index.eviction.policy import Policy, Rank, is_foretold
 from kvcairn_node.index.eviction.turns import Fingerprints
 
 HALF_LIFE_SECONDS = 3600.0
@@ -64,8 +64,10 @@ class SizingEstimator:
         self._fade()
         self._true += [asked, hit, hit if loaded is None else loaded]
 
-    def looked_up(self, fingerprints: Fingerprints, own_pages: int = 0, is_running: bool = False) -> None:
-        """What a smaller cache would miss enters it now, or with its store if its request `is_running`."""
+    def looked_up(
+        self, fingerprints: Fingerprints, own_pages: int = 0, running_grade: int | None = None
+    ) -> None:
+        """What a smaller cache would miss enters it now, unless a store will come and be weighed."""
         self._fade()
         by_segment, segment = [0.0] * len(CAPACITIES), len(CAPACITIES)
         own = set(fingerprints[:own_pages].tolist())
@@ -78,11 +80,12 @@ class SizingEstimator:
             sample.tick = tick
             # What is truly gone may be stored again on another node, and must not count here a second time.
             sample.tokens *= segment <= _TRUE_SEGMENT
-            if is_running or not sample.segment:
-                self._segments[sample.segment][sample.grade].move_to_end(name)
-                continue
             self.forget(name)
-            if segment <= _TRUE_SEGMENT:
+            if running_grade and is_foretold(sample.grade):
+                sample.grade = running_grade
+            if running_grade or is_foretold(sample.grade):
+                self._put(name, sample, sample.segment)
+            elif segment <= _TRUE_SEGMENT:
                 self._put(name, sample)
         hits = np.cumsum(by_segment)
         self._gains += hits - hits[_TRUE_SEGMENT]
@@ -94,23 +97,29 @@ class SizingEstimator:
         extents: int,
         tokens: int,
         rest: int | None = None,
+        rank: Rank | None = None,
     ) -> None:
         """Sample stored entries of one size. The larger they are, the more of them are taken.
 
         There may be more fingerprints than entries. Those rank just below the last, or have the grade `rest`.
+        With a `rank`, they displace nothing that outranks it, in a cache of any capacity.
         """
         scale = max(1.0, self._least_extents / extents)
         taken = np.flatnonzero(fingerprints >> np.uint64(32) < (1 << 32) / scale)[::-1]
         last_tick = self._policy.ticks[entries[-1]] if entries else self._policy.now_tick(len(fingerprints))
+        earlier: dict[int, int] = {}  # Each one's segment until now, the deepest page first.
         for at, name in zip(taken.tolist(), fingerprints[taken].tolist(), strict=True):
             if (beyond := at + 1 - len(entries)) > 0:
                 grade, tick = self._policy.grades[entries[-1]] if rest is None else rest, last_tick - beyond
             else:
                 grade, tick = self._policy.grades[entries[at]], self._policy.ticks[entries[at]]
+            earlier[name] = self._samples[name].segment if name in self._samples else len(CAPACITIES)
             self.forget(name)
             self._put(name, _SampledEntry(extents * scale, tokens * scale, grade, tick))
         for segment in range(len(CAPACITIES)):
-            self._spill(segment)
+            if not self._spill(segment, rank):
+                self._turn_away(segment, [name for name in earlier if earlier[name] > segment])
+                self._spill(segment)
 
     def forget(self, name: int) -> None:
         if sample := self._samples.pop(name, None):
@@ -120,12 +129,13 @@ class SizingEstimator:
                 del grades[sample.grade]
             self._room[sample.segment] += sample.extents
 
-    def _put(self, name: int, sample: _SampledEntry) -> None:
-        self._samples[name], sample.segment = sample, 0
-        self._segments[0].setdefault(sample.grade, OrderedDict())[name] = None
-        self._room[0] -= sample.extents
+    def _put(self, name: int, sample: _SampledEntry, segment: int = 0) -> None:
+        self._samples[name], sample.segment = sample, segment
+        self._segments[segment].setdefault(sample.grade, OrderedDict())[name] = None
+        self._room[segment] -= sample.extents
 
-    def _spill(self, segment: int) -> None:
+    def _spill(self, segment: int, highest: Rank | None = None) -> bool:
+        """Move down what ranks lowest until the rest fits. Returns False at a rank above `highest`."""
         grades, samples, rank_of = self._segments[segment], self._samples, self._policy.rank_of
 
         def rank(grade: int) -> tuple[float, int]:
@@ -134,11 +144,22 @@ class SizingEstimator:
         ranks = {grade: rank(grade) for grade in grades} if self._room[segment] < 0 else {}
         while self._room[segment] < 0 and ranks:
             grade = min(ranks, key=ranks.__getitem__)
+            if highest and ranks[grade] > highest:
+                return False
             self._move_down(segment, grade)
             if grade in grades:
                 ranks[grade] = rank(grade)
             else:
                 del ranks[grade]
+        return True
+
+    def _turn_away(self, segment: int, new: list[int]) -> None:
+        """Move these samples down a segment while room is short, as a cache cuts an outranked store."""
+        for name in new:
+            if self._room[segment] < 0 and (sample := self._samples.get(name)) and sample.segment == segment:
+                self.forget(name)
+                if segment + 1 < len(CAPACITIES):
+                    self._put(name, sample, segment + 1)
 
     def _move_down(self, segment: int, grade: int) -> None:
         """Move a grade's oldest sample down a segment, and the rest of its sequence while room is short."""
