@@ -48,12 +48,19 @@ CONTROLS["llama-nan-control"] = ("llama", *NANS, *FIXED_MEMORY)
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def cases(request):
+    """Those that pytest has selected."""
+    own = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
+    return {name: (CHECKS | CONTROLS)[name] for name in (item.callspec.params["name"] for item in own)}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, cases):
     folder = tmp_path_factory.mktemp("models")
     shutil.rmtree(LOGS, ignore_errors=True)
     LOGS.mkdir(parents=True)
     with start_node("--host-memory", "1Gi") as node:
-        save_models(folder, KINDS.values(), REHEARSAL)
+        save_models(folder, {"llama", *(KINDS[model] for model, *_ in cases.values())}, REHEARSAL)
         yield lambda name, model, *flags: self_check(
             folder / KINDS[model], node.address, flags, LOGS / f"{name}.log", REHEARSAL
         )
@@ -61,12 +68,9 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def outcomes(request, run):
-    """Of the cases that pytest has selected."""
-    own = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
-    threads, cases = ThreadPoolExecutor(AT_ONCE), CHECKS | CONTROLS
-    names = [item.callspec.params["name"] for item in own]
-    yield {name: threads.submit(run, name, *cases[name]) for name in names}
+def outcomes(cases, run):
+    threads = ThreadPoolExecutor(AT_ONCE)
+    yield {name: threads.submit(run, name, *case) for name, case in cases.items()}
     threads.shutdown(wait=False, cancel_futures=True)
 
 
