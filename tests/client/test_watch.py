@@ -7,7 +7,7 @@ import pytest
 from kvcairn import watch
 from kvcairn.model.keys import Keys
 from kvcairn.watch import Whereabouts
-from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, metric, wait_for
+from tests.support import ATTENTION, HYBRID, PAGE_BYTES, Run, evict_before_leases, metric, wait_for
 from tests.support.clusters import cli
 
 SPACES = pytest.mark.parametrize("space", [ATTENTION, HYBRID], ids=["attention", "hybrid"])
@@ -64,14 +64,7 @@ def test_a_turn_stands_for_the_one_before_and_being_watched_keeps_nothing_from_e
 
 def test_an_eviction_in_the_middle_of_a_lookup_does_not_end_the_watch(node, connect, watcher):
     one = watcher(connect(node))
-
-    def evict_first(checkpoints, last_page, *rest):
-        del index.acquire
-        index.residency.remove(index.tree.newest(last_page), "evicted")
-        return index.acquire(checkpoints, last_page, *rest)
-
-    with node.storage.locked() as index:
-        index.acquire = evict_first
+    evict_before_leases(node, 1)
     one.store("run", Run(16 * 12), ATTENTION)
     one.sees(run=(176, "host"))
 

@@ -6,6 +6,7 @@ s3_servers.py     a real S3 server, and a relay that makes it fail
 """
 
 import urllib.request
+from unittest import mock
 
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
@@ -69,6 +70,19 @@ class Run:
             assert hit.length == expect
             self.check(hit, space)
             assert self.store(cache, space, length, after=hit) == length
+
+
+def evict_before_leases(node, times):
+    """Have the node drop the last page that a lookup asks for, so many times."""
+    with node.storage.locked() as index:
+        acquire = index.acquire
+
+        def evict_first(checkpoints, last_page, *rest):
+            if index.acquire.call_count <= times:
+                index.residency.remove(index.tree.newest(last_page), "evicted")
+            return acquire(checkpoints, last_page, *rest)
+
+        index.acquire = mock.Mock(side_effect=evict_first)
 
 
 def same(a, b):

@@ -282,8 +282,7 @@ class IndexWrite:
         if self.cut not in ("too_large", "no_room", "outranked"):
             fingerprints = fingerprints[: len(chain)]
         sizes = extents_for(request.page_bytes), request.space.page_tokens
-        rank = None if self._grade is None else index.policy.rank_of(self._grade, index.policy.now_tick())
-        index.sizing.stored(fingerprints, chain, *sizes, self._grade, rank)
+        index.sizing.stored(fingerprints, chain, *sizes, self._grade)
 
     def _is_revoked(self, key: bytes) -> bool:
         """Whether it was computed on something purged, or is an object that has been deleted."""

@@ -6,20 +6,7 @@ from unittest import mock
 import pytest
 
 from kvcairn.protocol.messages import Leased
-from tests.support import ATTENTION, HYBRID, Run, metric, wait_for
-
-
-def evict_before_leases(node, times):
-    """Have the node drop the last page that a lookup asks for, so many times."""
-    with node.storage.locked() as index:
-        acquire = index.acquire
-
-        def evict_first(checkpoints, last_page, *rest):
-            if index.acquire.call_count <= times:
-                index.residency.remove(index.tree.newest(last_page), "evicted")
-            return acquire(checkpoints, last_page, *rest)
-
-        index.acquire = mock.Mock(side_effect=evict_first)
+from tests.support import ATTENTION, HYBRID, Run, evict_before_leases, metric, wait_for
 
 
 def look_up(cache, run, space):

@@ -275,7 +275,7 @@ class Learned(LeastRecentlyUsed):
             return -math.inf, tick
         if grade >= _FIRST_AWAITED and age < _FRESH_SECONDS:
             return math.inf, tick
-        if grade >= _FIRST_FORETOLD:
+        if is_foretold(grade):
             return worth_at(self._worths[grade], age), tick
         steps, kind = divmod(grade - _STEP_ZERO, len(_KINDS))
         if kind != _ANSWERED and age < _FRESH_SECONDS:

@@ -97,13 +97,13 @@ class SizingEstimator:
         extents: int,
         tokens: int,
         rest: int | None = None,
-        rank: Rank | None = None,
     ) -> None:
         """Sample stored entries of one size. The larger they are, the more of them are taken.
 
         There may be more fingerprints than entries. Those rank just below the last, or have the grade `rest`.
-        With a `rank`, they displace nothing that outranks it, in a cache of any capacity.
+        With that grade, they displace nothing that outranks it, in a cache of any capacity.
         """
+        rank = None if rest is None else self._policy.rank_of(rest, self._policy.now_tick())
         scale = max(1.0, self._least_extents / extents)
         taken = np.flatnonzero(fingerprints >> np.uint64(32) < (1 << 32) / scale)[::-1]
         last_tick = self._policy.ticks[entries[-1]] if entries else self._policy.now_tick(len(fingerprints))
